@@ -61,6 +61,13 @@ impl Program {
         Ok(Compiled { program, plan, layout })
     }
 
+    /// Each parameter's name and shape, in the order of their declaration.
+    pub fn parameters(&self) -> impl Iterator<Item = (&str, Vec<usize>)> {
+        self.forward
+            .parameters()
+            .map(|(_, value)| (value.name.as_str(), value.ty.fixed_shape().to_vec()))
+    }
+
     /// The ops that a [`Trainer`](crate::Trainer) with these settings would run.
     pub fn inspect(&self, optimizer: &Optimizer, strategy: &Strategy) -> Result<Listing> {
         let Compiled { program, layout, .. } = self.compile(optimizer, strategy)?;
@@ -72,7 +79,7 @@ impl Program {
             section: listed.section,
             stage: placement[listed.section],
             inputs: listed.inputs.iter().map(name).collect(),
-            outputs: vec![name(&listed.output)],
+            outputs: listed.outputs.iter().map(name).collect(),
         };
         Ok(Listing { ops: stages::list(&program).map(op).collect(), text: program.to_string() })
     }

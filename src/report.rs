@@ -9,7 +9,8 @@ use sternwheel_stages::Objective;
 pub struct Step {
     /// Counts from 1. A batch of no samples changes nothing, and repeats the last number.
     pub number: u64,
-    /// The whole batch's mean loss, before the update.
+    /// The whole batch's mean loss, before the update. If every label is masked it is NaN, and the
+    /// step changes no weight.
     pub loss: f32,
     /// The program's metrics over the batch.
     pub metrics: Metrics,
@@ -17,6 +18,8 @@ pub struct Step {
     pub rate: f64,
     /// The samples in the batch.
     pub samples: usize,
+    /// The labels that a [`linear_cross_entropy`](crate::Value::linear_cross_entropy) scored.
+    pub tokens: Option<u64>,
     /// The norm of all gradients, unscaled and before clipping, if they are clipped or scaled.
     pub gradient_norm: Option<f64>,
     /// What the loss was multiplied by for the backward pass, if it is scaled.
@@ -41,6 +44,8 @@ pub struct Evaluation {
     pub metrics: Metrics,
     /// The samples in it.
     pub samples: usize,
+    /// The labels that a [`linear_cross_entropy`](crate::Value::linear_cross_entropy) scored.
+    pub tokens: Option<u64>,
 }
 
 /// The values of the means that [`Builder::metric`](crate::Builder::metric) named.

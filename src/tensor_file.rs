@@ -2,28 +2,86 @@
 
 use crate::{DType, Element, Error, Result, Tensor};
 use bytemuck::{AnyBitPattern, pod_read_unaligned};
-use safetensors::tensor::TensorView;
-use safetensors::{Dtype, SafeTensors};
+use safetensors::Dtype;
+use safetensors::tensor::{Metadata, TensorInfo, TensorView};
+
 use std::collections::BTreeMap;
 use std::error::Error as StdError;
 use std::fs::File;
-use std::path::Path;
+use std::io::{Read, Seek, SeekFrom};
+use std::path::{Path, PathBuf};
+use std::sync::{Mutex, PoisonError};
 
 const _: () = assert!(cfg!(target_endian = "little"), "safetensors files are little-endian");
 
 type Fallible<T> = Result<T, Box<dyn StdError>>;
 
-/// `f64` is read as `f32`, and integers of every width as `i64`.
+/// The format's own limit.
+const MAX_HEADER_BYTES: u64 = 100_000_000;
+
+/// A safetensors file whose tensors are read one at a time.
+#[derive(Debug)]
+pub struct TensorFile {
+    path: PathBuf,
+    file: Mutex<File>,
+    /// Where the header ends.
+    start: u64,
+    tensors: BTreeMap<String, TensorInfo>,
+}
+
+impl TensorFile {
+    /// Reads the header, and checks that the file is as long as that says.
+    pub fn open(path: impl AsRef<Path>) -> Result<Self> {
+        let path = path.as_ref();
+        let file = File::open(path).map_err(|cause| Error::read(path, cause))?;
+        let (start, header) = read_header(&file).map_err(|cause| {
+            Error::read(path, format!("it is not a whole safetensors file ({cause})"))
+        })?;
+        let tensors =
+            header.tensors().into_iter().map(|(name, info)| (name, info.clone())).collect();
+        Ok(Self { path: path.into(), file: Mutex::new(file), start, tensors })
+    }
+
+    /// Each tensor's name and shape, in order of name.
+    pub fn shapes(&self) -> impl Iterator<Item = (&str, &[usize])> {
+        self.tensors.iter().map(|(name, info)| (name.as_str(), &info.shape[..]))
+    }
+
+    /// One tensor. `f64` is read as `f32`, and integers of every width as `i64`.
+    pub fn read(&self, name: &str) -> Result<Tensor> {
+        let attempt = || {
+            let TensorInfo { dtype, shape, data_offsets: (start, end) } =
+                self.tensors.get(name).ok_or("there is no such tensor")?;
+            let mut file = self.file.lock().unwrap_or_else(PoisonError::into_inner);
+            file.seek(SeekFrom::Start(self.start + *start as u64))?;
+            let mut bytes = Vec::new();
+            bytes.try_reserve_exact(end - start)?;
+            file.by_ref().take((end - start) as u64).read_to_end(&mut bytes)?;
+            decode(&TensorView::new(*dtype, shape.clone(), &bytes)?)
+        };
+        attempt()
+            .map_err(|cause| Error::read(&self.path, format!("`{}`: {cause}", name.escape_debug())))
+    }
+}
+
+/// Also returns where it ends.
+fn read_header(mut file: &File) -> Fallible<(u64, Metadata)> {
+    let mut len = [0; 8];
+    file.read_exact(&mut len)?;
+    let (len, whole) = (u64::from_le_bytes(len), file.metadata()?.len());
+    if len > MAX_HEADER_BYTES.min(whole) {
+        return Err(format!("its header claims {len} bytes").into());
+    }
+    let header: Metadata = serde_json::from_reader(std::io::BufReader::new(file.take(len)))?;
+    match u128::from(8 + len) + header.data_len() as u128 {
+        claimed if claimed == u128::from(whole) => Ok((8 + len, header)),
+        claimed => Err(format!("it has {whole} bytes, and its header claims {claimed}").into()),
+    }
+}
+
 pub fn read(path: &Path) -> Result<BTreeMap<String, Tensor>> {
-    let bytes = std::fs::read(path).map_err(|cause| Error::read(path, cause))?;
-    let file = SafeTensors::deserialize(&bytes).map_err(|cause| {
-        Error::read(path, format!("it is not a whole safetensors file ({cause})"))
-    })?;
-    let named = |(name, view): (&str, TensorView)| match decode(&view) {
-        Ok(tensor) => Ok((name.to_owned(), tensor)),
-        Err(cause) => Err(Error::read(path, format!("`{}`: {cause}", name.escape_debug()))),
-    };
-    file.iter().map(named).collect()
+    let file = TensorFile::open(path)?;
+    file.shapes().map(|(name, _)| Ok((name.to_owned(), file.read(name)?))).collect()
 }
 
 fn decode(view: &TensorView) -> Fallible<Tensor> {
@@ -111,4 +169,15 @@ pub fn finite_f32(name: &str, tensor: Tensor) -> Result<Tensor, String> {
         }
         None => Ok(tensor),
     }
+}
+
+/// The same, if it also has a parameter's shape.
+pub fn fitted(name: &str, tensor: Tensor, shape: &[usize]) -> Result<Tensor, String> {
+    if tensor.shape() != shape {
+        return Err(format!(
+            "`{name}` has shape {:?}, but the model needs {shape:?}",
+            tensor.shape()
+        ));
+    }
+    finite_f32(name, tensor)
 }

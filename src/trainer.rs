@@ -1,9 +1,11 @@
 //! Runs a program.
 
 use crate::device::Chosen;
+use crate::initial::with_initial_values;
 use crate::program::Compiled;
 use crate::{
-    Batch, Batches, Error, Evaluation, Metrics, Optimizer, Program, Result, Step, Strategy, Weights,
+    Batch, Batches, Error, Evaluation, Metrics, Optimizer, Program, Result, Step, Strategy, Tensor,
+    Weights,
 };
 use std::collections::BTreeMap;
 use std::fmt;
@@ -12,7 +14,7 @@ use std::sync::Arc;
 use std::time::Instant;
 use sternwheel_kernels::Shape;
 use sternwheel_runtime::{Model, Outcome, Pipeline, Purpose};
-use sternwheel_stages::{self as stages, Objective, ParameterSpec, Source};
+use sternwheel_stages::{self as stages, Objective};
 
 /// A program running on its stages.
 ///
@@ -40,6 +42,7 @@ impl Reporter {
             metrics: Metrics::new(&self.objective, &sums, &counts),
             rate,
             samples,
+            tokens: self.objective.scored_labels(&counts),
             gradient_norm: decision.gradient_norm,
             loss_scale: decision.loss_scale,
             skipped: decision.skipped,
@@ -53,23 +56,32 @@ impl Reporter {
 impl Trainer {
     /// Cuts the program, makes its first weights, and starts its stages.
     pub fn new(program: &Program, optimizer: &Optimizer, strategy: &Strategy) -> Result<Self> {
+        Self::from_weights(program, optimizer, strategy, |_| Ok(None))
+    }
+
+    /// The same with first weights of the caller's, so that the whole model is never in one place.
+    ///
+    /// Each stage asks for its own parameters by name, one at a time. One that gets `None` starts from
+    /// the seed. An error, or a tensor that does not fit, becomes [`Error::Mismatch`].
+    pub fn from_weights(
+        program: &Program,
+        optimizer: &Optimizer,
+        strategy: &Strategy,
+        weights: impl Fn(&str) -> Result<Option<Tensor>, Box<dyn std::error::Error + Send + Sync>>,
+    ) -> Result<Self> {
         let seed = program.seed;
         let Compiled { program, plan, layout } = program.compile(optimizer, strategy)?;
         let (objective, program) = (program.objective(), Arc::new(program));
-        let parameters: BTreeMap<_, _> =
-            program.parameters().map(|(_, value)| (&value.name, value)).collect();
-        let initial = |spec: &ParameterSpec| {
-            let Source::Parameter(init) = parameters[&spec.name].source else { unreachable!() };
-            Ok(stages::initial_value(init, seed, &spec.name, &spec.shape)?)
-        };
-        let sections = &|| stages::sections(&program);
-        let model =
-            Model { objective: objective.clone(), plan: &plan, sections, initial: &initial };
         let devices = strategy.device.choose(layout, strategy.allows_tf32)?;
-        let pipeline = Pipeline::start(&model, devices.layout, &devices.hardware)
-            .map_err(Error::from_runtime)?;
-        let shapes =
-            parameters.values().map(|value| (value.name.clone(), value.ty.fixed_shape())).collect();
+        let pipeline = with_initial_values(&program, seed, weights, |initial| {
+            let sections = &|| stages::sections(&program);
+            let model = Model { objective: objective.clone(), plan: &plan, sections, initial };
+            Pipeline::start(&model, devices.layout, &devices.hardware)
+        })?;
+        let shapes = program
+            .parameters()
+            .map(|(_, value)| (value.name.clone(), value.ty.fixed_shape()))
+            .collect();
         Ok(Self {
             pipeline,
             devices,
@@ -97,9 +109,7 @@ impl Trainer {
         self.check(&batches)?;
         self.start_clock();
         let report = &mut |outcome| on_step(&self.reporter.step(outcome));
-        self.pipeline
-            .stream(Purpose::Train, &mut batches.reader(), report)
-            .map_err(Error::from_runtime)
+        batches.read(|source| self.pipeline.stream(Purpose::Train, source, report))
     }
 
     /// Finds the loss and the metrics over some batches, through the same pipeline.
@@ -116,15 +126,18 @@ impl Trainer {
             samples += outcome.samples;
             ControlFlow::Continue(())
         };
-        self.pipeline
-            .stream(Purpose::Evaluate, &mut batches.reader(), add)
-            .map_err(Error::from_runtime)?;
+        batches.read(|source| self.pipeline.stream(Purpose::Evaluate, source, add))?;
         let loss = objective.loss.value(&sums, &counts) as f32;
-        Ok(Evaluation { loss, metrics: Metrics::new(objective, &sums, &counts), samples })
+        Ok(Evaluation {
+            loss,
+            metrics: Metrics::new(objective, &sums, &counts),
+            samples,
+            tokens: objective.scored_labels(&counts),
+        })
     }
 
-    /// Checks every sample's types, shapes and labels against the model. Training and evaluation
-    /// begin with this; call it to find a fault in held-out data before a long run.
+    /// Checks the types, shapes and labels of every sample in memory against the model. Training and
+    /// evaluation begin with this; call it to find a fault in held-out data before a long run.
     pub fn check(&self, batches: &Batches) -> Result<()> {
         batches.check(&self.devices.layout, &self.reporter.objective)
     }

@@ -45,13 +45,7 @@ impl Weights {
                     stranger.map_or(String::new(), |stranger| format!(", and {stranger}"));
                 return Err(format!("`{name}` is missing{besides}"));
             };
-            if tensor.shape() != &shape[..] {
-                return Err(format!(
-                    "`{name}` has shape {:?}, but the model needs {shape:?}",
-                    tensor.shape()
-                ));
-            }
-            fitted.insert(name.clone(), tensor_file::finite_f32(name, tensor)?);
+            fitted.insert(name.clone(), tensor_file::fitted(name, tensor, shape)?);
         }
         stranger.map_or(Ok(fitted), Err)
     }

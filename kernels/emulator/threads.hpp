@@ -12,6 +12,8 @@
 #include <cstring>
 #include <functional>
 #include <tuple>
+#include <utility>
+#include <vector>
 
 #define __global__
 #define __device__
@@ -130,14 +132,23 @@ struct Entry {
 
 static void __syncthreads() { emulator::meet(emulator::block_barrier, blockDim.x); }
 
-template <class T> T __shfl_xor_sync(unsigned, T value, int distance) {
+// Each lane of a warp offers a value, and then reads from all 32.
+template <class T, class Read> static void among_lanes(const T& value, Read read) {
     static T offered[emulator::MOST_THREADS];
     emulator::Barrier& warp = emulator::warp_barriers[threadIdx.x / 32];
     offered[threadIdx.x] = value;
     emulator::meet(warp, 32);
-    value = offered[threadIdx.x ^ distance];
+    read(offered + threadIdx.x / 32 * 32);
     emulator::meet(warp, 32);
+}
+
+template <class T> T __shfl_sync(unsigned, T value, int lane) {
+    among_lanes(value, [&](const T* all) { value = all[lane]; });
     return value;
+}
+
+template <class T> T __shfl_xor_sync(unsigned mask, T value, int distance) {
+    return __shfl_sync(mask, value, threadIdx.x % 32 ^ distance);
 }
 
 static unsigned long long atomicCAS(unsigned long long* place, unsigned long long expected, unsigned long long value) {
@@ -149,6 +160,50 @@ static unsigned __float_as_uint(float x) { return __builtin_bit_cast(unsigned, x
 
 static void sincospif(float x, float* sine, float* cosine) { *sine = sin(M_PI * x), *cosine = cos(M_PI * x); }
 
-// On a GPU these two are a line of PTX each.
+// On a GPU the rest are a line of PTX each. Fragments lie as in NVIDIA's PTX manual.
+static float power_of_two(float x) { return exp2f(x); }
 static float from_f16(unsigned short bits) { return __builtin_bit_cast(_Float16, bits); }
 static unsigned short to_f16(float x) { return __builtin_bit_cast(unsigned short, _Float16(x)); }
+
+template <bool IS_F16> void multiply_fragments(float (&sums)[4], const unsigned (&left)[4], unsigned upper, unsigned lower) {
+    struct Fragments {
+        float left[4][2], right[2][2];
+    } own;
+    auto widen = [](unsigned short bits) { return IS_F16 ? from_f16(bits) : __uint_as_float(unsigned(bits) << 16); };
+    for (int side = 0; side < 2; side++) {
+        for (int part = 0; part < 4; part++) own.left[part][side] = widen(left[part] >> 16 * side);
+        own.right[0][side] = widen(upper >> 16 * side), own.right[1][side] = widen(lower >> 16 * side);
+    }
+    among_lanes(own, [&](const Fragments* all) {
+        for (int element = 0; element < 4; element++) {
+            int row = threadIdx.x % 32 / 4, column = threadIdx.x % 4 * 2 + element % 2;
+            for (int k = 0; k < 16; k++) {
+                sums[element] += all[4 * row + k % 8 / 2].left[element / 2 + k / 8 * 2][k % 2] * all[4 * column + k % 8 / 2].right[k / 8][k % 2];
+            }
+        }
+    });
+}
+
+template <bool TRANSPOSES> void load_fragments(unsigned (&blocks)[4], const unsigned short* row) {
+    if (size_t(row) % 16) emulator::fail("a row of a fragment is misaligned");
+    among_lanes(row, [&](const unsigned short* const* rows) {
+        int own = threadIdx.x % 32 / 4, pair = threadIdx.x % 4 * 2;
+        for (int block = 0; block < 4; block++, rows += 8) {
+            auto element = [&](int side) { return unsigned(TRANSPOSES ? rows[pair + side][own] : rows[own][pair + side]); };
+            blocks[block] = element(0) | element(1) << 16;
+        }
+    });
+}
+
+// A copy spoils its target at once, and arrives only when it is awaited.
+static std::vector<std::function<void()>> copies[emulator::MOST_THREADS];
+
+static void copy_soon(void* target, const void* source, bool exists) {
+    if ((size_t(target) | size_t(source)) % 16) emulator::fail("a copy is misaligned");
+    memset(target, 0xff, 16);
+    copies[threadIdx.x].push_back([=] { exists ? memcpy(target, source, 16) : memset(target, 0, 16); });
+}
+
+static void await_copies() {
+    for (auto& copy : std::exchange(copies[threadIdx.x], {})) copy();
+}

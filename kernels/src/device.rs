@@ -17,7 +17,7 @@ pub struct Device(Backend);
 
 enum Backend {
     /// With the time of what was timed since the last wait.
-    Cpu(Cpu, Duration),
+    Cpu(Box<Cpu>, Duration),
     Cuda(Box<Cuda>),
 }
 
@@ -43,12 +43,12 @@ impl Device {
     /// A CPU device of this many threads, the caller's included.
     pub fn cpu(threads: usize) -> io::Result<Self> {
         let cpu = Cpu::new(threads, InstructionSet::best(), Cpu::GRAIN)?;
-        Ok(Self(Backend::Cpu(cpu, Duration::ZERO)))
+        Ok(Self(Backend::Cpu(cpu.into(), Duration::ZERO)))
     }
 
     /// A CPU device for tests: it uses these instructions, and shares out even the smallest work.
     pub fn eager_cpu(threads: usize, instructions: InstructionSet) -> io::Result<Self> {
-        Ok(Self(Backend::Cpu(Cpu::new(threads, instructions, 1)?, Duration::ZERO)))
+        Ok(Self(Backend::Cpu(Cpu::new(threads, instructions, 1)?.into(), Duration::ZERO)))
     }
 
     /// Streams of its own on a GPU. With `allows_tf32`, `f32` products may round their factors.

@@ -2,8 +2,8 @@
 
 use crate::TensorError;
 
-/// An index out of range, which only a kernel can see. The position is that in the launch's second
-/// input.
+/// An index out of range, which only a kernel can see. The position is that among the launch's
+/// [indices](crate::Kernel::indices).
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 #[allow(missing_docs, reason = "the messages say it")]
 pub enum Stray {

@@ -1,6 +1,6 @@
 //! Descriptions of work, the same for every device.
 
-use crate::{Attention, Dropout, Gate, Normalize, Rotary, Shape};
+use crate::{Attention, Dropout, Gate, Head, Normalize, Rotary, Shape};
 
 /// One launch. Each variant lists `inputs → outputs`.
 ///
@@ -56,6 +56,8 @@ pub enum Kernel {
     Normalize(Normalize),
     /// `x, weight, result's gradient → x's gradient`
     NormalizeGradient(Normalize),
+    /// `x, result's gradient → weight's gradient`
+    NormalizeWeightGradient(Normalize, Store),
     /// `x, [factor] → gate(x) · factor`
     Gate(Gate),
     /// `x, result's gradient, [factor] → x's gradient`
@@ -65,8 +67,12 @@ pub enum Kernel {
     /// `queries, keys and values, [counters] → attended values`. For its tensor cores, a GPU rounds
     /// the attention weights, and their gradient, to the operands' type.
     Attention(Attention),
-    /// `queries, keys and values, result's gradient, [counters] → their gradient`
+    /// `queries, keys and values, result's gradient, result, [counters] → their gradient`
     AttentionGradient(Attention),
+    /// `x, weight, labels, [sum's gradient] → sum, [x's gradient], [weight's gradient]`. The sum is
+    /// `f32`, and so is the weight's gradient, which is added to. A GPU rounds the logits, and their
+    /// gradient, to the operands' type.
+    Head(Head),
     /// `x, counters → x, thinned`. A sample is one line. It is its own gradient.
     Dropout(Dropout),
     /// `x → its Euclidean norm`
@@ -91,16 +97,17 @@ pub enum Kernel {
 }
 
 impl Kernel {
-    /// Whether its second input holds labels or ids, of which one may be a [`Stray`](crate::Stray).
-    pub fn reads_indices(&self) -> bool {
-        matches!(
-            self,
+    /// The input that holds labels or ids, of which one may be a [`Stray`](crate::Stray).
+    pub fn indices(&self) -> Option<usize> {
+        match self {
             Self::CrossEntropy { .. }
-                | Self::CrossEntropyGradient { .. }
-                | Self::Accuracy { .. }
-                | Self::Rows(_)
-                | Self::ScatterRows { .. }
-        )
+            | Self::CrossEntropyGradient { .. }
+            | Self::Accuracy { .. }
+            | Self::Rows(_)
+            | Self::ScatterRows { .. } => Some(1),
+            Self::Head(_) => Some(2),
+            _ => None,
+        }
     }
 
     /// This kernel with an activation applied to its result, if it can take one.
@@ -152,6 +159,14 @@ pub struct Product {
     pub right: RightLayout,
     pub activation: Option<Activation>,
     pub store: Store,
+}
+
+impl Product {
+    /// This many pairs of `[rows, depth, columns]`, with nothing transposed or added.
+    pub(crate) fn plain(count: usize, [rows, depth, columns]: [usize; 3]) -> Self {
+        let (left_transposed, right, store) = (false, RightLayout::Plain, Store::Set);
+        Self { count, rows, depth, columns, left_transposed, right, activation: None, store }
+    }
 }
 
 /// A cross-correlation of `[samples, channels, height, width]` with

@@ -33,9 +33,9 @@ mod tensor;
 mod transformer;
 mod walk;
 
-pub use cache::cache_folder;
+pub use cache::{cache_folder, map_cached};
 pub use cpu::InstructionSet;
-pub use cuda::{Gpu, compile_kernels, gpu_report};
+pub use cuda::{Gpu, Unit, compile_kernels, gpu_report};
 pub use device::{Device, Launch, Ready};
 pub use dtype::{DType, Element};
 pub use error::{DeviceError, Stray};
@@ -46,4 +46,4 @@ pub use kernel::{
 pub use random::Dropout;
 pub use span::{Span, Spans};
 pub use tensor::{ALIGNMENT, Shape, Tensor, TensorError, host_copy};
-pub use transformer::{Attention, Gate, Normalize, Rotary};
+pub use transformer::{Attention, Gate, Head, Normalize, Rotary};

@@ -71,3 +71,27 @@ impl Attention {
         (self.width as f64).sqrt().recip() as f32
     }
 }
+
+/// A dense layer with no bias, and the summed softmax cross-entropy of its results. It finds its
+/// gradients in the same pass, so that a few rows' logits at a time are enough.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Head {
+    /// The elements of an input row.
+    pub width: usize,
+    /// The rows of the weight.
+    pub classes: usize,
+    /// Whether it finds the input's gradient, and the weight's.
+    pub gradients: [bool; 2],
+}
+
+impl Head {
+    /// The label of a row that is not scored, as in PyTorch.
+    pub const MASKED: i64 = -100;
+
+    /// The input's gradient and the weight's, from the outputs after the first.
+    pub(crate) fn gradients_among<T>(self, outputs: impl IntoIterator<Item = T>) -> [Option<T>; 2] {
+        let mut outputs = outputs.into_iter();
+        self.gradients
+            .map(|is_found| is_found.then(|| outputs.next().expect("an output is missing")))
+    }
+}

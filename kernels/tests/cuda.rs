@@ -5,6 +5,7 @@
 mod bench;
 
 use bench::*;
+use std::collections::HashSet;
 use sternwheel_kernels::*;
 
 #[test]
@@ -15,11 +16,21 @@ fn compiled_for_turing_ampere_and_hopper_no_kernel_warns_or_spills() {
         folder.read_dir().unwrap().flat_map(|file| std::fs::read_to_string(file.unwrap().path()));
     let kernels: usize = files.map(|text| text.matches("\nKERNEL ").count()).sum();
     for architecture in [75, 80, 90] {
-        let compiled = compile_kernels(architecture).unwrap();
-        let (log, lean) = (compiled.log, " 0 bytes stack frame, 0 bytes spill stores");
-        assert!(compiled.cubin.starts_with(b"\x7fELF") && !log.contains("warning"), "{log}");
-        assert_eq!(log.matches(&format!("for 'sm_{architecture}'")).count(), kernels, "{log}");
-        assert_eq!(log.matches(lean).count(), log.matches("stack frame").count(), "{log}");
+        let fused = [(DType::F16, 64), (DType::BF16, 128)]
+            .map(|(dtype, width)| Unit::FusedAttention(dtype, width));
+        let mut found = HashSet::new();
+        for unit in
+            [Unit::Common].into_iter().chain(fused.into_iter().filter(|_| architecture >= 80))
+        {
+            let compiled = compile_kernels(unit, architecture).unwrap();
+            let (log, lean) = (compiled.log, " 0 bytes stack frame, 0 bytes spill stores");
+            assert!(compiled.cubin.starts_with(b"\x7fELF") && !log.contains("warning"), "{log}");
+            assert_eq!(log.matches(lean).count(), log.matches("stack frame").count(), "{log}");
+            let entries =
+                log.lines().filter(|line| line.ends_with(&format!("for 'sm_{architecture}'")));
+            found.extend(entries.map(str::to_owned));
+        }
+        assert_eq!(found.len(), if architecture >= 80 { kernels } else { kernels - 3 });
     }
 }
 

@@ -173,6 +173,10 @@ fn norms_gates_rotations_and_dropout() {
         bench.check(Kernel::Normalize(sizes), &inputs[..1 + round % 3], len);
         let inputs = [x.clone(), bench.floats(width), bench.floats(len)];
         bench.check(Kernel::NormalizeGradient(sizes), &inputs, len);
+        let (tall, store) =
+            (bench.pick(&[len, 300 * width]), bench.pick(&[Store::Set, Store::Add]));
+        let inputs = [bench.between(tall, -7.0, 9.0), bench.floats(tall)];
+        bench.check(Kernel::NormalizeWeightGradient(sizes, store), &inputs, width);
 
         let gate = bench.pick(&[Gate::Gelu, Gate::GeluTanh, Gate::Silu]);
         let inputs = [x.clone(), bench.floats(len), bench.floats(len)];
@@ -194,9 +198,14 @@ fn norms_gates_rotations_and_dropout() {
 #[test]
 fn attention() {
     let mut bench = Bench::new();
-    for sequence in [1, 2, 7, 48, 49, 101].into_iter().cycle().take(18).chain([300]) {
+    let odd =
+        [1, 2, 7, 48, 49, 101].into_iter().cycle().take(18).chain([300]).map(|len| (len, None));
+    // A GPU fuses these widths.
+    let usual =
+        [1, 17, 64, 97, 150].into_iter().flat_map(|len| [(len, Some(64)), (len, Some(128))]);
+    for (sequence, usual) in odd.chain(usual) {
         let (heads, groups) = bench.pick(&[(1, 1), (3, 3), (4, 2), (3, 1)]);
-        let (samples, width) = (bench.pick(&[1, 2]), bench.pick(&[1, 5, 16, 33]));
+        let (samples, width) = (bench.pick(&[1, 2]), usual.unwrap_or(bench.pick(&[1, 5, 16, 33])));
         let dropout =
             Some(Dropout { share: 0.25, key: bench.rng.random() }).filter(|_| bench.rng.random());
         let sizes = Attention { samples, sequence, heads, groups, width, dropout };
@@ -204,8 +213,40 @@ fn attention() {
         let counters = dropout.map(|_| vector(&[3i64, 8, 0, 9][..2 * samples]));
         let inputs: Vec<_> = [x.clone()].into_iter().chain(counters.clone()).collect();
         bench.check(Kernel::Attention(sizes), &inputs, gradient.len());
-        let inputs: Vec<_> = [x.clone(), gradient].into_iter().chain(counters).collect();
+        let kernel = Kernel::Attention(sizes);
+        let result =
+            launch(&mut Device::cpu(1).unwrap(), &kernel, &inputs, std::slice::from_ref(&gradient))
+                .remove(0);
+        let inputs: Vec<_> = [x.clone(), gradient, result].into_iter().chain(counters).collect();
         bench.check(Kernel::AttentionGradient(sizes), &inputs, x.len());
+    }
+}
+
+#[test]
+fn heads() {
+    let mut bench = Bench::new();
+    for round in 0..36 {
+        let (rows, width, classes) =
+            (bench.pick(&[0, 1, 19, 330]), bench.pick(&[1, 24]), bench.pick(&[1, 7, 301]));
+        let (head, masked) = (
+            Head { width, classes, gradients: [round % 2 == 1, round % 4 > 1] },
+            bench.pick(&[0.0, 0.2, 1.0]),
+        );
+        let label = |_| {
+            if bench.rng.random_bool(masked) {
+                Head::MASKED
+            } else {
+                bench.rng.random_range(0..classes as i64)
+            }
+        };
+        let labels = vector(&Vec::from_iter((0..rows).map(label)));
+        let dtype = [DType::F32, DType::F16, DType::BF16][round % 3];
+        let [x, weight] = [rows, classes].map(|count| bench.floats(count * width).cast(dtype));
+        let (mut inputs, mut outputs) = (vec![x.clone(), weight, labels], vec![bench.floats(1)]);
+        inputs.extend(head.gradients.contains(&true).then(|| vector(&[0.25f32])));
+        outputs.extend(head.gradients[0].then_some(x));
+        outputs.extend(head.gradients[1].then(|| bench.floats(classes * width)));
+        bench.check_into(&Kernel::Head(head), &inputs, &outputs);
     }
 }
 

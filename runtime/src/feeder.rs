@@ -1,16 +1,17 @@
 //! Turns a batch into each stage's order for one step: its table, its microbatches' inputs, and
 //! the seeds that make the gradient that of the whole batch's mean.
 
+use crate::batch::Bound;
 use crate::layout::even_piece;
 use crate::link::Tag;
 use crate::schedule::{self, Checked};
 use crate::topology::{Direction, Origin, Topology};
 use crate::{Batch, Error, Layout, MAX_MICROBATCHES};
 use std::collections::HashMap;
-use std::ops::Range;
+
 use std::sync::Arc;
-use sternwheel_kernels::{DType, Device, DeviceError, Ready, Shape, Tensor, TensorError};
-use sternwheel_stages::{Dims, Feed, Objective, Rate, Table};
+use sternwheel_kernels::{DType, Device, DeviceError, Ready, Tensor, TensorError};
+use sternwheel_stages::{Dims, Objective, Rate, Table, Type};
 
 /// What a batch is for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -77,6 +78,8 @@ pub struct Feeder {
     tables: HashMap<(Purpose, usize), Arc<Checked>>,
     rows: Vec<Tensor>,
     counters: Tensor,
+    /// A microbatch without the padding that all its samples have.
+    trimmed: Vec<u8>,
     round: u64,
     pub steps: u64,
 }
@@ -109,6 +112,7 @@ impl Feeder {
             tables: HashMap::new(),
             rows: Vec::new(),
             counters: Tensor::default(),
+            trimmed: Vec::new(),
             round: 0,
             steps: 0,
         }
@@ -122,10 +126,13 @@ impl Feeder {
         spare: Vec<Buffers>,
     ) -> Result<(Arc<Header>, Vec<Order>), Error> {
         let objective = self.objective.clone();
-        let (tensors, whole) = check(batch, &objective).map_err(Error::Batch)?;
-        let counts = objective.terms.iter().map(|counted| whole.count(counted) as u64).collect();
-        // A batch of no samples has no gradient, so it is not a step and changes nothing.
-        let purpose = if whole.batch == 0 { Purpose::Evaluate } else { purpose };
+        let bound = Bound::new(batch, &objective).map_err(Error::Batch)?;
+        let (tensors, whole) = (&bound.tensors, bound.whole);
+        // A batch that scores nothing has no gradient, and changes no weight. If it has samples it
+        // still counts as a step, so that a step's number goes on telling its place in the data.
+        let step = self.steps + u64::from(purpose == Purpose::Train && whole.batch > 0);
+        let scores = objective.loss.parts.iter().any(|&(term, _)| bound.counts[term] > 0);
+        let purpose = if scores { purpose } else { Purpose::Evaluate };
         let tables = if purpose == Purpose::Train { &objective.tables[..] } else { &[] };
         self.rows.resize_with(objective.tables.len(), Tensor::default);
         let find_rows = |(table, rows): (&Table, &mut Tensor)| {
@@ -137,10 +144,10 @@ impl Feeder {
         let header = Arc::new(Header {
             purpose,
             round: self.round + 1,
-            step: self.steps + u64::from(purpose == Purpose::Train),
+            step,
             rate: self.rate.after(self.steps),
             samples: whole.batch,
-            counts,
+            counts: bound.counts.clone(),
             most_rows,
         });
         if tensors.iter().any(Option::is_none) {
@@ -155,14 +162,21 @@ impl Feeder {
             for (feeds, device) in self.readers.iter().zip(devices) {
                 let mut buffers = spare.next().unwrap_or_default();
                 buffers.microbatches.clear();
-                buffers.microbatches.extend(
-                    pieces.clone().map(|rows| (rows.start, Dims { batch: rows.len(), ..whole })),
-                );
+                buffers
+                    .microbatches
+                    .extend(pieces.clone().map(|rows| (rows.start, bound.dims(rows))));
                 buffers.feeds.resize_with(feeds.len(), Vec::new);
                 for (microbatches, &feed) in buffers.feeds.iter_mut().zip(feeds) {
                     let whole = tensors[feed].unwrap_or(&self.counters);
-                    upload_rows(device, whole, pieces.clone(), microbatches)
-                        .map_err(Error::start)?;
+                    upload_pieces(
+                        device,
+                        whole,
+                        &objective.feeds[feed].ty,
+                        &buffers.microbatches,
+                        &mut self.trimmed,
+                        microbatches,
+                    )
+                    .map_err(Error::start)?;
                 }
                 buffers.rows.resize_with(self.rows.len(), Tensor::default);
                 for ((copy, rows), &most) in
@@ -252,39 +266,33 @@ fn write_counters(header: &Header, counters: &mut Tensor) -> Result<(), Error> {
 fn write_seeds(objective: &Objective, counts: &[u64], seeds: &mut Tensor) -> Result<(), Error> {
     seeds.resize(DType::F32, &[counts.len()]).map_err(out_of_memory)?;
     for (term, seed) in seeds.as_mut_slice::<f32>().iter_mut().enumerate() {
-        *seed = (objective.loss.weight(term) / counts[term] as f64) as f32;
+        *seed = (objective.loss.weight(term) / counts[term].max(1) as f64) as f32;
     }
     Ok(())
 }
 
-fn upload_rows(
+fn upload_pieces(
     device: &mut Device,
     whole: &Tensor,
-    pieces: impl Iterator<Item = Range<usize>>,
+    ty: &Type,
+    pieces: &[(usize, Dims)],
+    trimmed: &mut Vec<u8>,
     microbatches: &mut Vec<Tensor>,
 ) -> Result<(), DeviceError> {
-    let mut shape = Shape::from_slice(whole.shape());
-    for (index, rows) in pieces.enumerate() {
-        // Never shortened, so that a short batch frees nothing that the next one needs.
-        microbatches.resize_with(microbatches.len().max(index + 1), Tensor::default);
-        shape[0] = rows.len();
-        let row = whole.as_bytes().len() / whole.shape()[0];
-        let bytes = &whole.as_bytes()[rows.start * row..rows.end * row];
-        device.upload(bytes, &mut microbatches[index], whole.dtype(), &shape)?;
+    // Never shortened, so that a short batch frees nothing that the next one needs.
+    microbatches.resize_with(microbatches.len().max(pieces.len()), Tensor::default);
+    for (&(first, dims), microbatch) in pieces.iter().zip(microbatches) {
+        let (row, kept) = (
+            whole.as_bytes().len() / whole.shape()[0],
+            dims.count(&ty.dims[1..]) * ty.dtype.size(),
+        );
+        let mut bytes = &whole.as_bytes()[first * row..][..dims.batch * row];
+        if kept < row {
+            trimmed.clear();
+            bytes.chunks(row).for_each(|sample| trimmed.extend(&sample[..kept]));
+            bytes = trimmed;
+        }
+        device.upload(bytes, microbatch, ty.dtype, &dims.shape(&ty.dims))?;
     }
     Ok(())
-}
-
-/// Each feed's tensor but the counters, and what the symbolic axes stand for in the whole batch.
-fn check<'a>(
-    batch: &'a Batch,
-    objective: &Objective,
-) -> Result<(Vec<Option<&'a Tensor>>, Dims), String> {
-    let described: Vec<_> =
-        batch.iter().map(|(name, own)| (name, own.dtype(), own.shape())).collect();
-    let dims = objective.bind(&described)?;
-    let tensor = |feed: &Feed| {
-        batch.get(&feed.name).map(|tensor| feed.check_indices(tensor).map(|()| tensor)).transpose()
-    };
-    Ok((objective.feeds.iter().map(tensor).collect::<Result<_, _>>()?, dims))
 }

@@ -1,7 +1,7 @@
 //! The layers of a transformer.
 
 use super::layers::fixed_len;
-use super::{Linear, Value};
+use super::{Linear, Mean, Value};
 use crate::Init;
 use sternwheel_kernels::{Dropout, Gate};
 use sternwheel_stages::ops;
@@ -38,7 +38,7 @@ impl From<usize> for Attention {
     }
 }
 
-impl Value<'_> {
+impl<'a> Value<'a> {
     #[track_caller]
     fn normalize(self, name: &str, centers: bool, epsilon: f32) -> Self {
         let layer = Linear::new(fixed_len(self.ty().dims.last())).init(Init::Constant(1.0));
@@ -108,6 +108,21 @@ impl Value<'_> {
         let Attention { heads, groups, dropout } = settings.into();
         let (dropout, counters) = self.draw(dropout).unzip();
         self.apply(ops::Attention { heads, groups, dropout }, counters.as_slice())
+    }
+
+    /// The mean softmax cross-entropy of `self · weightᵀ`, over the whole batch's labels that are not
+    /// [`Batch::MASKED`](crate::Batch::MASKED). The logits are made a few rows at a time, and not kept.
+    ///
+    /// The weight is a parameter of `[classes, width]`, such as the embedding's table, and the labels
+    /// are an input.
+    #[track_caller]
+    pub fn linear_cross_entropy(self, weight: Self, labels: Self) -> Mean<'a> {
+        let builder = self.builder;
+        builder.check_owns(weight.builder);
+        builder.check_owns(labels.builder);
+        let score = builder
+            .record(|program| program.head([self.id, weight.id, labels.id], builder.guard.get()));
+        Mean { builder, score: score.unwrap_or_default() }
     }
 
     /// In training, zeroes this share of the elements and scales the rest up to keep the mean.

@@ -37,6 +37,15 @@ impl<'a> Value<'a> {
         program.as_ref().map_or(Type::fixed(DType::F32, &[]), |program| program[self.id].ty.clone())
     }
 
+    /// The ops that it needs and the builder's seed, or the first mistake made in building them.
+    #[track_caller]
+    pub(crate) fn program(self) -> crate::Result<(sternwheel_stages::Program, u64)> {
+        match self.builder.program.borrow().clone()?.ending_at(self.id) {
+            Ok(program) => Ok((program, self.builder.seed)),
+            Err(cause) => Err(super::at_caller(cause)),
+        }
+    }
+
     /// Names an op's result, for listings and for [`Strategy::cut`](crate::Strategy::cut).
     #[track_caller]
     pub fn named(self, name: &str) -> Self {

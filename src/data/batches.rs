@@ -7,7 +7,7 @@ use rand::{Rng, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 use std::ops::Range;
 use sternwheel_kernels::Shape;
-use sternwheel_runtime::{Layout, MAX_MICROBATCHES, Source};
+use sternwheel_runtime::{Error as Runtime, Layout, MAX_MICROBATCHES, Source};
 use sternwheel_stages::Objective;
 
 /// A run of batches from a [`Dataset`], for a [`Trainer`](crate::Trainer).
@@ -65,12 +65,12 @@ impl<'a> Batches<'a> {
             );
             return Err(Error::setting("microbatch_size", cause));
         }
-        let columns = &self.dataset.columns;
+        let columns @ [first, ..] = &self.dataset.columns[..] else { return Ok(()) };
         let described: Vec<_> = columns
             .iter()
             .map(|column| (column.name.as_str(), column.dtype(), &column.shape[..]))
             .collect();
-        objective.bind(&described).map_err(|cause| columns[0].fault(cause))?;
+        objective.bind(&described).map_err(|cause| first.fault(cause))?;
         for column in columns {
             let feed = objective
                 .feeds
@@ -78,14 +78,26 @@ impl<'a> Batches<'a> {
                 .find(|feed| feed.name == column.name)
                 .expect("it was just checked");
             if let Values::Tensor(tensor) = &column.values {
-                feed.check_indices(tensor).map_err(|cause| column.fault(cause))?;
+                objective.check_indices(feed, tensor).map_err(|cause| column.fault(cause))?;
             }
         }
         Ok(())
     }
 
-    pub(crate) fn reader(self) -> impl Source {
-        Reader { batches: self, epoch: None, order: Vec::new(), batch: Batch::new() }
+    /// Lends the batches to a run of the pipeline.
+    pub(crate) fn read(
+        self,
+        run: impl FnOnce(&mut dyn Source) -> Result<(), Runtime>,
+    ) -> Result<()> {
+        let mut reader = Reader {
+            batches: self,
+            epoch: None,
+            order: Vec::new(),
+            batch: Batch::new(),
+            fault: None,
+        };
+        run(&mut reader).map_err(Error::from_runtime)?;
+        reader.fault.map_or(Ok(()), |cause| Err(Error::Mismatch { cause }))
     }
 }
 
@@ -95,6 +107,8 @@ struct Reader<'a> {
     epoch: Option<u64>,
     order: Vec<usize>,
     batch: Batch,
+    /// Why the batches ended early.
+    fault: Option<String>,
 }
 
 impl Source for Reader<'_> {
@@ -108,6 +122,10 @@ impl Source for Reader<'_> {
             seed.inspect(|&seed| shuffle(&mut self.order, seed, epoch));
         }
         let samples = self.order.chunks(size).nth(index as usize)?;
+        if let Some(gather) = &dataset.gather {
+            self.batch =
+                gather(samples).map_err(|cause| self.fault = Some(cause.to_string())).ok()?;
+        }
         for column in &dataset.columns {
             gather(column, samples, self.batch.entry(&column.name));
         }
@@ -153,8 +171,16 @@ mod tests {
     use super::*;
 
     fn drawn(batches: Batches) -> Vec<Vec<i64>> {
-        let mut reader = batches.reader();
-        std::iter::from_fn(|| Some(reader.next_batch()?.get("n")?.as_slice().to_vec())).collect()
+        let mut drawn = Vec::new();
+        let next =
+            |source: &mut dyn Source| Some(source.next_batch()?.get("n")?.as_slice().to_vec());
+        batches
+            .read(|source| {
+                drawn.extend(std::iter::from_fn(|| next(source)));
+                Ok(())
+            })
+            .unwrap();
+        drawn
     }
 
     #[test]

@@ -1,10 +1,11 @@
-//! Data sets in memory.
+//! Data sets.
 
 mod batches;
 mod idx;
 
 pub use batches::Batches;
 
+use crate::initial::Cause;
 use crate::{Batch, DType, Error, Result, Tensor, tensor_file};
 use std::fmt;
 use std::path::{Path, PathBuf};
@@ -43,12 +44,17 @@ impl Column {
     }
 }
 
-/// Samples in memory, at least one, from which [`batches`](Self::batches) are drawn.
+/// Samples, at least one, from which [`batches`](Self::batches) are drawn.
 ///
 /// The readers give the inputs `x` (`f32`) or `ids` (`i64`), and `label` (one `i64` per sample).
 pub struct Dataset {
+    samples: usize,
+    /// None if the caller gathers the samples.
     columns: Vec<Column>,
+    gather: Option<Box<Gather>>,
 }
+
+type Gather = dyn Fn(&[usize]) -> Result<Batch, Cause> + Send + Sync;
 
 impl Dataset {
     /// Takes the samples of one large batch.
@@ -56,6 +62,21 @@ impl Dataset {
         let names: Vec<String> = samples.iter().map(|(name, _)| name.into()).collect();
         let column = |name: &String| Column::new(name, std::mem::take(samples.entry(name)), None);
         Self::from_columns(names.iter().map(column).collect())
+    }
+
+    /// Samples that need not be in memory. `gather` makes the batch of the samples of some numbers,
+    /// on the feeder's thread. Its error ends the run as an [`Error::Mismatch`].
+    pub fn from_fn(
+        samples: usize,
+        gather: impl Fn(&[usize]) -> Result<Batch, Box<dyn std::error::Error + Send + Sync>>
+        + Send
+        + Sync
+        + 'static,
+    ) -> Result<Self> {
+        if samples == 0 {
+            return Err(Error::Mismatch { cause: "there are no samples".into() });
+        }
+        Ok(Self { samples, columns: Vec::new(), gather: Some(Box::new(gather)) })
     }
 
     /// Reads a folder's MNIST-style IDX files, gzipped or not: `PREFIX-images-idx3-ubyte` and
@@ -135,15 +156,15 @@ impl Dataset {
                 return Err(column.fault(cause));
             }
         }
-        Ok(Self { columns })
+        Ok(Self { samples: first.shape[0], columns, gather: None })
     }
 
     /// How many samples there are.
     pub fn samples(&self) -> usize {
-        self.columns[0].shape[0]
+        self.samples
     }
 
-    /// The shape of one sample of an input.
+    /// The shape of one sample of an input that is in memory.
     pub fn shape(&self, input: &str) -> Option<&[usize]> {
         self.columns.iter().find(|column| column.name == input).map(|column| &column.shape[1..])
     }

@@ -3,7 +3,7 @@
 //! The order of every sum is fixed here, before any cut: a value with several readers gets explicit
 //! adds, last reader first, and each use of a parameter gets an accumulator of its own.
 
-use crate::ops::{Binary, Op, SumTo};
+use crate::ops::{Binary, Op, Reshape, SumTo};
 use crate::{Node, Program, ProgramError, Role, Source, Type, ValueId};
 use std::collections::{BTreeSet, HashMap, HashSet};
 use std::sync::Arc;
@@ -53,6 +53,7 @@ impl Site<'_> {
             op,
             inputs,
             output,
+            byproducts: Vec::new(),
             role,
             is_inserted: false,
             ..*self.forward
@@ -90,12 +91,29 @@ impl Site<'_> {
         Some(*rows)
     }
 
+    /// Makes the wanted gradient a byproduct of the forward op, which is this one of the program's.
+    fn byproduct(&mut self, node: usize) -> ValueId {
+        let name =
+            format!("{}@GRAD", self.program[self.parameter.unwrap_or(self.input(self.wrt))].name);
+        let gradient = self.program.add_value(&name, self.wanted(), Source::Computed);
+        self.program.nodes[node].byproducts.push(gradient);
+        // Only a backward op's result can go to an earlier section.
+        if self.parameter.is_some() {
+            gradient
+        } else {
+            self.emit(Reshape(self.wanted().dims), &[gradient])
+        }
+    }
+
     /// Makes `gradient` add to a new accumulator: directly if its op can, or else through a sum.
-    fn accumulate(&mut self, gradient: ValueId, parameter: ValueId) {
+    fn accumulate(&mut self, gradient: ValueId, parameter: ValueId, is_byproduct: bool) {
         let last = self.program.nodes.last().expect("there is a forward op");
         let direct = gradient != self.upstream && last.output == gradient && last.op.accumulates();
-        let total =
-            if direct { gradient } else { self.emit(SumTo(self.wanted().dims), &[gradient]) };
+        let total = if direct || is_byproduct {
+            gradient
+        } else {
+            self.emit(SumTo(self.wanted().dims), &[gradient])
+        };
         let value = &mut self.program.values[total.0];
         value.source = Source::Accumulator(parameter);
         value.ty.dtype = DType::F32;
@@ -132,15 +150,22 @@ pub fn differentiate(
         return Err(ProgramError::NothingToTrain);
     }
 
-    for node in forward.iter().rev() {
+    for (index, node) in forward.iter().enumerate().rev() {
         let Some(upstream) = gradients[node.output.0] else { continue };
+        let wanted: Vec<_> = node.inputs.iter().map(|input| needs_gradient[input.0]).collect();
+        let eager = node.op.with_gradients(&wanted);
+        if let Some(op) = &eager {
+            program.nodes[index].op = op.clone();
+            program.nodes[index].inputs.push(upstream);
+        }
         for (wrt, input) in node.inputs.iter().enumerate().filter(|(_, id)| needs_gradient[id.0]) {
             let parameter = parameters.get(input).copied();
             let mut site = Site { program: &mut program, forward: node, wrt, upstream, parameter };
-            let mut gradient = node.op.gradient(&mut site);
+            let mut gradient =
+                if eager.is_some() { site.byproduct(index) } else { node.op.gradient(&mut site) };
             assert_eq!(site.ty(gradient), &site.wanted(), "the gradient of {}", node.op.name());
             if let Some(parameter) = parameter {
-                site.accumulate(gradient, parameter);
+                site.accumulate(gradient, parameter, eager.is_some());
             } else if let Some(so_far) = gradients[input.0] {
                 gradient = site.emit(Binary(Function::Add), &[so_far, gradient]);
             }

@@ -115,8 +115,9 @@ fn borders(program: &Program, sections: usize) -> Vec<Border> {
         let next = forward.get(op);
         let guarded = next.is_none_or(|next| next.guard != forward[op - 1].guard);
         // A reshape or a score's final sum is too slight to start a section.
-        let substantial = next
-            .is_some_and(|next| !next.op.is_alias() && !program[next.output].ty.dims.is_empty());
+        let is_sum =
+            |node: &Node| node.inputs.len() == 1 && program[node.output].ty.dims.is_empty();
+        let substantial = next.is_some_and(|next| !next.op.is_alias() && !is_sum(next));
         if guarded || (substantial && against_guards == Ordering::Greater) {
             let required = guarded && against_guards != Ordering::Less;
             borders.push(Border { op, cost_before, bytes_across, required });

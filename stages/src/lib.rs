@@ -35,7 +35,7 @@ pub use cut::{Cut, CutError, cut};
 pub use init::{Init, initial_value};
 pub use listing::{Listed, list};
 pub use lower::sections;
-pub use objective::{Feed, Objective, Score, Table};
+pub use objective::{Count, Feed, Objective, Score, Table};
 pub use optimizer::{Curve, Decay, LossScaling, Optimizer, Rate};
 pub use precision::{Level, mix_precision};
 pub use program::{Node, Program, ProgramError, Role, Source, Value, ValueId};

@@ -12,7 +12,7 @@ pub struct Listed<'a> {
     pub role: Role,
     pub section: usize,
     pub inputs: &'a [ValueId],
-    pub output: ValueId,
+    pub outputs: Vec<ValueId>,
 }
 
 /// Every op, in program order.
@@ -23,7 +23,7 @@ pub fn list(program: &Program) -> impl Iterator<Item = Listed<'_>> {
         role: node.role,
         section: node.section,
         inputs: &node.inputs,
-        output: node.output,
+        outputs: node.outputs().collect(),
     });
     passes.chain(program.updates.iter().map(|node| Listed {
         name: node.op.name(),
@@ -31,7 +31,7 @@ pub fn list(program: &Program) -> impl Iterator<Item = Listed<'_>> {
         role: Role::Update,
         section: node.section,
         inputs: &node.inputs,
-        output: node.output,
+        outputs: vec![node.output],
     }))
 }
 
@@ -61,10 +61,15 @@ impl fmt::Display for Program {
         for section in ops.chunk_by(|a, b| a.section == b.section) {
             writeln!(f, "\nsection {}", section[0].section)?;
             for op in section {
-                let output = &self[op.output];
-                let sign = if matches!(output.source, Source::Accumulator(_)) { "+=" } else { "=" };
+                let result = |&id: &ValueId| format!("{}: {}", self[id].name, self[id].ty);
+                let outputs: Vec<_> = op.outputs.iter().map(result).collect();
+                let sign = if matches!(self[op.outputs[0]].source, Source::Accumulator(_)) {
+                    "+="
+                } else {
+                    "="
+                };
                 let inputs: Vec<_> = op.inputs.iter().map(|&id| self[id].name.as_str()).collect();
-                write!(f, "  {:15}  {}: {} {sign} ", op.role, output.name, output.ty)?;
+                write!(f, "  {:15}  {} {sign} ", op.role, outputs.join(", "))?;
                 match op.attributes.as_str() {
                     "" => writeln!(f, "{}({})", op.name, inputs.join(", "))?,
                     attributes => writeln!(f, "{}({}; {attributes})", op.name, inputs.join(", "))?,

@@ -4,7 +4,7 @@
 //! scored item weighs the same however the batch is divided.
 
 use crate::{Dim, Dims, Type};
-use sternwheel_kernels::{DType, Tensor};
+use sternwheel_kernels::{DType, Head, Tensor};
 
 /// An input that the feeder supplies.
 #[derive(Clone, Debug, PartialEq)]
@@ -21,18 +21,15 @@ impl Feed {
     /// The name of the feed that the feeder makes itself: each sample's step, which is 0 in an
     /// evaluation, and its place in the batch.
     pub const COUNTERS: &str = "@COUNTERS";
+}
 
-    /// Names the first sample, of a tensor of the feed's type, that holds an index out of range.
-    pub fn check_indices(&self, tensor: &Tensor) -> Result<(), String> {
-        let Some(limit) = self.limit else { return Ok(()) };
-        let mut indices = tensor.as_slice::<i64>().iter().enumerate();
-        let Some((at, index)) = indices.find(|(_, index)| !(0..limit as i64).contains(index))
-        else {
-            return Ok(());
-        };
-        let (name, sample) = (&self.name, at / (tensor.len() / tensor.shape()[0]));
-        Err(format!("`{name}` of sample {sample} is {index}, outside 0 to {}", limit - 1))
-    }
+/// What a term's sum is divided by.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Count {
+    /// The elements along these axes.
+    Elements(Vec<Dim>),
+    /// The labels in the feed of this name that are not masked.
+    Labels(String),
 }
 
 /// A parameter with sparse gradients. They have a row for each distinct id that these feeds hold
@@ -68,9 +65,12 @@ impl Score {
         self.parts.iter().any(|part| part.0 == term)
     }
 
-    /// The score, from each term's sum and count.
+    /// The score, from each term's sum and count. A term that counts nothing adds nothing, and if
+    /// none counts anything the score is NaN.
     pub fn value(&self, sums: &[f64], counts: &[u64]) -> f64 {
-        self.parts.iter().map(|&(term, weight)| weight * sums[term] / counts[term] as f64).sum()
+        let counted = self.parts.iter().filter(|part| counts[part.0] > 0);
+        let means = counted.map(|&(term, weight)| weight * sums[term] / counts[term] as f64);
+        means.reduce(|total, mean| total + mean).unwrap_or(f64::NAN)
     }
 }
 
@@ -81,8 +81,8 @@ pub struct Objective {
     pub feeds: Vec<Feed>,
     /// The parameters with sparse gradients.
     pub tables: Vec<Table>,
-    /// For each term, the axes whose elements it counts.
-    pub terms: Vec<Vec<Dim>>,
+    /// What each term counts.
+    pub terms: Vec<Count>,
     /// What training lowers.
     pub loss: Score,
     /// What is reported beside it.
@@ -90,6 +90,28 @@ pub struct Objective {
 }
 
 impl Objective {
+    /// Names the first sample, of a tensor of a feed's type, that holds an index out of range.
+    pub fn check_indices(
+        &self,
+        Feed { name, limit, .. }: &Feed,
+        tensor: &Tensor,
+    ) -> Result<(), String> {
+        let Some(limit) = *limit else { return Ok(()) };
+        let masks = self.terms.iter().any(|term| matches!(term, Count::Labels(own) if own == name));
+        let fits =
+            |index: i64| (0..limit as i64).contains(&index) || masks && index == Head::MASKED;
+        let mut indices = tensor.as_slice::<i64>().iter().enumerate();
+        let Some((at, index)) = indices.find(|own| !fits(*own.1)) else { return Ok(()) };
+        let sample = at / (tensor.len() / tensor.shape()[0]);
+        Err(format!("`{name}` of sample {sample} is {index}, outside 0 to {}", limit - 1))
+    }
+
+    /// The most labels that any term scored, if the objective has a term that counts them.
+    pub fn scored_labels(&self, counts: &[u64]) -> Option<u64> {
+        let terms = self.terms.iter().zip(counts);
+        terms.filter(|(term, _)| matches!(term, Count::Labels(_))).map(|(_, &count)| count).max()
+    }
+
     /// What the symbolic axes stand for, if these names, types and shapes are those of the feeds.
     pub fn bind(&self, given: &[(&str, DType, &[usize])]) -> Result<Dims, String> {
         let feeds = || self.feeds.iter().filter(|feed| feed.name != Feed::COUNTERS);

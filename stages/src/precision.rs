@@ -89,6 +89,7 @@ fn cast(program: &mut Program, value: ValueId, to: DType, beside: &Node) -> Valu
         op: Arc::new(Cast(to)),
         inputs: vec![value],
         output,
+        byproducts: Vec::new(),
         is_inserted: true,
         ..*beside
     });

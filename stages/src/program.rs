@@ -3,9 +3,9 @@
 //! Every value is written once. The batch axis stays the first of any value that has it, and only
 //! a score's final sum removes it, so no op mixes samples and a batch can be divided at will.
 
-use crate::ops::{Cast, Op, SumTo};
+use crate::ops::{Cast, Head, Op, SumTo};
 use crate::update::UpdateNode;
-use crate::{Dim, Dims, Feed, Init, Objective, Score, Table, Type};
+use crate::{Count, Dim, Dims, Feed, Init, Objective, Score, Table, Type};
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::ops::Index;
 use std::sync::Arc;
@@ -91,6 +91,8 @@ pub struct Node {
     pub op: Arc<dyn Op>,
     pub inputs: Vec<ValueId>,
     pub output: ValueId,
+    /// The gradients that a loss finds in its forward pass.
+    pub byproducts: Vec<ValueId>,
     pub role: Role,
     /// The number of the user's op that this one follows in a cut; for such an op, its own.
     pub anchor: usize,
@@ -103,11 +105,18 @@ pub struct Node {
     pub section: usize,
 }
 
-/// A sum over the batch, and the axes whose elements it counts.
+impl Node {
+    /// Its result, and then its byproducts.
+    pub fn outputs(&self) -> impl Iterator<Item = ValueId> {
+        [self.output].into_iter().chain(self.byproducts.iter().copied())
+    }
+}
+
+/// A sum over the batch, and what it counts.
 #[derive(Clone, Debug)]
 pub(crate) struct Term {
     pub sum: ValueId,
-    pub counted: Vec<Dim>,
+    pub counted: Count,
 }
 
 /// See the module's description.
@@ -122,6 +131,8 @@ pub struct Program {
     pub(crate) tables: BTreeMap<ValueId, (ValueId, BTreeSet<ValueId>)>,
     pub(crate) loss: Score,
     metrics: Vec<(String, Score)>,
+    /// What the last section sends to the caller, if the program only predicts.
+    pub(crate) result: Option<ValueId>,
     /// The input of dropout's counters, and how many ops read it.
     counters: Option<(ValueId, u64)>,
     /// Each name in use, with the next suffix to try when it is wanted again.
@@ -187,7 +198,7 @@ impl Program {
         mut value: ValueId,
         guard: Option<usize>,
     ) -> Result<Score, ProgramError> {
-        let counted = self[value].ty.dims.clone();
+        let counted = Count::Elements(self[value].ty.dims.clone());
         if !self[value].ty.is_batched() {
             let cause = "it has no batch axis; add it to a per-sample loss before taking the mean";
             return Err(self.refuse("mean", &[value], cause.into()));
@@ -202,6 +213,43 @@ impl Program {
         let sum = self.append(Arc::new(SumTo(Vec::new())), &[value], scalar, guard);
         self.terms.push(Term { sum, counted });
         Ok(Score::term(self.terms.len() - 1))
+    }
+
+    /// Declares the mean loss of a [`Head`] over the labels of the whole batch that are not masked.
+    pub fn head(
+        &mut self,
+        inputs @ [_, weight, labels]: [ValueId; 3],
+        guard: Option<usize>,
+    ) -> Result<Score, ProgramError> {
+        let op = Head::default();
+        let ty = match (self[weight].source, self[labels].source) {
+            (Source::Parameter(_), Source::Input) => op.infer(&self.types(&inputs)),
+            _ => Err("the weight must be a parameter, and the labels an input".into()),
+        };
+        let ty = ty.map_err(|cause| self.refuse(op.name(), &inputs, cause))?;
+        let sum = self.append(Arc::new(op), &inputs, ty, guard);
+        self.terms.push(Term { sum, counted: Count::Labels(self[labels].name.clone()) });
+        Ok(Score::term(self.terms.len() - 1))
+    }
+
+    /// Only what one value needs, as a single section that sends it.
+    pub fn ending_at(mut self, result: ValueId) -> Result<Self, ProgramError> {
+        if self[result].source != Source::Computed {
+            return Err(self.refuse("predict", &[result], "it is not the result of an op".into()));
+        }
+        let mut needed = BTreeSet::from([result]);
+        for node in self.nodes.iter().rev() {
+            if needed.contains(&node.output) {
+                needed.extend(&node.inputs);
+            }
+        }
+        self.nodes.retain(|node| needed.contains(&node.output));
+        for (index, value) in self.values.iter_mut().enumerate() {
+            if !needed.contains(&ValueId(index)) {
+                value.source = Source::Computed;
+            }
+        }
+        Ok(Self { terms: Vec::new(), metrics: Vec::new(), result: Some(result), ..self })
     }
 
     /// Makes one block of the ops from this one on, but for any that are in one already.
@@ -369,6 +417,7 @@ impl Program {
             op,
             inputs,
             output,
+            byproducts: Vec::new(),
             role: Role::Forward,
             anchor,
             is_inserted: false,

@@ -66,7 +66,7 @@ impl<'a> MatrixMut<'a> {
     }
 
     #[inline(always)]
-    fn row(&mut self, row: usize) -> &mut [f32] {
+    pub fn row(&mut self, row: usize) -> &mut [f32] {
         assert!(row < self.rows);
         // SAFETY: the row lies in the rectangle, which is borrowed exclusively.
         unsafe { std::slice::from_raw_parts_mut(self.start.add(row * self.stride), self.columns) }

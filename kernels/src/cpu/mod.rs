@@ -6,6 +6,7 @@ mod conv;
 mod dropout;
 mod elementwise;
 mod gate;
+mod head;
 mod layout;
 mod math;
 mod matrix;
@@ -89,8 +90,10 @@ impl Cpu {
                     copy,
                 );
             }
-            _ if inputs.iter().any(|x| is_narrow(x.dtype)) || is_narrow(outputs[0].dtype) => {
-                return self.run_widened(kernel, inputs, &mut outputs[0]);
+            _ if inputs.iter().any(|x| is_narrow(x.dtype))
+                || outputs.iter().any(|y| is_narrow(y.dtype)) =>
+            {
+                return self.run_widened(kernel, inputs, outputs);
             }
             _ => return arithmetic(team, kernel, inputs, outputs),
         }
@@ -102,11 +105,12 @@ impl Cpu {
         &mut self,
         kernel: &Kernel,
         inputs: &[Input],
-        output: &mut Output,
+        outputs: &mut [Output],
     ) -> Result<(), Stray> {
         let arch = self.team.arch();
-        self.widened.resize_with(self.widened.len().max(inputs.len() + 1), Tensor::default);
-        let (result, stand_ins) = self.widened.split_first_mut().expect("it was just resized");
+        self.widened
+            .resize_with(self.widened.len().max(inputs.len() + outputs.len()), Tensor::default);
+        let (results, stand_ins) = self.widened.split_at_mut(outputs.len());
         let widen = inputs.iter().zip(stand_ins).map(|(&input, stand_in)| {
             if !is_narrow(input.dtype) {
                 return input;
@@ -116,12 +120,17 @@ impl Cpu {
             Input { dtype: DType::F32, bytes: wide.bytes }
         });
         let inputs: Operands<_> = widen.collect();
-        if !is_narrow(output.dtype) {
-            return arithmetic(&mut self.team, kernel, &inputs, std::slice::from_mut(output));
+        let wide = outputs.iter_mut().zip(&mut *results).map(|(output, result)| {
+            match is_narrow(output.dtype) {
+                true => f32_output(result, output.bytes.len() / 2),
+                false => Output { dtype: output.dtype, bytes: output.bytes },
+            }
+        });
+        arithmetic(&mut self.team, kernel, &inputs, &mut wide.collect::<Operands<_>>())?;
+        for (output, result) in outputs.iter_mut().zip(results).filter(|own| is_narrow(own.0.dtype))
+        {
+            cast::convert(arch, Input { dtype: DType::F32, bytes: result.as_bytes() }, output);
         }
-        let mut wide = [f32_output(result, output.bytes.len() / 2)];
-        arithmetic(&mut self.team, kernel, &inputs, &mut wide)?;
-        cast::convert(arch, Input { dtype: DType::F32, bytes: wide[0].bytes }, output);
         Ok(())
     }
 }
@@ -169,12 +178,20 @@ fn arithmetic(
             normalize::forward(team, sizes, x(0), optional(1), optional(2), y)
         }
         Kernel::NormalizeGradient(sizes) => normalize::gradient(team, sizes, x(0), x(1), x(2), y),
+        Kernel::NormalizeWeightGradient(sizes, store) => {
+            normalize::weight_gradient(team, sizes, x(0), x(1), store, y)
+        }
         Kernel::Gate(gate) => gate::forward(team, gate, x(0), optional(1), y),
         Kernel::GateGradient(gate) => gate::gradient(team, gate, x(0), x(1), optional(2), y),
         Kernel::Rotate(ref sizes) => rotary::run(team, sizes, x(0), y),
         Kernel::Attention(ref sizes) => attention::forward(team, sizes, x(0), counters(1), y),
         Kernel::AttentionGradient(ref sizes) => {
-            attention::gradient(team, sizes, x(0), x(1), counters(2), y)
+            attention::gradient(team, sizes, x(0), x(1), counters(3), y)
+        }
+        Kernel::Head(head) => {
+            let (labels, seed) = (cast_slice(inputs[2].bytes), optional(3).map(|seed| seed[0]));
+            y[0] =
+                head::run(team, head, [x(0), x(1)], labels, seed, head.gradients_among(outputs))?;
         }
         Kernel::Dropout(dropout) => dropout::run(team, dropout, x(0), counters(1), y),
         Kernel::Norm => y[0] = reduce::norm(team.arch(), x(0)),

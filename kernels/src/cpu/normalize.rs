@@ -3,7 +3,7 @@
 use super::math::sum_of;
 use super::simd::vectorized;
 use super::team::{ELEMENT_COST, Team};
-use crate::Normalize;
+use crate::{Normalize, Store};
 
 /// What to take from a row, and then multiply it by.
 #[inline(always)]
@@ -61,5 +61,27 @@ pub fn gradient(
                 }
             }
         });
+    });
+}
+
+/// Like other sums over rows, it is bound by memory and runs on one thread.
+pub fn weight_gradient(
+    team: &Team,
+    sizes: Normalize,
+    x: &[f32],
+    gradient: &[f32],
+    store: Store,
+    y: &mut [f32],
+) {
+    if store == Store::Set {
+        y.fill(0.0);
+    }
+    vectorized!(team.arch(), {
+        for (row, gradient) in x.chunks_exact(sizes.width).zip(gradient.chunks_exact(sizes.width)) {
+            let (mean, factor) = moments(sizes, row);
+            for ((y, x), gradient) in y.iter_mut().zip(row).zip(gradient) {
+                *y += (x - mean) * factor * gradient;
+            }
+        }
     });
 }

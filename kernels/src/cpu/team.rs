@@ -43,6 +43,7 @@ pub struct Team {
     /// The threads other than the caller's.
     pool: Option<ThreadPool>,
     workers: Vec<JoinHandle<()>>,
+    pub head: super::head::Buffers,
 }
 
 impl Team {
@@ -59,7 +60,7 @@ impl Team {
         };
         let pool = (threads > 1).then(start).transpose()?;
         let workspaces = (0..threads.max(1)).map(|_| Workspace::default()).collect();
-        Ok(Self { arch, grain, workspaces, pool, workers })
+        Ok(Self { arch, grain, workspaces, pool, workers, head: Default::default() })
     }
 
     pub fn arch(&self) -> Arch {

@@ -3,7 +3,7 @@
 //! again.
 
 use super::launch::Words;
-use super::product::{Stack, multiply_stacks, plain};
+use super::product::{Stack, multiply_stacks};
 use super::{Buffer, Cuda, Result, cast, dropout};
 use crate::{Attention, DType, Product, RightLayout, Store};
 use std::ops::Range;
@@ -68,23 +68,29 @@ impl Band<'_> {
 
     /// `scores = own · sharedᵀ`
     fn meet(&self, cuda: &mut Cuda, own: Stack, shared: Stack, scores: Buffer) -> Result {
-        let sizes =
-            plain(self.sizes.groups, [self.queries.len(), self.sizes.width, self.queries.end]);
+        let sizes = Product::plain(
+            self.sizes.groups,
+            [self.queries.len(), self.sizes.width, self.queries.end],
+        );
         let sizes = Product { right: RightLayout::Transposed, ..sizes };
         multiply_stacks(cuda, &sizes, [own, shared, self.scores(scores)], None)
     }
 
     /// `own = scores · shared`
     fn collect(&self, cuda: &mut Cuda, scores: Buffer, shared: Stack, own: Stack) -> Result {
-        let sizes =
-            plain(self.sizes.groups, [self.queries.len(), self.queries.end, self.sizes.width]);
+        let sizes = Product::plain(
+            self.sizes.groups,
+            [self.queries.len(), self.queries.end, self.sizes.width],
+        );
         multiply_stacks(cuda, &sizes, [self.scores(scores), shared, own], None)
     }
 
     /// `shared += scoresᵀ · own`
     fn spread(&self, cuda: &mut Cuda, scores: Buffer, own: Stack, shared: Stack) -> Result {
-        let sizes =
-            plain(self.sizes.groups, [self.queries.end, self.queries.len(), self.sizes.width]);
+        let sizes = Product::plain(
+            self.sizes.groups,
+            [self.queries.end, self.queries.len(), self.sizes.width],
+        );
         let sizes = Product { left_transposed: true, store: Store::Add, ..sizes };
         multiply_stacks(cuda, &sizes, [self.scores(scores), own, shared], None)
     }

@@ -35,6 +35,10 @@ struct Buffer {
 
 // One block's threads share out 0..count.
 #define FOR_THREADS(at, count) for (Word at = threadIdx.x; at < (count); at += blockDim.x)
+// The same for start..end, four elements at a time.
+#define FOR_ROW(at, start, end) for (Word at = (start) + 4 * threadIdx.x; at < (end); at += 4 * blockDim.x)
+#define UNROLLED(at, count) _Pragma("unroll") for (int at = 0; at < (count); at++)
+#define NEGATIVE_INFINITY __uint_as_float(0xff800000)
 
 #ifdef __CUDA_ARCH__
 __device__ inline float from_f16(unsigned short bits) {
@@ -48,7 +52,17 @@ __device__ inline unsigned short to_f16(float x) {
     asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(x));
     return bits;
 }
+
+// One instruction, within two rounding steps.
+__device__ inline float power_of_two(float x) {
+    asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+    return x;
+}
 #endif
+
+const float LOG2_E = 1.44269504f;
+
+__device__ inline float power_of_e(float x) { return power_of_two(x * LOG2_E); }
 
 __device__ inline float widen(Type type, unsigned short bits) {
     return type == F16 ? from_f16(bits) : __uint_as_float(unsigned(bits) << 16);
@@ -58,6 +72,18 @@ __device__ inline unsigned short narrow(Type type, float x) {
     if (type == F16) return to_f16(x);
     unsigned bits = __float_as_uint(x);
     return (x != x ? bits | 0x400000 : bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+}
+
+// Two neighbours in one word.
+__device__ inline unsigned narrow_pair(Type type, float low, float high) {
+#if __CUDA_ARCH__ >= 800
+    unsigned bits;
+    if (type == F16) asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(bits) : "f"(high), "f"(low));
+    else asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(bits) : "f"(high), "f"(low));
+    return bits;
+#else
+    return narrow(type, low) | unsigned(narrow(type, high)) << 16;
+#endif
 }
 
 __device__ inline float load(Buffer x, Word at) {
@@ -75,8 +101,18 @@ struct alignas(16) Quad {
 };
 
 struct alignas(8) NarrowQuad {
-    unsigned short lanes[4];
+    unsigned pairs[2];
 };
+
+__device__ inline Quad plus(Quad a, Quad b) {
+    FOR_LANES(lane) a.lanes[lane] += b.lanes[lane];
+    return a;
+}
+
+__device__ inline Quad times(Quad a, Quad b) {
+    FOR_LANES(lane) a.lanes[lane] *= b.lanes[lane];
+    return a;
+}
 
 template <class Vector> __device__ inline Vector* vector_at(Buffer x, Word at, Word end) {
     char* start = x.data + at * (sizeof(Vector) / 4);
@@ -90,7 +126,8 @@ __device__ inline Quad load_quad(Buffer x, Word at, Word end) {
         if (const Quad* vector = vector_at<Quad>(x, at, end)) return *vector;
     } else if (const NarrowQuad* vector = vector_at<NarrowQuad>(x, at, end)) {
         NarrowQuad bits = *vector;
-        FOR_LANES(lane) quad.lanes[lane] = widen(x.type, bits.lanes[lane]);
+        if (x.type == F16) FOR_LANES(lane) quad.lanes[lane] = widen(F16, bits.pairs[lane / 2] >> lane % 2 * 16);
+        else FOR_LANES(lane) quad.lanes[lane] = widen(BF16, bits.pairs[lane / 2] >> lane % 2 * 16);
         return quad;
     }
     FOR_LANES(lane) quad.lanes[lane] = at + lane < end ? load(x, at + lane) : 0.0f;
@@ -105,7 +142,7 @@ __device__ inline void store_quad(Buffer y, Word at, Word end, Quad quad) {
         }
     } else if (NarrowQuad* vector = vector_at<NarrowQuad>(y, at, end)) {
         NarrowQuad bits;
-        FOR_LANES(lane) bits.lanes[lane] = narrow(y.type, quad.lanes[lane]);
+        UNROLLED(pair, 2) bits.pairs[pair] = narrow_pair(y.type, quad.lanes[2 * pair], quad.lanes[2 * pair + 1]);
         *vector = bits;
         return;
     }

@@ -2,6 +2,7 @@
 
 use super::Result;
 use super::vendor::nvrtc::{Compiled, Nvrtc};
+use crate::DType;
 use sha2::{Digest, Sha256};
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
@@ -13,7 +14,7 @@ macro_rules! source {
     };
 }
 
-const SOURCE: &str = source!(
+const COMMON: &str = source!(
     "common.cuh",
     "cast.cu",
     "conv.cu",
@@ -29,8 +30,32 @@ const SOURCE: &str = source!(
     "gate.cu",
     "rotary.cu",
     "dropout.cu",
-    "attention.cu"
+    "attention.cu",
+    "head.cu"
 );
+
+const FUSED_ATTENTION: &str =
+    source!("common.cuh", "dropout.cu", "tensor_cores.cuh", "fused_attention.cu");
+
+/// Kernels that are compiled together, when the first of them is needed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Unit {
+    /// Nearly all.
+    Common,
+    /// For a 16-bit type and a width of heads, which each take seconds to compile.
+    FusedAttention(DType, usize),
+}
+
+impl Unit {
+    fn source(self) -> String {
+        match self {
+            Self::Common => COMMON.into(),
+            Self::FusedAttention(dtype, width) => {
+                format!("#define TYPE {dtype:?}\n#define WIDTH {width}\n{FUSED_ATTENTION}")
+            }
+        }
+    }
+}
 
 /// These kernels are bound by memory, so fused multiply-adds would only move them off the CPU's bits.
 fn options(architecture: u32) -> Vec<String> {
@@ -41,11 +66,11 @@ fn options(architecture: u32) -> Vec<String> {
     ]
 }
 
-/// Compiles every kernel for a compute capability such as 90, with the assembler's report on each.
+/// Compiles a unit for a compute capability such as 90, with the assembler's report on each kernel.
 /// It needs NVRTC, but no GPU.
-pub fn compile_kernels(architecture: u32) -> Result<Compiled> {
+pub fn compile_kernels(unit: Unit, architecture: u32) -> Result<Compiled> {
     let options = [options(architecture), vec!["--ptxas-options=--verbose".into()]].concat();
-    Nvrtc::load(i32::MAX)?.compile(SOURCE, &options)
+    Nvrtc::load(i32::MAX)?.compile(&unit.source(), &options)
 }
 
 pub fn folder() -> Option<PathBuf> {
@@ -53,9 +78,9 @@ pub fn folder() -> Option<PathBuf> {
 }
 
 /// A file holds the machine code's SHA-256 and then the code. One that is damaged is replaced.
-pub fn cached(nvrtc: &Nvrtc, architecture: u32) -> Result<Vec<u8>> {
-    let options = options(architecture);
-    let key = Sha256::digest(format!("{} {options:?} {SOURCE}", nvrtc.found));
+pub fn cached(nvrtc: &Nvrtc, unit: Unit, architecture: u32) -> Result<Vec<u8>> {
+    let (source, options) = (unit.source(), options(architecture));
+    let key = Sha256::digest(format!("{} {options:?} {source}", nvrtc.found));
     let key: String = key[..12].iter().map(|byte| format!("{byte:02x}")).collect();
     let path = folder().map(|folder| folder.join(format!("sm_{architecture}-{key}")));
     if let Some(stored) = path.as_ref().and_then(|path| std::fs::read(path).ok())
@@ -64,7 +89,7 @@ pub fn cached(nvrtc: &Nvrtc, architecture: u32) -> Result<Vec<u8>> {
     {
         return Ok(cubin.to_vec());
     }
-    let cubin = nvrtc.compile(SOURCE, &options)?.cubin;
+    let cubin = nvrtc.compile(&source, &options)?.cubin;
     // Without a cache the next start is a few seconds slower, and no more.
     let _ = path.map(|path| store(&path, &cubin));
     Ok(cubin)

@@ -1,7 +1,7 @@
 //! Convolution and its two gradients, as matrix products over unfolded patches.
 
 use super::launch::slides;
-use super::product::{Pitched, multiply, plain};
+use super::product::{Pitched, multiply};
 use super::{Buffer, Cuda, Result, cast};
 use crate::{Activation, Conv, DType, Product, RightLayout, Store};
 use std::ffi::CStr;
@@ -109,7 +109,7 @@ pub fn forward(
     let bias = bias.map_or(Buffer::NULL, |bias| bias.floats(conv.filters));
     for group in groups(cuda, conv, [weight.dtype, DType::F32], 0)?.0 {
         group.unfold(cuda, images)?;
-        let sizes = plain(1, [conv.filters, taps(conv), group.places]);
+        let sizes = Product::plain(1, [conv.filters, taps(conv), group.places]);
         multiply(cuda, &sizes, [as_matrix(conv, weight), group.patches, group.features])?;
         let (planes, sizes) = group.planes(y);
         let operands = [group.features.0, bias, planes];
@@ -128,8 +128,10 @@ pub fn input_gradient(
 ) -> Result {
     for group in groups(cuda, conv, [DType::F32, weight.dtype], 0)?.0 {
         group.gather_features(cuda, gradient)?;
-        let sizes =
-            Product { left_transposed: true, ..plain(1, [taps(conv), conv.filters, group.places]) };
+        let sizes = Product {
+            left_transposed: true,
+            ..Product::plain(1, [taps(conv), conv.filters, group.places])
+        };
         multiply(cuda, &sizes, [as_matrix(conv, weight), group.features, group.patches])?;
         let images = group.images(y);
         group.slide(cuda, c"fold", [group.patches.0, images], images.len)?;
@@ -155,7 +157,7 @@ pub fn weight_gradient(
     for group in groups {
         group.unfold(cuda, images)?;
         group.gather_features(cuda, gradient)?;
-        let sizes = plain(1, [conv.filters, group.places, taps(conv)]);
+        let sizes = Product::plain(1, [conv.filters, group.places, taps(conv)]);
         let sizes = Product { right: RightLayout::Transposed, store: Store::Add, ..sizes };
         multiply(cuda, &sizes, [group.features, group.patches, as_matrix(conv, sums)])?;
     }

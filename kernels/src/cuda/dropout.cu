@@ -6,10 +6,10 @@ struct Dropout {
     Word key, threshold;
     Float factor;
 
-    // What to multiply four neighbours by, from element 4 * quad of one of a sample's lines.
-    __device__ Quad factors(Word sample, Word line, Word quad) const {
-        Quad kept = {{1.0f, 1.0f, 1.0f, 1.0f}};
-        if (!counters || counters[2 * sample] == 0) return kept;
+    __device__ bool drops(Word sample) const { return counters && counters[2 * sample] != 0; }
+
+    // A bit for each of four neighbours that is kept, from element 4 * quad of one of a sample's lines.
+    __device__ unsigned kept(Word sample, Word line, Word quad) const {
         unsigned draws[4] = {unsigned(quad), unsigned(line), unsigned(counters[2 * sample + 1]), unsigned(counters[2 * sample])};
         unsigned low = unsigned(key), high = unsigned(key >> 32);
         _Pragma("unroll") for (int round = 0; round < 10; round++, low += 0x9e3779b9, high += 0xbb67ae85) {
@@ -17,8 +17,18 @@ struct Dropout {
             draws[0] = unsigned(second >> 32) ^ draws[1] ^ low, draws[1] = unsigned(second);
             draws[2] = unsigned(first >> 32) ^ draws[3] ^ high, draws[3] = unsigned(first);
         }
-        FOR_LANES(lane) kept.lanes[lane] = draws[lane] < threshold ? 0.0f : factor.value;
-        return kept;
+        unsigned bits = 0;
+        FOR_LANES(lane) bits |= unsigned(draws[lane] >= unsigned(threshold)) << lane;
+        return bits;
+    }
+
+    // What to multiply them by.
+    __device__ Quad factors(Word sample, Word line, Word quad) const {
+        Quad each = {{1.0f, 1.0f, 1.0f, 1.0f}};
+        if (!drops(sample)) return each;
+        unsigned bits = kept(sample, line, quad);
+        FOR_LANES(lane) each.lanes[lane] = bits >> lane & 1 ? factor.value : 0.0f;
+        return each;
     }
 };
 

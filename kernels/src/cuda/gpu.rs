@@ -4,10 +4,11 @@ use super::vendor::cublas::CublasLt;
 use super::vendor::driver::{Allocation, Context, Driver, Function, Model, Module};
 use super::vendor::libraries::OLDEST;
 use super::vendor::nvrtc::Nvrtc;
-use super::{Result, compile, selection};
+use super::{Result, Unit, compile, selection};
 use crate::DeviceError;
 use parking_lot::Mutex;
 use std::collections::btree_map::{BTreeMap, Entry};
+use std::collections::hash_map::{self, HashMap};
 use std::ffi::CStr;
 use std::fmt;
 use std::sync::Arc;
@@ -17,7 +18,8 @@ use std::sync::Arc;
 pub struct Gpu(Arc<Opened>);
 
 struct Opened {
-    module: Module,
+    modules: Mutex<HashMap<Unit, Module>>,
+    nvrtc: Nvrtc,
     context: Arc<Context>,
     model: Model,
     cublas: CublasLt,
@@ -85,13 +87,12 @@ impl Gpu {
     fn load(driver: Driver, ordinal: usize) -> Result<Self> {
         let (model, newest) = (driver.model(ordinal)?, driver.version[0]);
         let (nvrtc, cublas) = (Nvrtc::load(newest)?, CublasLt::load(newest)?);
-        let cubin = compile::cached(&nvrtc, model.architecture)?;
         let context = Context::retain(driver, ordinal);
         let context = context.map_err(|error| advise(error, ordinal, &model, None))?;
-        // SAFETY: it is fresh from NVRTC, or has the checksum of what was.
-        let module = unsafe { Module::load(&context, &cubin) };
-        let module = module.map_err(|error| advise(error, ordinal, &model, Some(&context)))?;
-        Ok(Self(Arc::new(Opened { module, context, model, cublas })))
+        let gpu =
+            Self(Arc::new(Opened { modules: Mutex::default(), nvrtc, context, model, cublas }));
+        // A compiler that does not know this GPU must show before the job starts.
+        gpu.function(Unit::Common, c"scale").map(|_| gpu)
     }
 
     /// Its number among the visible GPUs.
@@ -111,8 +112,15 @@ impl Gpu {
         &self.0.cublas
     }
 
-    pub(super) fn function(&self, name: &CStr) -> Result<Function> {
-        self.0.module.function(name).map_err(|error| self.advise(error))
+    pub(super) fn function(&self, unit: Unit, name: &CStr) -> Result<Function> {
+        let mut modules = self.0.modules.lock();
+        if let hash_map::Entry::Vacant(place) = modules.entry(unit) {
+            let cubin = compile::cached(&self.0.nvrtc, unit, self.model().architecture)?;
+            // SAFETY: it is fresh from NVRTC, or has the checksum of what was.
+            let module = unsafe { Module::load(self.context(), &cubin) };
+            place.insert(module.map_err(|error| self.advise(error))?);
+        }
+        modules[&unit].function(name).map_err(|error| self.advise(error))
     }
 
     pub(super) fn advise(&self, error: DeviceError) -> DeviceError {

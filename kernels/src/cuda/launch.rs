@@ -1,6 +1,6 @@
 //! Operands, grids and the packing of parameters. `common.cuh` has the other side of each type.
 
-use super::{Cuda, Result};
+use super::{Cuda, Result, Unit};
 use crate::walk::Walk;
 use crate::{Activation, DType, DeviceError, Span, Store};
 use smallvec::SmallVec;
@@ -159,12 +159,21 @@ impl Cuda {
         grid: Grid,
         with: &[&dyn Argument],
     ) -> Result {
+        self.run_from((Unit::Common, name), grid, with)
+    }
+
+    pub(super) fn run_from(
+        &mut self,
+        name: (Unit, &'static CStr),
+        grid: Grid,
+        with: &[&dyn Argument],
+    ) -> Result {
         if grid.blocks == 0 {
             return Ok(());
         }
-        let function = match self.functions.get(name) {
+        let function = match self.functions.get(&name) {
             Some(&function) => function,
-            None => *self.functions.entry(name).or_insert(self.gpu.function(name)?),
+            None => *self.functions.entry(name).or_insert(self.gpu.function(name.0, name.1)?),
         };
         let blocks = u32::try_from(grid.blocks).expect("no tensor needs that many blocks");
         let launched = self.stream.launch(function, blocks, grid.threads as u32, &packed(with));

@@ -7,8 +7,10 @@ mod compile;
 mod conv;
 mod dropout;
 mod elementwise;
+mod fused_attention;
 mod gate;
 mod gpu;
+mod head;
 mod launch;
 mod layout;
 mod memory;
@@ -27,7 +29,7 @@ mod transfer;
 mod vendor;
 mod wire;
 
-pub use compile::compile_kernels;
+pub use compile::{Unit, compile_kernels};
 pub use gpu::Gpu;
 pub use memory::GpuMemory;
 pub use report::gpu_report;
@@ -47,7 +49,7 @@ pub(crate) struct Cuda {
     pub stream: Stream,
     /// Copies from other GPUs run here, beside the kernels.
     copies: Stream,
-    functions: HashMap<&'static CStr, Function>,
+    functions: HashMap<(Unit, &'static CStr), Function>,
     products: product::Products,
     /// What a kernel needs between its own launches.
     workspace: Option<Allocation>,
@@ -127,12 +129,27 @@ impl Cuda {
             Kernel::NormalizeGradient(sizes) => {
                 normalize::gradient(self, sizes, [x[0], x[1], x[2]], y)
             }
+            Kernel::NormalizeWeightGradient(sizes, store) => {
+                normalize::weight_gradient(self, sizes, [x[0], x[1]], store, y)
+            }
             Kernel::Gate(gate) => gate::run(self, gate, false, x, y),
             Kernel::GateGradient(gate) => gate::run(self, gate, true, x, y),
             Kernel::Rotate(ref sizes) => rotary::run(self, sizes, x[0], y),
+            Kernel::Attention(ref sizes) if fused_attention::takes(self, sizes, &[x[0], y]) => {
+                fused_attention::forward(self, sizes, x[0], optional(1), y)
+            }
+            Kernel::AttentionGradient(ref sizes)
+                if fused_attention::takes(self, sizes, &[x[0], x[1], x[2], y]) =>
+            {
+                fused_attention::gradient(self, sizes, [x[0], x[1], x[2]], optional(3), y)
+            }
             Kernel::Attention(ref sizes) => attention::forward(self, sizes, x[0], optional(1), y),
             Kernel::AttentionGradient(ref sizes) => {
-                attention::gradient(self, sizes, [x[0], x[1]], optional(2), y)
+                attention::gradient(self, sizes, [x[0], x[1]], optional(3), y)
+            }
+            Kernel::Head(head) => {
+                let gradients = head.gradients_among(self.buffers(&outputs[1..]));
+                head::run(self, head, [x[0], x[1], x[2]], optional(3), y, gradients)
             }
             Kernel::Dropout(dropout) => dropout::run(self, dropout, x[0], x[1], y),
             Kernel::Norm => reduce::norm(self, x[0], y),

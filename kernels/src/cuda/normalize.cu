@@ -1,47 +1,60 @@
-// LayerNorm and RMSNorm. A block takes a row.
+// LayerNorm and RMSNorm. A block takes a row, and reads it again from the cache.
 
 struct Normalize {
     Word width, centers;
     Float epsilon;
 };
 
-// What to take from a row, and then multiply it by.
-struct Moments {
-    float mean, factor;
-};
-
 __device__ inline Moments moments(Buffer x, Word start, Normalize sizes) {
+    Word end = start + sizes.width;
     float total = 0.0f, squares = 0.0f;
-    if (sizes.centers) FOR_THREADS(at, sizes.width) total += load(x, start + at);
+    if (sizes.centers) FOR_ROW(at, start, end) {
+        Quad quad = load_quad(x, at, end);
+        FOR_LANES(lane) total += quad.lanes[lane];
+    }
     float mean = block_sum(total) / float(sizes.width);
-    FOR_THREADS(at, sizes.width) {
-        float centered = load(x, start + at) - mean;
-        squares += centered * centered;
+    FOR_ROW(at, start, end) {
+        Quad quad = load_quad(x, at, end);
+        FOR_LANES(lane) if (at + lane < end) squares += (quad.lanes[lane] - mean) * (quad.lanes[lane] - mean);
     }
     return {mean, 1.0f / sqrtf(block_sum(squares) / float(sizes.width) + sizes.epsilon)};
 }
 
+KERNEL row_moments(Buffer x, Moments* y, Word rows, Normalize sizes) {
+    FOR_BLOCKS(row, rows) {
+        Moments own = moments(x, row * sizes.width, sizes);
+        if (threadIdx.x == 0) y[row] = own;
+    }
+}
+
 KERNEL normalize(Buffer x, Buffer weight, Buffer bias, Buffer y, Word rows, Normalize sizes) {
     FOR_BLOCKS(row, rows) {
-        Word start = row * sizes.width;
+        Word start = row * sizes.width, end = start + sizes.width;
         Moments own = moments(x, start, sizes);
-        FOR_THREADS(at, sizes.width) {
-            float value = (load(x, start + at) - own.mean) * own.factor;
-            if (weight.data) value *= load(weight, at);
-            store(y, start + at, bias.data ? value + load(bias, at) : value);
+        FOR_ROW(at, start, end) {
+            Quad quad = own.applied(load_quad(x, at, end));
+            if (weight.data) quad = times(quad, load_quad(weight, at - start, sizes.width));
+            if (bias.data) quad = plus(quad, load_quad(bias, at - start, sizes.width));
+            store_quad(y, at, end, quad);
         }
     }
 }
 
 KERNEL normalize_gradient(Buffer x, Buffer weight, Buffer gradient, Buffer y, Word rows, Normalize sizes) {
     FOR_BLOCKS(row, rows) {
-        Word start = row * sizes.width;
+        Word start = row * sizes.width, end = start + sizes.width;
         Moments own = moments(x, start, sizes);
-        auto unit = [&](Word at) { return (load(x, start + at) - own.mean) * own.factor; };
-        auto pull = [&](Word at) { return load(gradient, start + at) * load(weight, at); };
+        auto pulls = [&](Word at) { return times(load_quad(gradient, at, end), load_quad(weight, at - start, sizes.width)); };
         float shift = 0.0f, stretch = 0.0f;
-        FOR_THREADS(at, sizes.width) shift += sizes.centers ? pull(at) : 0.0f, stretch += pull(at) * unit(at);
-        shift = block_sum(shift) / float(sizes.width), stretch = block_sum(stretch) / float(sizes.width);
-        FOR_THREADS(at, sizes.width) store(y, start + at, own.factor * (pull(at) - shift - unit(at) * stretch));
+        FOR_ROW(at, start, end) {
+            Quad pull = pulls(at), unit = own.applied(load_quad(x, at, end));
+            FOR_LANES(lane) shift += pull.lanes[lane], stretch += pull.lanes[lane] * unit.lanes[lane];
+        }
+        shift = sizes.centers ? block_sum(shift) / float(sizes.width) : 0.0f, stretch = block_sum(stretch) / float(sizes.width);
+        FOR_ROW(at, start, end) {
+            Quad pull = pulls(at), unit = own.applied(load_quad(x, at, end));
+            FOR_LANES(lane) pull.lanes[lane] = own.factor * (pull.lanes[lane] - shift - unit.lanes[lane] * stretch);
+            store_quad(y, at, end, pull);
+        }
     }
 }

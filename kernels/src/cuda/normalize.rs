@@ -1,14 +1,21 @@
 //! LayerNorm and RMSNorm.
 
-use super::launch::packed;
-use super::{Buffer, Cuda, Result};
-use crate::Normalize;
+use super::launch::{Argument, packed};
+use super::{Buffer, Cuda, Result, reduce};
+use crate::{DType, Normalize, Store};
 use std::ffi::CStr;
 
-fn run(cuda: &mut Cuda, name: &'static CStr, sizes: Normalize, operands: [Buffer; 4]) -> Result {
+/// A thread takes up to four quads, so that fewer warps must agree on a sum.
+fn run(
+    cuda: &mut Cuda,
+    name: &'static CStr,
+    sizes: Normalize,
+    len: usize,
+    operands: &dyn Argument,
+) -> Result {
     let (rows, attributes) =
-        (operands[3].len / sizes.width, packed(&[&sizes.width, &sizes.centers, &sizes.epsilon]));
-    cuda.run(name, cuda.block_per_row(rows, sizes.width), &[&operands, &rows, &attributes])
+        (len / sizes.width, packed(&[&sizes.width, &sizes.centers, &sizes.epsilon]));
+    cuda.run(name, cuda.block_per_row(rows, sizes.width / 4), &[operands, &rows, &attributes])
 }
 
 pub fn forward(
@@ -20,7 +27,7 @@ pub fn forward(
 ) -> Result {
     let [weight, bias] =
         parameters.map(|own| own.map_or(Buffer::NULL, |own| own.floats(sizes.width)));
-    run(cuda, c"normalize", sizes, [x.floats(y.len), weight, bias, y.floats(y.len)])
+    run(cuda, c"normalize", sizes, y.len, &[x.floats(y.len), weight, bias, y.floats(y.len)])
 }
 
 pub fn gradient(
@@ -30,5 +37,19 @@ pub fn gradient(
     y: Buffer,
 ) -> Result {
     let [x, gradient, y] = [x, gradient, y].map(|own| own.floats(y.len));
-    run(cuda, c"normalize_gradient", sizes, [x, weight.floats(sizes.width), gradient, y])
+    run(cuda, c"normalize_gradient", sizes, y.len, &[x, weight.floats(sizes.width), gradient, y])
+}
+
+pub fn weight_gradient(
+    cuda: &mut Cuda,
+    sizes: Normalize,
+    [x, gradient]: [Buffer; 2],
+    store: Store,
+    y: Buffer,
+) -> Result {
+    let (rows, [x, gradient]) = (x.len / sizes.width, [x, gradient].map(|own| own.floats(x.len)));
+    let [moments, totals] =
+        cuda.workspace([(DType::F32, 2 * rows), reduce::column_totals(rows, sizes.width)])?;
+    run(cuda, c"row_moments", sizes, x.len, &packed(&[&x, &moments.address]))?;
+    reduce::sum_columns(cuda, [gradient, x, moments], totals, store, y.floats(sizes.width))
 }

@@ -75,12 +75,6 @@ pub fn run(
     Ok(())
 }
 
-/// Products of this many pairs of `[rows, depth, columns]`, with nothing transposed or added.
-pub fn plain(count: usize, [rows, depth, columns]: [usize; 3]) -> Product {
-    let (left_transposed, right, store) = (false, RightLayout::Plain, Store::Set);
-    Product { count, rows, depth, columns, left_transposed, right, activation: None, store }
-}
-
 /// One product. Takes the left factor, the right one and the result.
 pub fn multiply(cuda: &mut Cuda, product: &Product, matrices: [Pitched; 3]) -> Result {
     multiply_stacks(

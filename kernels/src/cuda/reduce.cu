@@ -29,6 +29,36 @@ KERNEL sum(Buffer x, Buffer y, Word sums, Word terms, Word parts, Word lanes, Wo
     }
 }
 
+// What to take from a row, and then multiply it by.
+struct alignas(8) Moments {
+    float mean, factor;
+
+    __device__ Quad applied(Quad quad) const {
+        FOR_LANES(lane) quad.lanes[lane] = (quad.lanes[lane] - mean) * factor;
+        return quad;
+    }
+};
+
+// [rows, width] -> [parts, width], for the gradient of a bias. For that of a norm's weight, each term
+// is multiplied by the norm's input, normalized. A block of 256 takes 128 columns of one part.
+KERNEL sum_columns(Buffer x, Buffer input, const Moments* moments, Buffer y, Word rows, Word width, Word parts, Word adds) {
+    __shared__ Quad totals[256];
+    unsigned tiles = (width + 127) / 128, part = blockIdx.x / tiles;
+    Word column = blockIdx.x % tiles * 128 + threadIdx.x % 32 * 4;
+    Quad total = {};
+    if (column < width) for (Word row = 8 * part + threadIdx.x / 32; row < rows; row += 8 * parts) {
+        Word at = row * width + column, end = (row + 1) * width;
+        Quad term = load_quad(x, at, end);
+        total = plus(total, moments ? times(term, moments[row].applied(load_quad(input, at, end))) : term);
+    }
+    totals[threadIdx.x] = total;
+    __syncthreads();
+    if (threadIdx.x >= 32 || column >= width) return;
+    UNROLLED(warp, 7) total = plus(total, totals[threadIdx.x + 32 * (warp + 1)]);
+    Word at = part * width + column, end = (part + 1) * width;
+    store_quad(y, at, end, adds ? plus(total, load_quad(y, at, end)) : total);
+}
+
 // In double, where the square of no float overflows or vanishes. A lone block finishes the job.
 KERNEL norm_parts(Buffer x, Word len, double* parts, Buffer y) {
     double total = 0.0;

@@ -34,6 +34,11 @@ pub fn sum(
         }
         _ => {}
     }
+    let kept = to.iter().skip_while(|&&len| len == 1).copied();
+    if factor == 1.0 && y.len >= 64 && from.ends_with(&kept.collect::<Shape>()) {
+        let [totals] = cuda.workspace([column_totals(x.len / y.len, y.len)])?;
+        return sum_columns(cuda, [x, Buffer::NULL, Buffer::NULL], totals, store, y);
+    }
     let (strides, targets) =
         (broadcast_strides(from, from.len()), broadcast_strides(to, from.len()));
     let axes = |is_kept: bool| {
@@ -59,6 +64,33 @@ pub fn sum(
     let [totals] = cuda.workspace([(DType::F32, parts * sums)])?;
     cuda.run(c"sum", grid, &[&x, &totals, &sizes, &is_columns, &1.0f32, &Store::Set, &walks])?;
     sum(cuda, &[parts, sums], &[sums], factor, store, totals, y)
+}
+
+/// The workspace that [`sum_columns`] needs.
+pub fn column_totals(rows: usize, width: usize) -> (DType, usize) {
+    let parts = (MAX_PARTS / width.div_ceil(128)).min(rows / 128).max(1);
+    (DType::F32, parts * width)
+}
+
+/// Takes the terms and, for a norm's weight, that norm's input and its rows' moments.
+pub fn sum_columns(
+    cuda: &mut Cuda,
+    [x, input, moments]: [Buffer; 3],
+    totals: Buffer,
+    store: Store,
+    y: Buffer,
+) -> Result {
+    let (width, parts) = (y.len, totals.len / y.len);
+    let mut pass = |terms: [Buffer; 2], moments: u64, y: Buffer, parts: usize, store: Store| {
+        let (grid, sizes) =
+            (Grid::blocks(parts * width.div_ceil(128)), [terms[0].len / width, width, parts]);
+        cuda.run(c"sum_columns", grid, &[&terms, &moments, &y, &sizes, &store])
+    };
+    if parts == 1 {
+        return pass([x, input], moments.address, y, 1, store);
+    }
+    pass([x, input], moments.address, totals, parts, Store::Set)?;
+    pass([totals, Buffer::NULL], 0, y, 1, store)
 }
 
 pub fn norm(cuda: &mut Cuda, x: Buffer, y: Buffer) -> Result {

@@ -5,7 +5,7 @@ use super::vendor::cublas::CublasLt;
 use super::vendor::driver::Driver;
 use super::vendor::libraries::Found;
 use super::vendor::nvrtc::Nvrtc;
-use super::{Gpu, Result, compile, product};
+use super::{Gpu, Result, compile};
 use crate::{Activation, DType, Device, DeviceError, Kernel, Product, Span, Tensor};
 
 /// A subject and a finding for each line. Every GPU is tried with a small product.
@@ -47,7 +47,7 @@ fn try_out(gpu: &Gpu) -> Result<usize> {
     let mut y = device.zeros(DType::F32, &[1])?;
     let product = Kernel::Product(Product {
         activation: Some(Activation::Tanh),
-        ..product::plain(1, [1, 2, 1])
+        ..Product::plain(1, [1, 2, 1])
     });
     device.launch(&product, &[Span::read(&x); 2], &[Span::write(&mut y)])?;
     match device.fetch(&y)?.to_f32()[0] {

@@ -1,7 +1,7 @@
 // Kernels over rows of class scores: softmax, cross-entropy and accuracy. A block takes a row.
 
 __device__ inline float highest(Buffer scores, Word start, Word classes) {
-    float top = __uint_as_float(0xff800000);
+    float top = NEGATIVE_INFINITY;
     FOR_THREADS(at, classes) top = fmaxf(top, load(scores, start + at));
     return across_block(top, [](float a, float b) { return fmaxf(a, b); });
 }

@@ -18,6 +18,7 @@ use crate::{Kernel, Store};
 pub fn run(kernel: &Kernel, inputs: &[&[f64]], outputs: &mut [Vec<f64>]) {
     match kernel {
         Kernel::Update(update) => return optimizer::update(update, inputs, outputs),
+        Kernel::Head(head) => return transformer::head(*head, inputs, outputs),
         Kernel::Compress => {
             let top = inputs[0].iter().fold(0.0, |top: f64, x| top.max(x.abs()));
             let scale = (14.0 - top.log2().floor()).min(126.0).exp2();
@@ -30,6 +31,7 @@ pub fn run(kernel: &Kernel, inputs: &[&[f64]], outputs: &mut [Vec<f64>]) {
     match kernel {
         Kernel::Product(crate::Product { store: Store::Add, .. })
         | Kernel::ConvWeightGradient(_, Store::Add)
+        | Kernel::NormalizeWeightGradient(_, Store::Add)
         | Kernel::Rows(_)
         | Kernel::Decompress(Store::Add)
         | Kernel::Sum { store: Store::Add, .. } => {}
@@ -96,6 +98,9 @@ pub fn run(kernel: &Kernel, inputs: &[&[f64]], outputs: &mut [Vec<f64>]) {
         Kernel::Accuracy { classes } => scores::accuracy(classes, inputs, y),
         Kernel::Normalize(sizes) => transformer::normalize(sizes, inputs, y),
         Kernel::NormalizeGradient(sizes) => transformer::normalize_gradient(sizes, inputs, y),
+        Kernel::NormalizeWeightGradient(sizes, _) => {
+            transformer::normalize_weight_gradient(sizes, inputs, y)
+        }
         Kernel::Gate(gate) => transformer::gate(gate, false, inputs, y),
         Kernel::GateGradient(gate) => transformer::gate(gate, true, inputs, y),
         Kernel::Rotate(ref rotary) => transformer::rotate(rotary, inputs[0], y),
@@ -103,7 +108,7 @@ pub fn run(kernel: &Kernel, inputs: &[&[f64]], outputs: &mut [Vec<f64>]) {
             transformer::attend(sizes, inputs[0], None, inputs.get(1).copied(), y)
         }
         Kernel::AttentionGradient(ref sizes) => {
-            transformer::attend(sizes, inputs[0], Some(inputs[1]), inputs.get(2).copied(), y)
+            transformer::attend(sizes, inputs[0], Some(inputs[1]), inputs.get(3).copied(), y)
         }
         Kernel::Dropout(dropout) => transformer::drop_out(dropout, inputs, y),
         Kernel::Norm => y[0] = inputs[0].iter().map(|x| x * x).sum::<f64>().sqrt(),
@@ -119,7 +124,7 @@ pub fn run(kernel: &Kernel, inputs: &[&[f64]], outputs: &mut [Vec<f64>]) {
         Kernel::Decompress(_) => {
             y.iter_mut().zip(inputs[0]).for_each(|(y, x)| *y += x / inputs[1][0])
         }
-        Kernel::Update(_) | Kernel::Compress => unreachable!("it returned above"),
+        Kernel::Update(_) | Kernel::Head(_) | Kernel::Compress => unreachable!("it returned above"),
     }
 }
 

@@ -1,6 +1,6 @@
 use super::scores::softmax;
 use super::unravel;
-use crate::{Attention, Dropout, Gate, Normalize, Rotary};
+use crate::{Attention, Dropout, Gate, Head, Normalize, Rotary};
 use std::f64::consts::PI;
 
 /// The normalized row, and what it was divided by.
@@ -29,6 +29,14 @@ pub fn normalize_gradient(sizes: Normalize, inputs: &[&[f64]], y: &mut [f64]) {
             let shared = (f64::from(sizes.centers) + unit[at] * unit[other]) / width as f64;
             let slope = (f64::from(at == other) - shared) / spread;
             y[at] += inputs[2][row * width + other] * inputs[1][other] * slope;
+        }
+    }
+}
+
+pub fn normalize_weight_gradient(sizes: Normalize, inputs: &[&[f64]], y: &mut [f64]) {
+    for (row, gradient) in inputs[0].chunks(sizes.width).zip(inputs[1].chunks(sizes.width)) {
+        for (at, unit) in normalized(sizes, row).0.into_iter().enumerate() {
+            y[at] += unit * gradient[at];
         }
     }
 }
@@ -114,6 +122,28 @@ pub fn attend(
             y[query + lane] += slope * x[at(seen, keys) + lane];
             y[at(seen, keys) + lane] += slope * x[query + lane];
             y[at(seen, values) + lane] += shares[seen] * kept(seen) * upstream[lane];
+        }
+    }
+}
+
+pub fn head(head: Head, inputs: &[&[f64]], outputs: &mut [Vec<f64>]) {
+    let (&[x, weight, labels, ..], width) = (inputs, head.width) else { unreachable!() };
+    let (sum, gradients) = outputs.split_first_mut().expect("there is a sum");
+    let [mut of_x, mut of_weight] = head.gradients_among(gradients);
+    sum[0] = 0.0;
+    of_x.iter_mut().for_each(|of_x| of_x.fill(0.0));
+    for (row, &label) in labels.iter().enumerate().filter(|own| *own.1 != Head::MASKED as f64) {
+        let logit = |class: &[f64]| class.iter().zip(&x[row * width..]).map(|(a, b)| a * b).sum();
+        let shares = softmax(&Vec::from_iter(weight.chunks(width).map(logit)));
+        sum[0] -= shares[label as usize].ln();
+        for (class, at) in (0..weight.len()).map(|pair| (pair / width, pair % width)) {
+            let slope = || inputs[3][0] * (shares[class] - f64::from(class == label as usize));
+            if let Some(of_x) = &mut of_x {
+                of_x[row * width + at] += slope() * weight[class * width + at];
+            }
+            if let Some(of_weight) = &mut of_weight {
+                of_weight[class * width + at] += slope() * x[row * width + at];
+            }
         }
     }
 }

@@ -132,6 +132,7 @@ impl Bench {
             Kernel::Decompress(_) | Kernel::GradientFactor { .. } => return,
             Kernel::Product(Product { store: Store::Add, .. })
             | Kernel::ConvWeightGradient(_, Store::Add)
+            | Kernel::NormalizeWeightGradient(_, Store::Add)
             | Kernel::Sum { store: Store::Add, .. }
             | Kernel::Rows(RowMove { store: Store::Add, .. }) => output,
             _ => narrow(&output),
@@ -142,9 +143,10 @@ impl Bench {
     pub fn check_into(&mut self, kernel: &Kernel, inputs: &[Tensor], outputs: &[Tensor]) {
         let (given, mut expected) = (exact(inputs), exact(outputs));
         naive::run(kernel, &given.iter().map(Vec::as_slice).collect::<Vec<_>>(), &mut expected);
-        let is_attention = matches!(kernel, Kernel::Attention(_) | Kernel::AttentionGradient(_));
+        let has_terms =
+            matches!(kernel, Kernel::Attention(_) | Kernel::AttentionGradient(_) | Kernel::Head(_));
         // A GPU rounds its terms too. They are up to 1 in size, however small their sum is.
-        let rounds_terms = is_attention && is_on_gpu() && inputs[0].dtype() != DType::F32;
+        let rounds_terms = has_terms && is_on_gpu() && inputs[0].dtype() != DType::F32;
         let floor = if rounds_terms { 1.0 } else { 0.1 };
         for (set, devices) in &mut self.devices {
             let results: Vec<_> =
@@ -153,7 +155,7 @@ impl Bench {
             let misaligned = try_launch(&mut devices[0], kernel, inputs, outputs, 5).unwrap();
             let both = results[0].iter().zip(&expected).chain(misaligned.iter().zip(&expected));
             for (found, expected) in both {
-                let tolerance = match found.dtype() {
+                let tolerance = match if rounds_terms { inputs[0].dtype() } else { found.dtype() } {
                     DType::F16 => 1e-3,
                     DType::BF16 => 8e-3,
                     _ => 2e-5,

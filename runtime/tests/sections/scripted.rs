@@ -150,7 +150,7 @@ pub fn start(
     };
     let objective = Objective {
         feeds: vec![feed("h0"), feed("target")],
-        terms: vec![vec![Dim::Batch]],
+        terms: vec![Count::Elements(vec![Dim::Batch])],
         loss: Score::term(0),
         ..Objective::default()
     };

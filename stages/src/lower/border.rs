@@ -18,7 +18,11 @@ pub struct Border {
 pub fn borders(program: &Program) -> Vec<Border> {
     let mut borders: Vec<Border> =
         (0..program.section_count()).map(|_| Border::default()).collect();
-    let producers: HashMap<_, _> = program.nodes.iter().map(|node| (node.output, node)).collect();
+    let producers: HashMap<_, _> = program
+        .nodes
+        .iter()
+        .flat_map(|node| node.outputs().map(move |output| (output, node)))
+        .collect();
     let mut sent = HashSet::new();
     for (index, node) in program.nodes.iter().enumerate() {
         borders[node.section].nodes.push(index);
@@ -34,14 +38,18 @@ pub fn borders(program: &Program) -> Vec<Border> {
             }
         }
     }
-    // Backward ops run last use first, and accumulators are numbered in program order.
-    for node in program.nodes.iter().rev() {
-        if let Source::Accumulator(parameter) = program[node.output].source {
+    // Accumulators were made last use first, and are numbered in program order.
+    for (id, value) in program.values.iter().enumerate().rev() {
+        if let Source::Accumulator(parameter) = value.source {
+            let node = producers[&ValueId(id)];
             let is_sparse =
                 node.inputs.iter().any(|&input| matches!(program[input].source, Source::Rows(_)));
             let usage = if is_sparse { Usage::Sparse } else { Usage::Dense };
-            borders[node.section].add_accumulator(parameter, node.output, usage);
+            borders[node.section].add_accumulator(parameter, ValueId(id), usage);
         }
+    }
+    if let Some(result) = program.result {
+        borders[producers[&result].section].send(program, result, true);
     }
     for (index, term) in program.terms.iter().enumerate() {
         let border = &mut borders[producers[&term.sum].section];

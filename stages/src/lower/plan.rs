@@ -8,6 +8,7 @@ use super::arena::Arena;
 use super::border::Border;
 use super::steps::{Step, Steps};
 use crate::{Dims, Program, Role, ValueId};
+use smallvec::{SmallVec, smallvec};
 use std::collections::{HashMap, HashSet};
 use sternwheel_kernels::{DType, Kernel, PANEL, Product, RightLayout, Shape};
 
@@ -47,7 +48,7 @@ pub enum Place {
 pub struct Launch {
     pub kernel: Kernel,
     pub inputs: Vec<Place>,
-    pub output: Place,
+    pub outputs: SmallVec<[Place; 1]>,
     /// The value computed, for error messages.
     pub value: ValueId,
     /// The parameters that no later launch of the action touches.
@@ -93,11 +94,12 @@ impl Plan {
         let mut planner = Planner { program, dims, steps, places, packed: HashMap::new() };
 
         let (prepare, prepared_bytes) = planner.prepare(&mut forward, packs);
-        let evaluate = planner.routine(&forward, &border.forward_sends);
-        let stash_bytes = planner.keep(&forward, &backward, Place::Stash);
+        let plain: Vec<_> = forward.iter().map(|step| step.without_gradients()).collect();
+        let evaluate = planner.routine(&Vec::from_iter(&plain), &border.forward_sends);
+        let stash_bytes = planner.keep(&forward, &backward, &border.backward_sends, Place::Stash);
         let forward = planner.routine(&forward, &border.forward_sends);
         let backward = planner.routine(&backward, &border.backward_sends);
-        let carry_bytes = planner.keep(&urgent, &postponed, Place::Carry);
+        let carry_bytes = planner.keep(&urgent, &postponed, &[], Place::Carry);
         Self {
             prepare,
             evaluate,
@@ -130,7 +132,7 @@ fn split_backward<'a>(
 fn with_finishes(mut routine: Routine) -> Routine {
     let mut seen = HashSet::new();
     for launch in routine.launches.iter_mut().rev() {
-        for place in launch.inputs.iter().chain([&launch.output]) {
+        for place in launch.inputs.iter().chain(&launch.outputs) {
             if let Place::Weight(index) | Place::Accumulator(index, _) = *place
                 && seen.insert(index)
             {
@@ -152,8 +154,8 @@ impl Planner<'_> {
     fn prepare(&mut self, forward: &mut Vec<&Step>, packs: bool) -> (Routine, usize) {
         let (mut routine, mut arena) = (Routine::default(), Arena::default());
         let mut launch = |kernel, input, output, value| {
-            let (inputs, output) = (vec![input], Place::Prepared(output));
-            routine.launches.push(Launch { kernel, inputs, output, value, finishes: Vec::new() });
+            let (inputs, outputs) = (vec![input], smallvec![Place::Prepared(output)]);
+            routine.launches.push(Launch { kernel, inputs, outputs, value, finishes: Vec::new() });
         };
         forward.retain(|step| {
             // A product's right factor, or a cast's only input.
@@ -189,13 +191,23 @@ impl Planner<'_> {
         (routine, arena.size())
     }
 
-    /// Gives lasting places to what `earlier` computes and `later` reads. Returns their bytes.
-    fn keep(&mut self, earlier: &[&Step], later: &[&Step], place: fn(Region) -> Place) -> usize {
-        let read: HashSet<_> = later.iter().flat_map(|step| &step.inputs).collect();
+    /// Gives lasting places to what `earlier` computes and `later` reads or sends. Returns their bytes.
+    fn keep(
+        &mut self,
+        earlier: &[&Step],
+        later: &[&Step],
+        sends: &[ValueId],
+        place: fn(Region) -> Place,
+    ) -> usize {
+        let sent = sends.iter().map(|&value| self.steps.storage(value));
+        let read: HashSet<_> =
+            later.iter().flat_map(|step| &step.inputs).copied().chain(sent).collect();
         let mut arena = Arena::default();
-        for step in earlier.iter().filter(|step| read.contains(&step.output)) {
-            let region = self.allocate(&mut arena, step.output);
-            self.places.insert(step.output, place(region));
+        for &value in
+            earlier.iter().flat_map(|step| step.outputs()).filter(|own| read.contains(own))
+        {
+            let region = self.allocate(&mut arena, value);
+            self.places.insert(value, place(region));
         }
         arena.size()
     }
@@ -208,7 +220,7 @@ impl Planner<'_> {
                 Some(&place) => copies.push(Launch {
                     kernel: Kernel::Cast,
                     inputs: vec![place],
-                    output: Place::Send(port),
+                    outputs: smallvec![Place::Send(port)],
                     value,
                     finishes: Vec::new(),
                 }),
@@ -218,14 +230,18 @@ impl Planner<'_> {
 
         let mut last_uses = HashMap::new();
         for (index, step) in steps.iter().enumerate() {
-            last_uses.extend(step.inputs.iter().chain([&step.output]).map(|&value| (value, index)));
+            last_uses.extend(step.inputs.iter().chain(step.outputs()).map(|&value| (value, index)));
         }
         let (mut launches, mut arena) = (Vec::new(), Arena::default());
         for (index, step) in steps.iter().enumerate() {
-            let scratch = || Place::Scratch(self.allocate(&mut arena, step.output));
+            let place = |&value: &ValueId| {
+                *places
+                    .entry(value)
+                    .or_insert_with(|| Place::Scratch(self.allocate(&mut arena, value)))
+            };
             let mut launch = Launch {
                 kernel: step.kernel.clone(),
-                output: *places.entry(step.output).or_insert_with(scratch),
+                outputs: step.outputs().map(place).collect(),
                 inputs: step.inputs.iter().map(|input| places[input]).collect(),
                 value: step.output,
                 finishes: Vec::new(),
@@ -236,7 +252,7 @@ impl Planner<'_> {
                 (product.right, launch.inputs[1]) = (RightLayout::Packed, Place::Prepared(region));
             }
             launches.push(launch);
-            for value in step.inputs.iter().chain([&step.output]).filter(|v| last_uses[v] == index)
+            for value in step.inputs.iter().chain(step.outputs()).filter(|v| last_uses[v] == index)
             {
                 if let Some(&Place::Scratch(region)) = places.get(value) {
                     places.remove(value);

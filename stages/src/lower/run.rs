@@ -87,24 +87,27 @@ impl Lowered {
                 Place::Accumulator(..) => unreachable!("accumulators are only written"),
             };
             let inputs: SmallVec<[Span; 4]> = launch.inputs.iter().copied().map(span).collect();
-            let output = match launch.output {
+            // Only the last output can be an accumulator.
+            let (&last, others) = launch.outputs.split_last().expect("a launch has an output");
+            let mut outputs: SmallVec<[Span; 4]> = others.iter().copied().map(span).collect();
+            outputs.push(match last {
                 Place::Accumulator(index, usage) => Span::write(&mut gradients[index][usage]),
                 place => span(place),
-            };
-            if launch.kernel.reads_indices() {
+            });
+            if let Some(at) = launch.kernel.indices() {
                 let (program, value, indices) =
-                    (self.program.clone(), launch.value, inputs[1].count());
+                    (self.program.clone(), launch.value, inputs[at].count());
                 let (first, samples) = (microbatch.first_sample, microbatch.dims.batch);
                 let explain = move |stray| {
                     let (Stray::Label { position, .. } | Stray::Row { position, .. }) = stray;
                     let sample = first + position * samples / indices;
                     format!("`{}` of sample {sample}: {stray}", program[value].name)
                 };
-                context.device.launch_explaining(&launch.kernel, &inputs, &[output], explain)?;
+                context.device.launch_explaining(&launch.kernel, &inputs, &outputs, explain)?;
             } else {
-                context.device.launch(&launch.kernel, &inputs, &[output])?;
+                context.device.launch(&launch.kernel, &inputs, &outputs)?;
             }
-            drop(inputs);
+            drop((inputs, outputs));
             for &parameter in launch.finishes.iter().filter(|_| is_last) {
                 context.finished_with(parameter)?;
             }

@@ -6,11 +6,32 @@ use crate::{Dims, Program, Role, ValueId};
 use std::collections::HashMap;
 use sternwheel_kernels::{Activation, DType, Kernel};
 
+#[derive(Clone)]
 pub struct Step {
     pub kernel: Kernel,
     pub inputs: Vec<ValueId>,
     pub output: ValueId,
+    pub byproducts: Vec<ValueId>,
     pub role: Role,
+}
+
+impl Step {
+    pub fn outputs(&self) -> impl Iterator<Item = &ValueId> {
+        [&self.output].into_iter().chain(&self.byproducts)
+    }
+
+    /// The same for a pass that no backward one follows.
+    pub fn without_gradients(&self) -> Self {
+        let mut step = self.clone();
+        if let Kernel::Head(head) = &mut step.kernel
+            && !step.byproducts.is_empty()
+        {
+            head.gradients = [false; 2];
+            step.byproducts.clear();
+            step.inputs.pop();
+        }
+        step
+    }
 }
 
 pub struct Steps {
@@ -28,7 +49,13 @@ impl Steps {
                 this.aliases.insert(node.output, inputs[0]);
             } else {
                 let kernel = node.op.lower(&Operands::of(program, node, dims));
-                this.steps.push(Step { kernel, inputs, output: node.output, role: node.role });
+                this.steps.push(Step {
+                    kernel,
+                    inputs,
+                    output: node.output,
+                    byproducts: node.byproducts.clone(),
+                    role: node.role,
+                });
             }
         }
         this.fuse_activations(program, border);

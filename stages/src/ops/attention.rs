@@ -104,7 +104,7 @@ impl Op for Attention {
     }
 
     fn gradient(&self, site: &mut Site) -> ValueId {
-        let mut inputs = vec![site.input(0), site.upstream];
+        let mut inputs = vec![site.input(0), site.upstream, site.output()];
         inputs.extend(self.dropout.map(|_| site.input(1)));
         site.emit(Gradient(*self), &inputs)
     }

@@ -6,6 +6,7 @@ mod dropout;
 mod elementwise;
 mod embedding;
 mod gate;
+mod head;
 mod layout;
 mod normalize;
 mod pool;
@@ -20,6 +21,7 @@ pub use dropout::Dropout;
 pub use elementwise::{Activate, Binary, Cast, Scale};
 pub use embedding::Embedding;
 pub use gate::Gate;
+pub use head::Head;
 pub use layout::{Concat, Expand, Reshape, Slice, Transpose};
 pub use normalize::Normalize;
 pub use pool::Pool2d;
@@ -29,6 +31,7 @@ pub use scores::{Accuracy, CrossEntropy, Softmax};
 
 use crate::{Dim, Dims, Type, ValueId};
 use std::fmt::Debug;
+use std::sync::Arc;
 use sternwheel_kernels::{Kernel, Shape, Store};
 
 /// What touching one element costs, in the vectorised multiply-adds that costs are counted in.
@@ -93,6 +96,12 @@ pub trait Op: Debug + Send + Sync {
     /// pass have no rule.
     fn gradient(&self, _site: &mut Site) -> ValueId {
         unreachable!("{} is never differentiated", self.name())
+    }
+
+    /// In place of such a rule, for a loss that finds gradients as it goes: the op that does so for
+    /// the wanted inputs. It takes its seed as a last input, and has them as its byproducts.
+    fn with_gradients(&self, _wanted: &[bool]) -> Option<Arc<dyn Op>> {
+        None
     }
 
     /// Whether a gradient flows through the op.

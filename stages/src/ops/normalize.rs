@@ -1,8 +1,6 @@
 //! LayerNorm and RMSNorm.
 
-use super::{
-    Binary, ELEMENT_COST, Op, Operands, Site, count, fixed_axis, require, require_same_floats,
-};
+use super::{ELEMENT_COST, Op, Operands, Site, count, fixed_axis, require, require_same_floats};
 use crate::{Type, ValueId};
 use sternwheel_kernels::{self as kernels, Kernel};
 
@@ -17,7 +15,7 @@ pub struct Normalize {
 
 impl Normalize {
     fn sizes(self, operands: &Operands) -> kernels::Normalize {
-        let width = operands.output[operands.output.len() - 1];
+        let width = operands.inputs[0][operands.inputs[0].len() - 1];
         kernels::Normalize { width, centers: self.centers, epsilon: self.epsilon }
     }
 }
@@ -51,11 +49,7 @@ impl Op for Normalize {
         let (x, upstream) = (site.input(0), site.upstream);
         match site.wrt {
             0 => site.emit(Gradient(*self), &[x, site.input(1), upstream]),
-            1 => {
-                let unit = site.emit(*self, &[x]);
-                let terms = site.emit(Binary(kernels::Binary::Multiply), &[unit, upstream]);
-                site.unbroadcast(terms)
-            }
+            1 => site.emit(WeightGradient(*self), &[x, upstream]),
             _ => site.unbroadcast(upstream),
         }
     }
@@ -83,5 +77,30 @@ impl Op for Gradient {
 
     fn cost(&self, operands: &Operands) -> usize {
         self.0.cost(operands).saturating_mul(2)
+    }
+}
+
+#[derive(Debug)]
+struct WeightGradient(Normalize);
+
+impl Op for WeightGradient {
+    fn name(&self) -> &'static str {
+        if self.0.centers { "layer_norm_weight_grad" } else { "rms_norm_weight_grad" }
+    }
+
+    fn infer(&self, inputs: &[&Type]) -> Result<Type, String> {
+        Ok(Type::new(inputs[0].dtype, inputs[0].dims.last().copied()))
+    }
+
+    fn lower(&self, operands: &Operands) -> Kernel {
+        Kernel::NormalizeWeightGradient(self.0.sizes(operands), operands.store)
+    }
+
+    fn cost(&self, operands: &Operands) -> usize {
+        count(&operands.inputs[0]).saturating_mul(3 * ELEMENT_COST)
+    }
+
+    fn accumulates(&self) -> bool {
+        true
     }
 }

@@ -1,0 +1,76 @@
+//! Causal attention in one launch, and its gradient in two, for the usual heads in 16 bits.
+
+use super::launch::Grid;
+use super::{Buffer, Cuda, Result, Unit, dropout};
+use crate::{Attention, DType};
+use std::ffi::CStr;
+
+/// The positions that a block owns, at 16 for each warp.
+const POSITIONS: usize = 64;
+
+/// Whether these kernels can do the work. The first operand's type is that of all.
+pub fn takes(cuda: &Cuda, sizes: &Attention, operands: &[Buffer]) -> bool {
+    let fits = |own: &Buffer| own.dtype == operands[0].dtype && own.address.is_multiple_of(16);
+    cuda.gpu.model().architecture >= 80
+        && matches!(sizes.width, 64 | 128)
+        && operands[0].dtype != DType::F32
+        && operands.iter().all(fits)
+}
+
+fn padded(sizes: &Attention) -> usize {
+    sizes.sequence.next_multiple_of(POSITIONS)
+}
+
+/// A block takes one of `units` heads. The operands are those of a `Fused`.
+fn run(
+    cuda: &mut Cuda,
+    name: &'static CStr,
+    units: usize,
+    sizes: &Attention,
+    [x, operands @ ..]: [Buffer; 5],
+    counters: Option<Buffer>,
+) -> Result {
+    let &Attention { samples, sequence, heads, groups, width, dropout } = sizes;
+    let grid = Grid { blocks: samples * units * padded(sizes) / POSITIONS, threads: 2 * POSITIONS };
+    let (addresses, numbers) =
+        (operands.map(|own| own.address), [sequence, padded(sizes), heads, groups]);
+    let dropout = dropout::describe(dropout.zip(counters), samples);
+    cuda.run_from(
+        (Unit::FusedAttention(x.dtype, width), name),
+        grid,
+        &[&x, &addresses, &numbers, &sizes.scale(), &dropout],
+    )
+}
+
+/// The elements of the input, and of the result.
+fn lens(sizes: &Attention) -> [usize; 2] {
+    sizes.pitches().map(|pitch| sizes.samples * sizes.sequence * pitch)
+}
+
+pub fn forward(
+    cuda: &mut Cuda,
+    sizes: &Attention,
+    x: Buffer,
+    counters: Option<Buffer>,
+    y: Buffer,
+) -> Result {
+    let ([long, short], none) = (lens(sizes), Buffer::NULL);
+    let operands = [x.floats(long), none, none, y.floats(short), none];
+    run(cuda, c"attend", sizes.heads, sizes, operands, counters)
+}
+
+pub fn gradient(
+    cuda: &mut Cuda,
+    sizes: &Attention,
+    [x, gradient, result]: [Buffer; 3],
+    counters: Option<Buffer>,
+    y: Buffer,
+) -> Result {
+    let [long, short] = lens(sizes);
+    let [notes] =
+        cuda.workspace([(DType::F32, sizes.samples * sizes.heads * 2 * padded(sizes))])?;
+    let operands =
+        [x.floats(long), gradient.floats(short), result.floats(short), y.floats(long), notes];
+    run(cuda, c"queries_gradient", sizes.heads, sizes, operands, counters)?;
+    run(cuda, c"keys_gradient", sizes.groups, sizes, operands, counters)
+}

@@ -1,0 +1,45 @@
+// What comes between the products of a language model's last layer. A block takes a row.
+
+const Word MASKED = -100;
+
+// The logits are those of `rows` labels from `first` on. With a seed, their gradient replaces them.
+KERNEL head_losses(Buffer logits, const Word* labels, const float* seed, float* losses, Word first, Word rows, Word classes, Word pitch, Alarm alarm) {
+    FOR_BLOCKS(row, rows) {
+        Word start = row * pitch, end = start + classes;
+        if (labels[first + row] == MASKED) {
+            if (seed) FOR_ROW(at, start, end) store_quad(logits, at, end, Quad{});
+            if (threadIdx.x == 0) losses[first + row] = 0.0f;
+            __syncthreads();
+            continue;
+        }
+        Word label = start + label_of(labels, first + row, classes, alarm);
+        float chosen = load(logits, label), top = chosen, total = 0.0f;
+        // One pass: the sum shrinks whenever a higher logit turns up.
+        FOR_ROW(at, start, end) {
+            Quad quad = load_quad(logits, at, end);
+            if (at + 4 > end) FOR_LANES(lane) if (at + lane >= end) quad.lanes[lane] = NEGATIVE_INFINITY;
+            float highest = fmaxf(fmaxf(quad.lanes[0], quad.lanes[1]), fmaxf(quad.lanes[2], quad.lanes[3]));
+            if (highest > top) total *= power_of_e(top - highest), top = highest;
+            FOR_LANES(lane) total += power_of_e(quad.lanes[lane] - top);
+        }
+        float own = top;
+        top = across_block(top, [](float a, float b) { return fmaxf(a, b); });
+        total = block_sum(total * power_of_e(own - top));
+        if (threadIdx.x == 0) losses[first + row] = logf(total) + (top - chosen);
+        if (!seed) continue;
+        float upstream = *seed, factor = upstream / total;
+        FOR_ROW(at, start, end) {
+            Quad quad = load_quad(logits, at, end);
+            FOR_LANES(lane) quad.lanes[lane] = power_of_e(quad.lanes[lane] - top) * factor;
+            if (at == label / 4 * 4) FOR_LANES(lane) if (at + lane == label) quad.lanes[lane] -= upstream;
+            store_quad(logits, at, end, quad);
+        }
+    }
+}
+
+KERNEL head_sum(const float* losses, Word rows, float* sum) {
+    double total = 0.0;
+    FOR_THREADS(row, rows) total += losses[row];
+    total = block_sum(total);
+    if (threadIdx.x == 0) *sum = float(total);
+}

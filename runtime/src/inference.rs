@@ -1,0 +1,81 @@
+//! One section's forward pass on the caller's thread, with no actors and no gradients.
+
+use crate::batch::Bound;
+use crate::{Batch, Error, Hardware};
+use sternwheel_kernels::{DType, Device, Tensor};
+use sternwheel_stages::{
+    Context, Microbatch, Objective, ParameterSpec, Section, SectionError, Weights,
+};
+
+/// A section that receives only feeds and sends one value, with its weights.
+pub struct Inference {
+    section: Box<dyn Section>,
+    objective: Objective,
+    device: Device,
+    weights: Weights,
+    scratch: Tensor,
+    microbatch: Microbatch,
+    result: Tensor,
+}
+
+impl Inference {
+    /// `initial` makes each weight in `f32`.
+    pub fn new(
+        section: Box<dyn Section>,
+        objective: Objective,
+        initial: &dyn Fn(&ParameterSpec) -> Result<Tensor, SectionError>,
+        hardware: &Hardware,
+        threads: usize,
+    ) -> Result<Self, Error> {
+        let (mut device, mut weights) = (hardware.device(0, threads)?, Weights::default());
+        for spec in &section.signature().parameters {
+            let value = initial(spec).map_err(Error::start)?;
+            let value = if spec.dtype == DType::F32 { value } else { value.cast(spec.dtype) };
+            weights.values.push(device.place(value).map_err(Error::start)?);
+        }
+        let (scratch, microbatch, result) = Default::default();
+        Ok(Self { section, objective, device, weights, scratch, microbatch, result })
+    }
+
+    /// The value for a batch, on the host.
+    pub fn run(&mut self, batch: &Batch) -> Result<Tensor, Error> {
+        let Self { section, objective, device, weights, scratch, microbatch, result } = self;
+        let Bound { whole, .. } = Bound::new(batch, objective).map_err(Error::Batch)?;
+        if whole.batch == 0 {
+            return Err(Error::Batch("the batch has no samples".into()));
+        }
+        let mut run = || -> Result<Tensor, SectionError> {
+            // Dropout takes step 0 for an evaluation.
+            let (counters, names) = (
+                Tensor::zeros(DType::I64, &[whole.batch, 2]),
+                &section.signature().forward.receives,
+            );
+            microbatch.dims = whole;
+            microbatch.inputs.resize_with(names.len(), Tensor::default);
+            for (name, input) in names.iter().zip(&mut microbatch.inputs) {
+                let given = batch.get(name).unwrap_or(&counters);
+                device.upload(given.as_bytes(), input, given.dtype(), given.shape())?;
+            }
+            let (seeds, on_finished) =
+                (&Tensor::default(), &mut |_: &mut Device, _: &mut Weights, _| Ok(()));
+            let context = &mut Context {
+                device,
+                scratch,
+                weights,
+                version: 0,
+                training: false,
+                seeds,
+                on_finished,
+            };
+            section.forward(
+                context,
+                microbatch,
+                std::slice::from_mut(result),
+                &mut Tensor::default(),
+            )?;
+            device.wait()?;
+            Ok(device.fetch(result)?)
+        };
+        run().map_err(|cause| Error::Batch(cause.to_string()))
+    }
+}
