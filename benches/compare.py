@@ -31,11 +31,25 @@ PEER_LAYOUTS = {
     "2 replicas": ["dp2"],
     "2 threads": ["single2"],
 }
-# On a GPU, both sides use one card and true float32, and PyTorch takes the whole batch at once.
-OUR_GPU_LAYOUTS = {
-    "1 stage": ["parallel.microbatches=1"],
-    "2 stages": ["parallel.stages=2"],
-}
+# On a GPU, both sides use one card, and PyTorch takes the whole batch at once. Its first setting is
+# the one that ratios are taken against.
+IN_F32 = (
+    {"f32": ["cuda"]},
+    {"1 stage": ["parallel.microbatches=1"], "2 stages": ["parallel.stages=2"]},
+)
+IN_BF16 = (
+    {
+        "autocast": ["cuda", "--precision=autocast"],
+        "bf16, no masters": ["cuda", "--precision=bf16"],
+    },
+    {
+        "bf16-mixed": ["train.precision=bf16-mixed"],
+        "bf16": [],
+        "bf16, 2 stages": ["parallel.stages=2", "parallel.microbatches=4"],
+    },
+)
+CPU_WORKLOADS = ["mlp-tiny", "mnist-cnn", "sparse-embed", "gpt-small", "distilgpt2"]
+GPU_WORKLOADS = ["mlp-tiny", "mnist-cnn", "sparse-embed", "gpt2-124m"]
 
 
 def mlp_tiny_data(folder: Path) -> list[str]:
@@ -52,11 +66,30 @@ def sparse_embed_data(folder: Path, rows: int = 1_000_000) -> list[str]:
     return [f"data.path={path}", f"model.rows={rows}"]
 
 
+def random_text(folder: Path) -> list[str]:
+    letters = np.frombuffer(b"abcdefghijklmnopqrstuvwxyz     ", dtype=np.uint8)
+    path = folder / "random.txt"
+    path.write_bytes(np.random.default_rng(0).choice(letters, 100_000).tobytes())
+    return [f"data.path={path}"]
+
+
+def random_words(folder: Path) -> list[str]:
+    """As many tokens as GPT-2 has, with no download."""
+    model = {"type": "WordLevel", "vocab": {str(at): at for at in range(50257)}, "unk_token": "0"}
+    tokenizer, path = folder / "words.json", folder / "words.txt"
+    tokenizer.write_text(json.dumps({"pre_tokenizer": {"type": "WhitespaceSplit"}, "model": model}))
+    path.write_text(" ".join(map(str, np.random.default_rng(0).integers(50257, size=2**17 + 1))))
+    return [f"data.path={path}", f"data.tokenizer={tokenizer}"]
+
+
 # Each workload has a job file in jobs/. This writes its data and returns the settings that name it.
 WORKLOADS: dict[str, Callable[[Path], list[str]]] = {
     "mlp-tiny": mlp_tiny_data,
     "mnist-cnn": lambda _: [],
     "sparse-embed": sparse_embed_data,
+    "gpt-small": random_text,
+    "distilgpt2": random_text,
+    "gpt2-124m": random_words,
 }
 
 
@@ -131,14 +164,18 @@ def compare_on_gpu(args: argparse.Namespace, workload: str, folder: Path) -> Non
     os.environ["FLAGS_selected_gpus"] = "0"
     data = [*WORKLOADS[workload](folder), "parallel.device=cuda"]
     times: dict[str, list[float]] = {}
+    theirs, ours = IN_BF16 if workload == "gpt2-124m" else IN_F32
     for _ in range(args.rounds):
-        times.setdefault("PyTorch", []).append(run_peer(workload, ["cuda", "--seconds=1"]).step_ms)
-        for name, layout in OUR_GPU_LAYOUTS.items():
+        for name, layout in theirs.items():
+            run = run_peer(workload, [*layout, "--seconds=1"])
+            times.setdefault(f"PyTorch, {name}", []).append(run.step_ms)
+        for name, layout in ours.items():
             run = run_ours(args.binary, workload, data + layout, folder)
             times.setdefault(f"sternwheel, {name}", []).append(run.step_ms)
     print(workload)
+    baseline = min(next(iter(times.values())))
     for name, runs in times.items():
-        print(f"  {name:20} {min(runs):9.3f} ms a step, {min(times['PyTorch']) / min(runs):.2f}x")
+        print(f"  {name:28} {min(runs):9.3f} ms a step, {baseline / min(runs):.2f}x")
 
 
 def compare_heights(args: argparse.Namespace, folder: Path) -> None:
@@ -155,22 +192,44 @@ def compare_heights(args: argparse.Namespace, folder: Path) -> None:
     )
 
 
+def compare_recompute(args: argparse.Namespace, folder: Path) -> None:
+    """Activations are what more samples add to the peak."""
+    data = [*random_text(folder), *OUR_LAYOUTS["2 stages"], CPU, "train.steps=2"]
+    for recompute in ("none", "block"):
+        settings = [*data, f"parallel.recompute={recompute}"]
+        small, large = (
+            run_ours(args.binary, "gpt-small", [*settings, f"data.batch_size={size}"], folder)
+            for size in (16, 80)
+        )
+        activations = (large.peak_mib - small.peak_mib) / 4
+        print(
+            f"gpt-small, recompute {recompute}: {activations:.1f} MiB of activations,"
+            f" {small.peak_mib:.0f} MiB in all, {small.step_ms:.0f} ms a step"
+        )
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workloads", nargs="*", help=f"of {', '.join(WORKLOADS)}; default: all")
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--all-layouts", action="store_true", help="not only two stages with 1F1B")
     parser.add_argument("--heights", action="store_true", help="instead, compare two table sizes")
+    parser.add_argument("--recompute", action="store_true", help="instead, weigh activations")
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--binary", default=str(HERE.parent / "target/release/sternwheel"))
     args = parser.parse_args()
     if unknown := set(args.workloads) - set(WORKLOADS):
         parser.error(f"unknown workloads: {sorted(unknown)}")
     with tempfile.TemporaryDirectory() as folder:
-        if args.heights:
-            compare_heights(args, Path(folder))
+        # Tokens of temporary files should not stay in the cache, but compiled kernels may.
+        if args.device == "cpu":
+            os.environ["STERNWHEEL_CACHE"] = folder
+        if args.heights or args.recompute:
+            (compare_heights if args.heights else compare_recompute)(args, Path(folder))
             return
-        for workload in args.workloads or WORKLOADS:
+        for workload in args.workloads or (
+            CPU_WORKLOADS if args.device == "cpu" else GPU_WORKLOADS
+        ):
             (compare if args.device == "cpu" else compare_on_gpu)(args, workload, Path(folder))
 
 

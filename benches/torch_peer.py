@@ -2,10 +2,10 @@
 
 Layouts: single2 (one process, two threads, the whole batch at once), dp2 (two replicas) and pp2
 (two pipeline stages) on the CPU, and cuda (eager, on one GPU, the whole batch at once). Everything
-is true float32, and ranks talk over gloo on loopback.
+is true float32 unless --precision says otherwise, and ranks talk over gloo on loopback.
 
-PyTorch gets its best settings: fused optimizers, channels-last convolutions, and an allocator
-that keeps freed memory. Do not weaken them.
+PyTorch gets its best settings: fused optimizers, fused attention, channels-last convolutions, and
+an allocator that keeps freed memory. Do not weaken them.
 """
 
 import argparse
@@ -19,13 +19,14 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable, Iterable
+from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.nn.functional import cross_entropy
+from torch.nn.functional import cross_entropy, gelu, scaled_dot_product_attention
 
 MNIST = Path(__file__).resolve().parent.parent / "data/mnist-sample"
 # Processes, and threads in each.
@@ -41,6 +42,7 @@ class Workload:
     batches: list[tuple[Tensor, Tensor]]
     microbatches: int
     cuts: dict[str, list[int]]  # for each schedule, the layers at which later stages start
+    tied: nn.Parameter | None = None  # what both the first layer and the last read
 
 
 def mlp_tiny() -> Workload:
@@ -109,7 +111,101 @@ def sparse_embed() -> Workload:
     )
 
 
-WORKLOADS = {"mlp-tiny": mlp_tiny, "mnist-cnn": mnist_cnn, "sparse-embed": sparse_embed}
+class Embed(nn.Module):
+    def __init__(self, vocabulary: int, context: int, width: int) -> None:
+        super().__init__()
+        self.wte = nn.Embedding(vocabulary, width)
+        self.wpe = nn.Parameter(0.02 * torch.randn(context, width))
+        nn.init.normal_(self.wte.weight, std=0.02)
+
+    def forward(self, ids: Tensor) -> Tensor:
+        return self.wte(ids) + self.wpe[: ids.shape[1]]
+
+
+class Attention(nn.Module):
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.norm = nn.LayerNorm(width)
+        self.first, self.second = nn.Linear(width, 3 * width), nn.Linear(width, width)
+
+    def forward(self, x: Tensor) -> Tensor:
+        parts = self.first(self.norm(x)).chunk(3, -1)
+        heads = (part.unflatten(-1, (-1, 64)).transpose(1, 2) for part in parts)
+        attended = scaled_dot_product_attention(*heads, is_causal=True)
+        return x + self.second(attended.transpose(1, 2).flatten(2))
+
+
+class FeedForward(nn.Module):
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.norm = nn.LayerNorm(width)
+        self.first, self.second = nn.Linear(width, 4 * width), nn.Linear(4 * width, width)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x + self.second(gelu(self.first(self.norm(x)), approximate="tanh"))
+
+
+def gpt(embed: Embed, layers: int, batch: tuple[int, int], cuts: dict[str, list[int]]) -> Workload:
+    """The embedding, two half-blocks for each layer, and the final norm with the tied head."""
+    vocabulary, width = embed.wte.weight.shape
+    head = nn.Linear(width, vocabulary, bias=False, device="meta")
+    head.weight = embed.wte.weight
+    body = [half for _ in range(layers) for half in (Attention(width), FeedForward(width))]
+    tokens = torch.randint(vocabulary, (8, batch[0], batch[1] + 1))
+    return Workload(
+        [embed, *body, nn.Sequential(nn.LayerNorm(width), head)],
+        lambda parameters: [torch.optim.AdamW(parameters, lr=5e-5, fused=True)],
+        [(own[:, :-1].contiguous(), own[:, 1:].contiguous()) for own in tokens],
+        microbatches=8,
+        cuts=cuts,
+        tied=head.weight,
+    )
+
+
+def gpt_small() -> Workload:
+    return gpt(Embed(256, 128, 384), 6, (16, 128), {"1f1b": [7], "zbv": [4, 7, 10]})
+
+
+def distilgpt2() -> Workload:
+    from huggingface_hub import hf_hub_download
+    from safetensors import safe_open
+
+    embed = Embed(50257, 1024, 768)
+    # This saves zeroing and adding 154 MB for every microbatch.
+    embed.wte.sparse = True
+    work = gpt(embed, 6, (8, 128), {"1f1b": [13], "zbv": [1, 7, 13]})
+    modules = {"wte": embed.wte, "ln_f": work.layers[-1][0]}
+    names = [("ln_1", "attn.c_attn", "attn.c_proj"), ("ln_2", "mlp.c_fc", "mlp.c_proj")]
+    for index, half in enumerate(work.layers[1:-1]):
+        for name, module in zip(names[index % 2], half.children(), strict=True):
+            modules[f"h.{index // 2}.{name}"] = module
+    path = hf_hub_download("distilbert/distilgpt2", "model.safetensors")
+    with safe_open(path, "pt") as file, torch.no_grad():
+        embed.wpe.copy_(file.get_tensor("transformer.wpe.weight"))
+        for name, module in modules.items():
+            for kind, parameter in module.named_parameters():
+                value = file.get_tensor(f"transformer.{name}.{kind}")
+                parameter.copy_(value.t() if isinstance(module, nn.Linear) else value)
+    return work
+
+
+def gpt2_124m() -> Workload:
+    # PyTorch is much faster with the 50,257 tokens padded to a multiple of 64.
+    return gpt(Embed(50304, 1024, 768), 12, (16, 1024), {})
+
+
+WORKLOADS = {
+    "mlp-tiny": mlp_tiny,
+    "mnist-cnn": mnist_cnn,
+    "sparse-embed": sparse_embed,
+    "gpt-small": gpt_small,
+    "distilgpt2": distilgpt2,
+    "gpt2-124m": gpt2_124m,
+}
+
+
+def mean_loss(logits: Tensor, labels: Tensor) -> Tensor:
+    return cross_entropy(logits.flatten(0, -2), labels.flatten())
 
 
 def update(optimizers: Iterable[torch.optim.Optimizer]) -> None:
@@ -122,12 +218,14 @@ def replicated(work: Workload, rank: int, world: int) -> Step:
     model: nn.Module = nn.Sequential(*work.layers)
     optimizers = work.optimizers(list(model.parameters()))
     if world > 1:
+        if isinstance(work.layers[0], Embed):
+            work.layers[0].wte.sparse = False  # the tied head makes the gradient dense
         model = nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True)
 
     def step(x: Tensor, y: Tensor) -> None:
         if world > 1:
             x, y = x.chunk(world)[rank], y.chunk(world)[rank]
-        loss = cross_entropy(model(x), y)
+        loss = mean_loss(model(x), y)
         loss.backward()
         loss.item()
         update(optimizers)
@@ -135,16 +233,20 @@ def replicated(work: Workload, rank: int, world: int) -> Step:
     return step
 
 
-def on_gpu(work: Workload) -> Step:
+def on_gpu(work: Workload, precision: str) -> Step:
     """Batches come from pinned memory, and the host waits once a step, as in sternwheel."""
     torch.backends.cudnn.allow_tf32 = False
     torch.backends.cudnn.benchmark = True
     work.batches = [(x.pin_memory(), y.pin_memory()) for x, y in work.batches]
     model = nn.Sequential(*work.layers).cuda()
+    if precision == "bf16":
+        model.bfloat16()
     optimizers = work.optimizers(list(model.parameters()))
 
     def step(x: Tensor, y: Tensor) -> None:
-        loss = cross_entropy(model(x.cuda(non_blocking=True)), y.cuda(non_blocking=True))
+        x, y = x.cuda(non_blocking=True), y.cuda(non_blocking=True)
+        with torch.autocast("cuda", torch.bfloat16) if precision == "autocast" else nullcontext():
+            loss = mean_loss(model(x), y)
         loss.backward()
         update(optimizers)
         loss.item()
@@ -163,13 +265,15 @@ def pipelined(work: Workload, rank: int, schedule_name: str) -> Step:
     }[schedule_name]
     modules = nn.ModuleList(nn.Sequential(*work.layers[edges[i] : edges[i + 1]]) for i in own)
     work.layers.clear()  # frees what the other rank owns
+    # The library knows nothing of tied weights. In a V, both uses are on one rank.
+    tied, work.tied = work.tied if schedule_name == "1f1b" else None, None
     cpu = torch.device("cpu")
     stages = [pipelining.PipelineStage(m, i, count, cpu) for m, i in zip(modules, own, strict=True)]
     schedule = kind(
         stages if len(stages) > 1 else stages[0],
         work.microbatches,
         scale_grads=False,
-        loss_fn=lambda logits, y: cross_entropy(logits, y) / work.microbatches,
+        loss_fn=lambda logits, y: mean_loss(logits, y) / work.microbatches,
     )
     optimizers = work.optimizers(list(modules.parameters()))
 
@@ -177,6 +281,9 @@ def pipelined(work: Workload, rank: int, schedule_name: str) -> Step:
         losses: list[Tensor] = []
         inputs, target = [x] if 0 in own else [], y if count - 1 in own else None
         schedule.step(*inputs, target=target, losses=losses, return_outputs=False)
+        if tied is not None:
+            tied.grad = tied.grad.to_dense()
+            dist.all_reduce(tied.grad)
         update(optimizers)
         sum(loss.item() for loss in losses)
 
@@ -191,8 +298,10 @@ def measure(args: argparse.Namespace, rank: int, world: int) -> dict[str, float]
     work = WORKLOADS[args.workload]()
     if args.layout == "pp2":
         step = pipelined(work, rank, args.schedule)
+    elif args.layout == "cuda":
+        step = on_gpu(work, args.precision)
     else:
-        step = on_gpu(work) if args.layout == "cuda" else replicated(work, rank, world)
+        step = replicated(work, rank, world)
     times: list[float] = []
 
     def run(count: int) -> None:
@@ -208,7 +317,8 @@ def measure(args: argparse.Namespace, rank: int, world: int) -> dict[str, float]
         return int(count)
 
     run(3)
-    run(steps_in(0.3))
+    if min(times) < 0.3:
+        run(steps_in(0.3))
     warm = len(times)
     run(steps_in(args.seconds))
     if world > 1:
@@ -259,6 +369,7 @@ def main() -> None:
     parser.add_argument("workload", choices=WORKLOADS)
     parser.add_argument("layout", choices=LAYOUTS)
     parser.add_argument("--schedule", default="1f1b", choices=["1f1b", "zbv"])
+    parser.add_argument("--precision", default="f32", choices=["f32", "autocast", "bf16"])
     parser.add_argument("--seconds", type=float, default=3.0, help="how long to time")
     parser.add_argument("--rank", type=int, help=argparse.SUPPRESS)
     args = parser.parse_args()

@@ -144,7 +144,13 @@ impl Trainer {
 
     /// A copy of the whole model's weights in `f32`, from the masters where there are any.
     pub fn weights(&mut self) -> Result<Weights> {
-        self.pipeline.weights().map(Weights::from_iter).map_err(Error::from_runtime)
+        self.weights_where(|_| true)
+    }
+
+    /// The same for the parameters whose names are chosen.
+    pub fn weights_where(&mut self, is_chosen: impl Fn(&str) -> bool) -> Result<Weights> {
+        let others = self.shapes.keys().filter(|name| !is_chosen(name)).cloned().collect();
+        self.pipeline.weights_but(others).map(Weights::from_iter).map_err(Error::from_runtime)
     }
 
     /// Replaces the weights. There must be one of the right shape for every parameter, and no

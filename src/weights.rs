@@ -51,6 +51,15 @@ impl Weights {
     }
 }
 
+impl IntoIterator for Weights {
+    type Item = (String, Tensor);
+    type IntoIter = std::collections::btree_map::IntoIter<String, Tensor>;
+
+    fn into_iter(self) -> Self::IntoIter {
+        self.0.into_iter()
+    }
+}
+
 impl<Name: Into<String>> FromIterator<(Name, Tensor)> for Weights {
     fn from_iter<I: IntoIterator<Item = (Name, Tensor)>>(tensors: I) -> Self {
         Self(tensors.into_iter().map(|(name, tensor)| (name.into(), tensor)).collect())

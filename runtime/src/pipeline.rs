@@ -9,7 +9,7 @@ use crate::watch::Watch;
 use crate::wiring::{Contact, Wiring};
 use crate::{Batch, Decision, Error, Hardware, Layout};
 use crossbeam_channel::{Sender, bounded};
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ops::ControlFlow;
 use std::sync::Arc;
 use std::thread;
@@ -85,21 +85,28 @@ impl Stages {
         })
     }
 
-    fn ask<T>(&self, contact: &Contact, question: fn(Sender<T>) -> Command) -> Result<T, Halt> {
+    fn ask<T>(
+        &self,
+        contact: &Contact,
+        question: impl FnOnce(Sender<T>) -> Command,
+    ) -> Result<T, Halt> {
         let (reply, answer) = bounded(1);
         contact.commands.send(question(reply)).map_err(|_| Halt::Stopped)?;
         self.watch.receive(&answer, || format!("the weights of {}", contact.actor))
     }
 
-    fn weights(&self) -> Result<BTreeMap<String, Tensor>, Halt> {
+    fn weights(&self, left_out: BTreeSet<String>) -> Result<BTreeMap<String, Tensor>, Halt> {
         let mut weights = BTreeMap::new();
         for contact in &self.contacts[..self.per_replica] {
-            weights.extend(self.ask(contact, Command::ReadWeights)?);
+            // A tied weight is copied once.
+            let others = left_out.iter().chain(weights.keys()).cloned().collect();
+            weights.extend(self.ask(contact, |reply| Command::ReadWeights(others, reply))?);
         }
         // Sharded masters are spread over all the replicas.
         for contact in &self.contacts {
             self.ask(contact, Command::ReadMasters)?
                 .iter()
+                .filter(|master| !left_out.contains(&master.name))
                 .for_each(|master| master.write_into(&mut weights));
         }
         Ok(weights)
@@ -243,8 +250,16 @@ impl Pipeline {
 
     /// A copy of the whole model's weights in `f32`, from the masters where there are any.
     pub fn weights(&mut self) -> Result<BTreeMap<String, Tensor>, Error> {
+        self.weights_but(BTreeSet::new())
+    }
+
+    /// The same without those that are named.
+    pub fn weights_but(
+        &mut self,
+        left_out: BTreeSet<String>,
+    ) -> Result<BTreeMap<String, Tensor>, Error> {
         self.check_running()?;
-        self.stages.weights().map_err(|_| self.failure())
+        self.stages.weights(left_out).map_err(|_| self.failure())
     }
 
     /// Replaces the named weights everywhere. Each must be `f32`, of its parameter's shape.

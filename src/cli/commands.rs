@@ -2,7 +2,7 @@
 
 use crate::failure::Failure;
 use crate::job::{Job, Spoilt};
-use crate::log::Event;
+use crate::log::{Event, perplexity};
 use crate::{note, presets};
 use serde::Serialize;
 use sternwheel::{Evaluation, Op};
@@ -11,23 +11,32 @@ pub fn describe(evaluation: &Evaluation) -> String {
     let accuracy = evaluation.metrics.get("accuracy");
     let accuracy =
         accuracy.map_or(String::new(), |share| format!(", accuracy {:.2}%", 100.0 * share));
-    format!("Held-out loss {:.4}{accuracy} on {} samples", evaluation.loss, evaluation.samples)
+    let perplexity =
+        perplexity(evaluation).map_or(String::new(), |own| format!(", perplexity {own:.2}"));
+    format!(
+        "Held-out loss {:.4}{accuracy}{perplexity} on {} samples",
+        evaluation.loss, evaluation.samples
+    )
 }
 
 pub fn eval(job: &Job, json: bool) -> Result<String, Failure> {
     let missing =
         || job.settings.blame("data.eval_path", "it is missing, so there is no held-out data");
-    let data = job.data.held_out()?.ok_or_else(missing)?;
-    let weights = job
-        .initial_weights
-        .as_deref()
-        .or(job.final_weights.as_deref().filter(|path| path.exists()));
+    let data = job.held_out()?.ok_or_else(missing)?;
+    let saved = job.final_weights.as_deref().filter(|path| path.exists());
+    let exported =
+        job.exports.iter().find(|(export, folder)| folder.join(export.weights_file()).exists());
+    let weights =
+        job.initial_weights.as_deref().or(saved).or(exported.map(|(_, folder)| folder.as_path()));
     let mut trainer = job.start(&data, weights)?;
     let batches = data.batches(job.data.batch_size);
     trainer.check(&batches).map_err(|error| job.explain(error))?;
     job.data.announce();
     match weights {
         Some(path) => note(format_args!("Evaluating the weights in {path:?}")),
+        None if job.model.language().is_some_and(|own| own.is_pretrained()) => {
+            note("Evaluating the pretrained weights")
+        }
         None => note("Evaluating untrained weights; set `model.weights` to a file of trained ones"),
     }
     let evaluation = trainer.evaluate(batches)?;
@@ -49,7 +58,7 @@ struct OpJson<'a> {
 }
 
 pub fn inspect(job: &Job, json: bool) -> Result<String, Failure> {
-    let listing = job.listing(&job.data.training()?)?;
+    let listing = job.listing(None)?;
     if !json {
         return Ok(listing.to_string());
     }

@@ -2,13 +2,16 @@
 
 use crate::failure::Failure;
 use crate::note;
+use crate::outputs::write_whole;
 use flate2::read::MultiGzDecoder;
 use sha2::{Digest, Sha256};
 use std::error::Error;
-use std::io::{Read, Write};
+use std::io::Read;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
+use ureq::config::ConfigBuilder;
 use ureq::tls::{RootCerts, TlsConfig};
+use ureq::typestate::AgentScope;
 
 pub const MNIST_MIRROR: &str = "https://ossci-datasets.s3.amazonaws.com/mnist";
 
@@ -35,11 +38,29 @@ const MNIST_FILES: [(&str, &str); 4] = [
 /// Above the largest file, packed or not.
 const MAX_BYTES: u64 = 64 << 20;
 
+pub fn cache_folder() -> Result<PathBuf, Failure> {
+    sternwheel_kernels::cache_folder()
+        .ok_or(Failure::Run("there is no cache folder; set STERNWHEEL_CACHE".into()))
+}
+
+pub fn hex(bytes: &[u8]) -> String {
+    bytes.iter().map(|byte| format!("{byte:02x}")).collect()
+}
+
+/// The system's certificates, and a limit on every wait.
+pub fn agent_settings() -> ConfigBuilder<AgentScope> {
+    let tls = TlsConfig::builder().root_certs(RootCerts::PlatformVerifier);
+    ureq::Agent::config_builder()
+        .tls_config(tls.build())
+        .timeout_resolve(Some(Duration::from_secs(30)))
+        .timeout_connect(Some(Duration::from_secs(30)))
+        .timeout_per_read(Some(Duration::from_secs(60)))
+        .timeout_per_write(Some(Duration::from_secs(60)))
+}
+
 /// The folder that holds the full set.
 pub fn mnist(mirror: &str) -> Result<PathBuf, Failure> {
-    let folder = sternwheel_kernels::cache_folder()
-        .ok_or(Failure::Run("there is no cache folder; set STERNWHEEL_CACHE".into()))?
-        .join("mnist");
+    let folder = cache_folder()?.join("mnist");
     fetch_missing(mirror, &MNIST_FILES, &folder).map(|()| folder)
 }
 
@@ -52,46 +73,31 @@ fn fetch_missing(mirror: &str, files: &[(&str, &str)], folder: &Path) -> Result<
                 "cannot download {url}: {cause}; set `data.mirror`, or `data.path` to a copy"
             ))
         })?;
-        let stored = store(folder, name, &bytes);
-        stored.map_err(|cause| {
-            Failure::Run(format!("cannot write {}: {cause}", folder.join(name).display()))
-        })?;
+        let path = folder.join(name);
+        let stored = std::fs::create_dir_all(folder).and_then(|()| write_whole(&path, &bytes));
+        stored.map_err(|cause| Failure::cannot_write(&path, cause))?;
     }
     Ok(())
 }
 
 fn fetch(url: &str, checksum: &str) -> Result<Vec<u8>, Box<dyn Error>> {
-    let tls = TlsConfig::builder().root_certs(RootCerts::PlatformVerifier);
-    let config = ureq::Agent::config_builder()
-        .tls_config(tls.build())
-        .timeout_connect(Some(Duration::from_secs(30)))
-        .timeout_recv_response(Some(Duration::from_secs(30)))
-        .timeout_global(Some(Duration::from_secs(600)));
+    let config = agent_settings().timeout_global(Some(Duration::from_secs(600)));
     let mut response = config.build().new_agent().get(url).call()?;
     let packed = response.body_mut().with_config().limit(MAX_BYTES).read_to_vec()?;
     let mut unpacked = Vec::new();
     MultiGzDecoder::new(&packed[..]).take(MAX_BYTES).read_to_end(&mut unpacked)?;
-    let found: String =
-        Sha256::digest(&unpacked).iter().map(|byte| format!("{byte:02x}")).collect();
+    let found = hex(&Sha256::digest(&unpacked));
     if found != checksum {
         return Err(format!("its checksum is {found}, not {checksum}").into());
     }
     Ok(packed)
 }
 
-fn store(folder: &Path, name: &str, bytes: &[u8]) -> std::io::Result<()> {
-    std::fs::create_dir_all(folder)?;
-    let mut file = tempfile::NamedTempFile::new_in(folder)?;
-    file.write_all(bytes)?;
-    file.as_file().sync_all()?;
-    Ok(file.persist(folder.join(name)).map(drop)?)
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
     use flate2::{Compression, write::GzEncoder};
-    use std::io::{BufRead, BufReader};
+    use std::io::{BufRead, BufReader, Write};
     use std::net::TcpListener;
 
     /// The SHA-256 of "abc", from the standard that defines it.

@@ -1,8 +1,12 @@
 //! Why a command failed, and its exit status.
 
-use std::fmt::{self, Write};
+use std::fmt::{self, Display, Write};
+use std::path::Path;
 use std::process::ExitCode;
 use sternwheel::Error;
+
+/// What went wrong, before its place is known.
+pub type Cause = Box<dyn std::error::Error + Send + Sync>;
 
 #[derive(Debug)]
 pub enum Failure {
@@ -13,6 +17,22 @@ pub enum Failure {
 }
 
 impl Failure {
+    pub fn in_file(path: &Path, cause: impl Display) -> Self {
+        Self::Job(format!("{}: {cause}", path.display()))
+    }
+
+    pub fn cannot_write(path: &Path, cause: impl Display) -> Self {
+        Self::Run(format!("cannot write {}: {cause}", path.display()))
+    }
+
+    /// The same, with a wider place before it.
+    pub fn within(self, place: impl Display) -> Self {
+        match self {
+            Self::Job(message) => Self::Job(format!("{place}: {message}")),
+            Self::Run(message) => Self::Run(format!("{place}: {message}")),
+        }
+    }
+
     pub fn exit_code(&self) -> ExitCode {
         ExitCode::from(match self {
             Self::Job(_) => 2,
@@ -20,6 +40,8 @@ impl Failure {
         })
     }
 }
+
+impl std::error::Error for Failure {}
 
 impl From<Error> for Failure {
     fn from(error: Error) -> Self {

@@ -1,8 +1,11 @@
 //! A job: its settings, read into the library's types.
 
+use crate::classifier::Classifier;
 use crate::data::DataSpec;
 use crate::failure::Failure;
-use crate::model::ModelSpec;
+use crate::language::export::Export;
+use crate::language::{LanguageSpec, lora};
+use crate::model::{Kind, Model};
 use crate::optimizer::OptimizerSpec;
 use crate::presets;
 use crate::settings::{Settings, all_keys};
@@ -10,7 +13,7 @@ use crate::strategy;
 use std::io::Read;
 use std::num::NonZeroU64;
 use std::path::{Path, PathBuf};
-use sternwheel::{Dataset, Error, Listing, Program, Role, Strategy, Trainer, Weights};
+use sternwheel::{Dataset, Error, Listing, Optimizer, Program, Role, Strategy, Trainer, Weights};
 
 const MAX_JOB_BYTES: u64 = 1 << 20;
 
@@ -29,9 +32,9 @@ pub enum Spoilt<'a> {
 
 pub struct Job {
     pub settings: Settings,
-    /// The job file, unless it is a preset.
-    pub file: Option<PathBuf>,
-    pub model: ModelSpec,
+    /// The job file and the tokenizer, if they are files.
+    pub files: Vec<PathBuf>,
+    pub model: Model,
     pub initial_weights: Option<PathBuf>,
     pub data: DataSpec,
     optimizer: OptimizerSpec,
@@ -41,6 +44,7 @@ pub struct Job {
     pub eval_every: Option<NonZeroU64>,
     pub log: Option<PathBuf>,
     pub final_weights: Option<PathBuf>,
+    pub exports: Vec<(Export, PathBuf)>,
 }
 
 fn read_job_file(path: &Path) -> Result<String, String> {
@@ -71,11 +75,35 @@ impl Job {
         overrides.iter().try_for_each(|assignment| settings.set(assignment))?;
         settings.check_alternatives()?;
         let initial_weights = settings.path("model.weights")?;
-        let data = DataSpec::read(&mut settings)?;
-        let epochs = settings.get("train.epochs")?.unwrap_or(1);
+        let kind = Kind::read(&mut settings)?;
+        let language = match kind {
+            Kind::Language(kind) => Some(LanguageSpec::read(&mut settings, kind)?),
+            Kind::Classifier(_) => None,
+        };
+        let data = DataSpec::read(&mut settings, kind)?;
+        let classifier = match kind {
+            Kind::Classifier(kind) => {
+                Some(Classifier::read(&mut settings, kind, data.usual_classes())?)
+            }
+            Kind::Language(_) => None,
+        };
+        let mut exports = Vec::new();
+        for export in [Export::Model, Export::Adapter] {
+            exports.extend(settings.path(export.key())?.map(|folder| (export, folder)));
+        }
+        if let Some((export, _)) = exports.first().filter(|_| language.is_none()) {
+            return Err(
+                settings.blame(export.key(), "it is for language models; set `output.weights`")
+            );
+        }
+        let files = [
+            preset.is_none().then_some(job),
+            language.as_ref().and_then(LanguageSpec::tokenizer_path),
+        ];
+        let (epochs, precision) =
+            (settings.get("train.epochs")?.unwrap_or(1), strategy::precision(&mut settings)?);
         Ok(Self {
-            file: preset.is_none().then(|| job.into()),
-            model: ModelSpec::read(&mut settings, data.usual_classes())?,
+            files: files.into_iter().flatten().map(Into::into).collect(),
             initial_weights,
             data,
             optimizer: OptimizerSpec::read(&mut settings)?,
@@ -85,8 +113,22 @@ impl Job {
             eval_every: settings.get("train.eval_every")?,
             log: settings.path("output.log")?,
             final_weights: settings.path("output.weights")?,
+            exports,
+            // Last, so that a mistake in the job costs no download.
+            model: match language {
+                Some(spec) => Model::Language(spec.open(&settings, precision)?.into()),
+                None => Model::Classifier(classifier.expect("it is one or the other")),
+            },
             settings,
         })
+    }
+
+    pub fn training(&self) -> Result<Dataset, Failure> {
+        self.data.training(self.model.language())
+    }
+
+    pub fn held_out(&self) -> Result<Option<Dataset>, Failure> {
+        self.data.held_out(self.model.language())
     }
 
     /// Gives an error about a setting the place where the job has it.
@@ -103,9 +145,30 @@ impl Job {
         }
     }
 
-    fn program(&self, data: &Dataset) -> Result<Program, Failure> {
-        self.model.check_fits(data).map_err(|cause| self.settings.blame("model.kind", cause))?;
-        self.model.build(data, self.seed).map_err(|error| self.explain(error))
+    /// A classifier takes its input's shape from the samples: these, or else the training ones.
+    pub fn program(&self, data: Option<&Dataset>) -> Result<Program, Failure> {
+        let built = match (&self.model, data) {
+            (Model::Language(language), _) => language.program(self.seed),
+            (Model::Classifier(_), None) => return self.program(Some(&self.training()?)),
+            (Model::Classifier(classifier), Some(data)) => {
+                classifier
+                    .check_fits(data)
+                    .map_err(|cause| self.settings.blame("model.kind", cause))?;
+                classifier.build(data, self.seed)
+            }
+        };
+        built.map_err(|error| self.explain(error))
+    }
+
+    fn optimizer(&self, program: &Program, steps: u64) -> Optimizer {
+        let has_lora = self.model.language().is_some_and(|language| language.has_lora());
+        let base = program
+            .parameters()
+            .map(|(name, _)| name)
+            .filter(|name| has_lora && !lora::is_lora(name));
+        self.optimizer
+            .build(steps)
+            .freeze(self.optimizer.frozen.iter().map(String::as_str).chain(base))
     }
 
     /// How many steps the job takes on these samples.
@@ -116,10 +179,12 @@ impl Job {
         }
     }
 
-    pub fn listing(&self, data: &Dataset) -> Result<Listing, Failure> {
-        let listing =
-            self.program(data)?.inspect(&self.optimizer.build(self.steps(data)), &self.strategy);
-        listing.map_err(|error| self.explain(error))
+    pub fn listing(&self, data: Option<&Dataset>) -> Result<Listing, Failure> {
+        // The length of the job changes no op.
+        let program = self.program(data)?;
+        program
+            .inspect(&self.optimizer(&program, 1), &self.strategy)
+            .map_err(|error| self.explain(error))
     }
 
     /// The failure for something that is not finite. It names the stage of the forward op that
@@ -129,10 +194,10 @@ impl Job {
             Spoilt::Weight(weight) => {
                 op.role == Role::Forward && op.inputs.iter().any(|input| input == weight)
             }
-            _ => op.kind == "softmax_cross_entropy",
+            _ => op.kind.ends_with("_cross_entropy"),
         };
         let stage = self
-            .listing(data)
+            .listing(Some(data))
             .ok()
             .and_then(|listing| Some(listing.ops().iter().find(is_it)?.stage));
         let place: Vec<_> = step
@@ -148,14 +213,20 @@ impl Job {
         Failure::Run(format!("{}: {what} is not finite", place.join(", ")))
     }
 
-    /// Starts a trainer for samples like these, from a file's weights or else from the seed.
+    /// Starts a trainer for samples like these, from these weights, the pretrained ones or the seed.
     pub fn start(&self, data: &Dataset, weights: Option<&Path>) -> Result<Trainer, Failure> {
-        let trainer = Trainer::new(
-            &self.program(data)?,
-            &self.optimizer.build(self.steps(data)),
-            &self.strategy,
-        );
-        let mut trainer = trainer.map_err(|error| self.explain(error))?;
+        let program = self.program(Some(data))?;
+        let optimizer = self.optimizer(&program, self.steps(data));
+        if let Some(language) = self.model.language() {
+            // A mistake in the layout should cost no download.
+            program.inspect(&optimizer, &self.strategy).map_err(|error| self.explain(error))?;
+            let stored = language.weights(weights, &program)?;
+            let read = |name: &str| stored.as_ref().map_or(Ok(None), |stored| stored.read(name));
+            return Trainer::from_weights(&program, &optimizer, &self.strategy, read)
+                .map_err(|error| self.explain(error));
+        }
+        let mut trainer = Trainer::new(&program, &optimizer, &self.strategy)
+            .map_err(|error| self.explain(error))?;
         if let Some(path) = weights {
             let misfit = |cause| Failure::Job(format!("{}: {cause}", path.display()));
             trainer.set_weights(Weights::load(path)?).map_err(misfit)?;

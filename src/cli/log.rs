@@ -17,6 +17,8 @@ pub enum Event {
         step_ms: f64,
         samples: usize,
         #[serde(skip_serializing_if = "Option::is_none")]
+        tokens: Option<u64>,
+        #[serde(skip_serializing_if = "Option::is_none")]
         grad_norm: Option<f64>,
         #[serde(skip_serializing_if = "Option::is_none")]
         loss_scale: Option<f32>,
@@ -29,8 +31,17 @@ pub enum Event {
         loss: f32,
         #[serde(skip_serializing_if = "Option::is_none")]
         accuracy: Option<f64>,
+        #[serde(skip_serializing_if = "Option::is_none")]
+        perplexity: Option<f64>,
         samples: usize,
+        #[serde(skip_serializing_if = "Option::is_none")]
+        tokens: Option<u64>,
     },
+}
+
+/// For a model that scores tokens.
+pub fn perplexity(evaluation: &Evaluation) -> Option<f64> {
+    evaluation.tokens.map(|_| f64::from(evaluation.loss).exp())
 }
 
 impl Event {
@@ -41,6 +52,7 @@ impl Event {
             lr: step.rate,
             step_ms: step.elapsed.as_nanos() as f64 / 1e6,
             samples: step.samples,
+            tokens: step.tokens,
             grad_norm: step.gradient_norm,
             loss_scale: step.loss_scale,
             skipped: step.loss_scale.map(|_| step.skipped),
@@ -49,7 +61,8 @@ impl Event {
 
     pub fn eval(step: Option<u64>, evaluation: &Evaluation) -> Self {
         let accuracy = evaluation.metrics.get("accuracy");
-        Self::Eval { step, loss: evaluation.loss, accuracy, samples: evaluation.samples }
+        let &Evaluation { loss, samples, tokens, .. } = evaluation;
+        Self::Eval { step, loss, accuracy, perplexity: perplexity(evaluation), samples, tokens }
     }
 
     pub fn line(&self) -> String {
@@ -73,6 +86,6 @@ impl Log {
     pub fn write(&mut self, event: &Event) -> Result<(), Failure> {
         let Some((file, path)) = &mut self.0 else { return Ok(()) };
         let written = file.write_all(event.line().as_bytes());
-        written.map_err(|cause| Failure::Run(format!("cannot write {}: {cause}", path.display())))
+        written.map_err(|cause| Failure::cannot_write(path, cause))
     }
 }

@@ -1,17 +1,20 @@
 //! The `sternwheel` command. It trains through the library's public API alone.
 
+mod classifier;
 mod commands;
 mod data;
 mod doctor;
 mod download;
 mod failure;
 mod job;
+mod language;
 mod log;
 mod model;
 mod optimizer;
 mod outputs;
 mod presets;
 mod progress;
+mod save;
 mod settings;
 mod strategy;
 mod train;
@@ -29,7 +32,9 @@ use std::process::ExitCode;
     after_help = "Examples:
   sternwheel train mnist
   sternwheel train mnist --set parallel.stages=3 --set output.log=run.jsonl
-  sternwheel init mnist > job.toml"
+  sternwheel init mnist > job.toml
+  sternwheel train distilgpt2 --set data.path=notes.txt --set output.model_dir=tuned
+  sternwheel generate tuned --prompt 'Once upon a time'"
 )]
 struct Cli {
     #[command(subcommand)]
@@ -40,22 +45,24 @@ struct Cli {
 enum Command {
     /// Train a job
     Train(JobArgs),
-    /// Report the loss and accuracy on a job's held-out data
+    /// Report the loss, and accuracy or perplexity, on a job's held-out data
     Eval(ReportArgs),
     /// List a job's program as it will run
     Inspect(ReportArgs),
     /// Print a preset as a commented job file
     Init {
-        /// The preset's name: mnist
+        /// The preset's name: mnist, gpt-small or distilgpt2
         preset: String,
     },
+    /// Continue a prompt with a language model
+    Generate(language::generate::Request),
     /// Show the processor, the GPUs, their libraries and any cluster variables
     Doctor,
 }
 
 #[derive(Args)]
 struct JobArgs {
-    /// A TOML job file, or a preset's name: mnist
+    /// A TOML job file, or a preset's name: mnist, gpt-small or distilgpt2
     job: PathBuf,
     /// Change one key, to a TOML value or a bare word
     #[arg(long = "set", value_name = "KEY=VALUE")]
@@ -83,6 +90,9 @@ fn run(command: Command) -> Result<(), Failure> {
         Command::Eval(args) => commands::eval(&load(args.job)?, args.json)?,
         Command::Inspect(args) => commands::inspect(&load(args.job)?, args.json)?,
         Command::Init { preset } => commands::init(&preset)?,
+        Command::Generate(request) => {
+            language::generate::generate(&request).map(|()| String::new())?
+        }
         Command::Doctor => doctor::report(),
     };
     match writeln!(std::io::stdout(), "{}", result.trim_end()) {

@@ -35,6 +35,8 @@ struct Decline {
 pub struct OptimizerSpec {
     optimizer: Optimizer,
     decline: Option<Decline>,
+    /// Patterns, which the model may add to.
+    pub frozen: Vec<String>,
 }
 
 impl OptimizerSpec {
@@ -43,7 +45,6 @@ impl OptimizerSpec {
         apply!(settings, optimizer,
             "optimizer.weight_decay" => Optimizer::weight_decay,
             "optimizer.no_decay" => |own: Optimizer, patterns: Vec<String>| own.no_decay(patterns),
-            "optimizer.freeze" => |own: Optimizer, patterns: Vec<String>| own.freeze(patterns),
             "optimizer.clip_norm" => Optimizer::clip_norm,
             "optimizer.loss_scale" => |own: Optimizer, initial| own.loss_scaling(LossScaling::new(initial)),
         );
@@ -64,8 +65,9 @@ impl OptimizerSpec {
                 None
             }
         };
+        let frozen = settings.get("optimizer.freeze")?.unwrap_or_default();
         settings.check_used("optimizer", "this `kind` and `lr_schedule`")?;
-        Ok(Self { optimizer, decline })
+        Ok(Self { optimizer, decline, frozen })
     }
 
     /// The optimizer for a job of this many steps.

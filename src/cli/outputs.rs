@@ -3,14 +3,33 @@
 use crate::failure::Failure;
 use crate::job::Job;
 use crate::log::Log;
-use std::io::{self, Error};
+use std::fs::File;
+use std::io::{self, Error, Write};
 use std::path::{Path, PathBuf};
 
 pub fn prepare(job: &Job) -> Result<Log, Failure> {
     let refuse = |key, path: &Path, cause: Error| {
         job.settings.blame(key, format!("cannot write {}: {cause}", path.display()))
     };
-    let mut in_use: Vec<&Path> = job.data.paths().chain(job.file.as_deref()).collect();
+    let mut in_use: Vec<&Path> =
+        job.data.paths().chain(job.files.iter().map(PathBuf::as_path)).collect();
+    let sources = job.model.language().into_iter().flat_map(|language| language.folders());
+    let sources: Vec<_> = sources
+        .flat_map(|folder| folder.read_dir())
+        .flatten()
+        .flatten()
+        .map(|entry| entry.path())
+        .collect();
+    let is_part = |path: &&PathBuf| {
+        path.extension()
+            .is_some_and(|end| ["json", "jinja", "safetensors"].iter().any(|own| end == *own))
+    };
+    in_use.extend(sources.iter().filter(is_part).map(PathBuf::as_path));
+    let exported = exported_files(job)?;
+    for (key, path) in &exported {
+        check_replaceable(path, &in_use).map_err(|cause| refuse(key, path, cause))?;
+        in_use.push(path);
+    }
     // New weights may replace the initial ones, since they do so atomically.
     if let Some(path) = &job.final_weights {
         check_replaceable(path, &in_use).map_err(|cause| refuse("output.weights", path, cause))?;
@@ -22,6 +41,34 @@ pub fn prepare(job: &Job) -> Result<Log, Failure> {
     make_way(path, &in_use)
         .and_then(|()| Log::create(path))
         .map_err(|cause| refuse("output.log", path, cause))
+}
+
+/// Each file of each exported folder, with the key that asks for it.
+fn exported_files(job: &Job) -> Result<Vec<(&'static str, PathBuf)>, Failure> {
+    let mut files = Vec::new();
+    for (export, folder) in &job.exports {
+        let companions = job.model.language().expect("only they export").companions(*export)?;
+        if let Some(name) = companions.stale_file(folder) {
+            let cause = format!("{folder:?} holds another model's {name}; choose another folder");
+            return Err(job.settings.blame(export.key(), cause));
+        }
+        files.extend(
+            companions
+                .names()
+                .chain([export.weights_file()])
+                .map(|name| (export.key(), folder.join(name))),
+        );
+    }
+    Ok(files)
+}
+
+/// The file appears whole or not at all, with the permissions of any new one.
+pub fn write_whole(path: &Path, bytes: &[u8]) -> io::Result<()> {
+    let mut draft =
+        tempfile::Builder::new().make_in(folder_of(path), |path| File::create_new(path))?;
+    draft.write_all(bytes)?;
+    draft.as_file().sync_all()?;
+    Ok(draft.persist(path).map(drop)?)
 }
 
 fn folder_of(path: &Path) -> PathBuf {

@@ -12,14 +12,17 @@ pub struct Progress {
     overall: Tally,
     recent: Tally,
     last_shown: Instant,
-    last_loss: f64,
+    /// Of the last step that scored anything.
+    last_loss: Option<f64>,
 }
 
 #[derive(Default)]
 struct Tally {
     steps: u64,
     skipped: u64,
-    samples: usize,
+    /// Samples or, for a language model, scored tokens.
+    items: u64,
+    are_tokens: bool,
     loss: f64,
     time: Duration,
     busy: Vec<Duration>,
@@ -29,15 +32,22 @@ impl Tally {
     fn add(&mut self, step: &Step) {
         self.steps += 1;
         self.skipped += u64::from(step.skipped);
-        self.samples += step.samples;
-        self.loss += f64::from(step.loss) * step.samples as f64;
+        let items = step.tokens.unwrap_or(step.samples as u64);
+        (self.items, self.are_tokens) = (self.items + items, step.tokens.is_some());
+        if items > 0 {
+            self.loss += f64::from(step.loss) * items as f64;
+        }
         self.time += step.elapsed;
         self.busy.resize(step.busy.len(), Duration::ZERO);
         self.busy.iter_mut().zip(&step.busy).for_each(|(total, busy)| *total += *busy);
     }
 
-    fn samples_per_second(&self) -> f64 {
-        self.samples as f64 / self.time.as_secs_f64()
+    fn speed(&self) -> String {
+        format!(
+            "{:.0} {}/s",
+            self.items as f64 / self.time.as_secs_f64(),
+            if self.are_tokens { "tokens" } else { "samples" }
+        )
     }
 }
 
@@ -47,13 +57,15 @@ impl Progress {
             .expect("it is well formed");
         let bar = ProgressBar::new(total).with_style(style).with_finish(ProgressFinish::AndClear);
         let (overall, recent) = Default::default();
-        Self { bar, total, overall, recent, last_shown: Instant::now(), last_loss: f64::NAN }
+        Self { bar, total, overall, recent, last_shown: Instant::now(), last_loss: None }
     }
 
     pub fn step(&mut self, step: &Step) {
         self.overall.add(step);
         self.recent.add(step);
-        self.last_loss = f64::from(step.loss);
+        if step.tokens != Some(0) {
+            self.last_loss = Some(step.loss.into());
+        }
         let pause = Duration::from_millis(if self.bar.is_hidden() { 2000 } else { 100 });
         if self.last_shown.elapsed() < pause && step.number != 1 && step.number != self.total {
             return;
@@ -61,10 +73,14 @@ impl Progress {
         let recent = std::mem::take(&mut self.recent);
         let per_step = self.overall.time.as_secs_f64() / self.overall.steps as f64;
         let left = Duration::try_from_secs_f64(per_step * (self.total - step.number) as f64);
+        let loss = if recent.items == 0 {
+            "nothing scored".into()
+        } else {
+            format!("loss {:.4}", recent.loss / recent.items as f64)
+        };
         let status = format!(
-            "loss {:.4}  {:.0} samples/s  {:#} left",
-            recent.loss / recent.samples as f64,
-            recent.samples_per_second(),
+            "{loss}  {}  {:#} left",
+            recent.speed(),
             HumanDuration(left.unwrap_or(Duration::from_secs(u32::MAX.into()))),
         );
         if self.bar.is_hidden() {
@@ -76,7 +92,7 @@ impl Progress {
     }
 
     pub fn last_loss(&self) -> Option<f64> {
-        (self.overall.steps > 0).then_some(self.last_loss)
+        self.last_loss
     }
 
     /// Writes a line above the bar.
@@ -90,13 +106,16 @@ impl Progress {
         if *steps == 0 {
             return vec!["Trained no steps".into()];
         }
-        let (speed, loss) = (self.overall.samples_per_second(), self.last_loss);
+        let (speed, loss) = (
+            self.overall.speed(),
+            self.last_loss.map_or(String::new(), |loss| format!("; last loss {loss:.4}")),
+        );
         let share = |(stage, busy): (usize, &Duration)| {
             format!("stage {stage} {:.0}%", 100.0 * busy.div_duration_f64(*time))
         };
         let mut lines = vec![
             format!(
-                "Trained {steps} step{} in {time:.1?}, at {speed:.0} samples/s; last loss {loss:.4}",
+                "Trained {steps} step{} in {time:.1?}, at {speed}{loss}",
                 if *steps == 1 { "" } else { "s" }
             ),
             format!("Busy: {}", busy.iter().enumerate().map(share).collect::<Vec<_>>().join(", ")),

@@ -11,8 +11,39 @@ use toml::de::DeTable;
 
 /// Each table with its keys. `docs/jobs.md` describes them, and a test keeps the two in step.
 pub const KEYS: [(&str, &[&str]); 6] = [
-    ("model", &["kind", "weights", "hidden", "activation", "classes", "rows", "width"]),
-    ("data", &["format", "path", "eval_path", "dataset", "mirror", "batch_size", "shuffle"]),
+    (
+        "model",
+        &[
+            "kind",
+            "weights",
+            "hidden",
+            "activation",
+            "classes",
+            "rows",
+            "width",
+            "pretrained",
+            "layers",
+            "heads",
+            "dropout",
+            "lora_rank",
+            "lora_alpha",
+            "lora_targets",
+        ],
+    ),
+    (
+        "data",
+        &[
+            "format",
+            "path",
+            "eval_path",
+            "dataset",
+            "mirror",
+            "batch_size",
+            "shuffle",
+            "seq_len",
+            "tokenizer",
+        ],
+    ),
     (
         "optimizer",
         &[
@@ -50,10 +81,11 @@ pub const KEYS: [(&str, &[&str]); 6] = [
             "stall_timeout_s",
             "allreduce",
             "shard_optimizer",
+            "recompute",
         ],
     ),
     ("train", &["steps", "epochs", "seed", "eval_every", "precision", "allow_tf32"]),
-    ("output", &["log", "weights"]),
+    ("output", &["log", "weights", "model_dir", "adapter_dir"]),
 ];
 
 /// Pairs of which a job has at most one. `--set` on either replaces the file's other.
@@ -179,10 +211,13 @@ impl Settings {
         self.entries.contains_key(key)
     }
 
-    /// The failure that blames a key, at its place.
+    /// A key, after where the job has it.
+    pub fn place(&self, key: &str) -> String {
+        format!("{}: `{key}`", self.entries.get(key).map_or(&self.source, |entry| &entry.place))
+    }
+
     pub fn blame(&self, key: &str, cause: impl Display) -> Failure {
-        let place = self.entries.get(key).map_or(&self.source, |entry| &entry.place);
-        Failure::Job(format!("{place}: `{key}`: {cause}"))
+        Failure::Job(format!("{}: {cause}", self.place(key)))
     }
 
     pub fn get<T: DeserializeOwned>(&mut self, key: &'static str) -> Result<Option<T>, Failure> {
@@ -228,7 +263,7 @@ impl Settings {
 }
 
 /// serde speaks of Rust's types, which mean nothing to the author of a job file.
-fn in_plain_words(message: &str) -> String {
+pub fn in_plain_words(message: &str) -> String {
     let whole = "expected a whole number that is not negative";
     let phrases = [
         ("unknown variant", "unknown value"),

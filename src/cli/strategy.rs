@@ -4,7 +4,7 @@ use crate::failure::Failure;
 use crate::settings::{Settings, apply};
 use serde::Deserialize;
 use std::time::Duration;
-use sternwheel::{DType, Device, Precision, Schedule, Strategy};
+use sternwheel::{DType, Device, Precision, Recompute, Schedule, Strategy};
 
 #[derive(Deserialize)]
 enum ScheduleName {
@@ -14,12 +14,29 @@ enum ScheduleName {
     OneFOneB,
 }
 
-#[derive(Deserialize)]
+#[derive(Clone, Copy, Deserialize, clap::ValueEnum)]
 #[serde(rename_all = "lowercase")]
-enum DeviceName {
+pub enum DeviceName {
     Auto,
     Cpu,
     Cuda,
+}
+
+impl From<DeviceName> for Device {
+    fn from(name: DeviceName) -> Self {
+        match name {
+            DeviceName::Auto => Self::Auto,
+            DeviceName::Cpu => Self::Cpu,
+            DeviceName::Cuda => Self::Cuda,
+        }
+    }
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "lowercase")]
+enum RecomputeName {
+    None,
+    Block,
 }
 
 #[derive(Deserialize)]
@@ -40,8 +57,18 @@ enum PrecisionName {
     Bf16,
 }
 
+pub fn precision(settings: &mut Settings) -> Result<Precision, Failure> {
+    Ok(match settings.get("train.precision")? {
+        None | Some(PrecisionName::F32) => Precision::F32,
+        Some(PrecisionName::Fp16Mixed) => Precision::F16Mixed,
+        Some(PrecisionName::Bf16Mixed) => Precision::BF16Mixed,
+        Some(PrecisionName::Fp16) => Precision::F16,
+        Some(PrecisionName::Bf16) => Precision::BF16,
+    })
+}
+
 pub fn read(settings: &mut Settings) -> Result<Strategy, Failure> {
-    let mut strategy = Strategy::new();
+    let mut strategy = Strategy::new().precision(precision(settings)?);
     apply!(settings, strategy,
         "parallel.stages" => Strategy::stages,
         "parallel.replicas" => Strategy::replicas,
@@ -54,10 +81,10 @@ pub fn read(settings: &mut Settings) -> Result<Strategy, Failure> {
             ScheduleName::GPipe => Schedule::GPipe,
             ScheduleName::OneFOneB => Schedule::OneFOneB,
         }),
-        "parallel.device" => |own: Strategy, name| own.device(match name {
-            DeviceName::Auto => Device::Auto,
-            DeviceName::Cpu => Device::Cpu,
-            DeviceName::Cuda => Device::Cuda,
+        "parallel.device" => |own: Strategy, name: DeviceName| own.device(name.into()),
+        "parallel.recompute" => |own: Strategy, name| own.recompute(match name {
+            RecomputeName::None => Recompute::None,
+            RecomputeName::Block => Recompute::Block,
         }),
         "parallel.allreduce" => |own: Strategy, name| own.allreduce(match name {
             WireName::F32 => DType::F32,
@@ -65,13 +92,6 @@ pub fn read(settings: &mut Settings) -> Result<Strategy, Failure> {
             WireName::Bf16 => DType::BF16,
         }),
         "train.allow_tf32" => Strategy::allow_tf32,
-        "train.precision" => |own: Strategy, name| own.precision(match name {
-            PrecisionName::F32 => Precision::F32,
-            PrecisionName::Fp16Mixed => Precision::F16Mixed,
-            PrecisionName::Bf16Mixed => Precision::BF16Mixed,
-            PrecisionName::Fp16 => Precision::F16,
-            PrecisionName::Bf16 => Precision::BF16,
-        }),
     );
     if let Some(seconds) = settings.get("parallel.stall_timeout_s")? {
         let timeout = Duration::try_from_secs_f64(seconds);

@@ -7,11 +7,11 @@ use crate::log::Event;
 use crate::note;
 use crate::outputs;
 use crate::progress::Progress;
+use crate::save;
 use std::ops::ControlFlow;
-use sternwheel::{Trainer, Weights};
 
 pub fn train(job: &Job) -> Result<String, Failure> {
-    let (training, held_out) = (job.data.training()?, job.data.held_out()?);
+    let (training, held_out) = (job.training()?, job.held_out()?);
     let mut trainer = job.start(&training, job.initial_weights.as_deref())?;
     let mut batches = training.batches(job.data.batch_size);
     if job.data.shuffle {
@@ -46,11 +46,10 @@ pub fn train(job: &Job) -> Result<String, Failure> {
         logged?;
         done = until;
         // Before the last evaluation, so that nothing in it can cost the run its result.
-        if let Some(path) = job.final_weights.as_ref().filter(|_| done == total) {
-            finite_weights(&mut trainer, |name| {
+        if done == total {
+            save::save(job, &mut trainer, |name| {
                 job.not_finite(&training, Some(total), Spoilt::Weight(name))
-            })?
-            .save(path)?;
+            })?;
         }
         let evaluation = held_out.clone().map(|batches| trainer.evaluate(batches)).transpose()?;
         evaluation
@@ -73,20 +72,6 @@ pub fn train(job: &Job) -> Result<String, Failure> {
     }
     let mut summary = progress.summary();
     summary.extend(evaluation.as_ref().map(describe));
-    summary.extend(job.final_weights.iter().map(|path| format!("Weights saved in {path:?}")));
+    summary.extend(save::summary(job));
     Ok(summary.join("\n"))
-}
-
-/// No later loss would show a last step that diverged, so the weights themselves are looked at.
-fn finite_weights(
-    trainer: &mut Trainer,
-    blame: impl Fn(&str) -> Failure,
-) -> Result<Weights, Failure> {
-    let weights = trainer.weights()?;
-    let spoilt =
-        weights.iter().find(|(_, tensor)| !tensor.as_slice::<f32>().iter().all(|x| x.is_finite()));
-    match spoilt.map(|(name, _)| blame(name)) {
-        Some(failure) => Err(failure),
-        None => Ok(weights),
-    }
 }

@@ -69,7 +69,7 @@ fn faults_in_a_job_file_are_named_by_line() {
     }
     folder.write("bad.toml", b"\xff\xfe[\0");
     assert_refused(&folder, "train bad.toml", "bad.toml: it is not UTF-8 text");
-    assert_refused(&folder, "train mnsit", "a job is a TOML file or a preset (mnist)");
+    assert_refused(&folder, "train mnsit", "a job is a TOML file or a preset (mnist, ");
 }
 
 #[test]

@@ -10,14 +10,6 @@ const MNIST: &str = "mnist model.weights=$ROOT/tests/data/mnist_cnn.safetensors 
 
 const NO_GPU: &[(&str, &str)] = &[("CUDA_VISIBLE_DEVICES", "")];
 
-#[track_caller]
-fn assert_refused(finished: &Finished, status: i32, words: &[&str]) {
-    let last = finished.stderr.lines().last().unwrap();
-    assert_eq!(finished.status, status, "{}", finished.stderr);
-    assert!(last.starts_with("error: ") && words.iter().all(|word| last.contains(word)), "{last}");
-    assert!(!finished.stderr.contains("panicked"), "{}", finished.stderr);
-}
-
 #[test]
 fn with_no_gpu_auto_takes_the_cpu_and_cuda_is_refused() {
     let folder = Folder::new();

@@ -3,4 +3,7 @@
 mod bad_input;
 mod commands;
 mod gpu;
+mod hub;
+mod language;
+mod language_files;
 mod support;

@@ -4,7 +4,7 @@
 pub mod target;
 
 use serde_json::Value as Json;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use sternwheel::{DType, Device, Tensor, Weights};
 
@@ -22,6 +22,21 @@ batch_size = 16
 [optimizer]
 kind = "adam"
 lr = 0.05
+"#;
+
+/// One step of SGD at rate 1 on the five lines, so that a weight moves by its gradient.
+const LANGUAGE_JOB: &str = r#"[model]
+pretrained = "language/gpt2"
+dropout = 0.0
+
+[data]
+path = "language/lines.jsonl"
+batch_size = 5
+shuffle = false
+
+[optimizer]
+kind = "sgd"
+lr = 1.0
 "#;
 
 pub struct Folder(tempfile::TempDir);
@@ -49,6 +64,32 @@ impl Folder {
         folder
     }
 
+    /// Holds another `job.toml`, and a copy of the tiny language models with their data.
+    pub fn with_language_models() -> Self {
+        let folder = Self(tempfile::tempdir().unwrap());
+        folder.write("job.toml", LANGUAGE_JOB);
+        folder.copy(&target::root().join("tests/data/language"), "language");
+        folder
+    }
+
+    pub fn copy(&self, source: &Path, name: &str) {
+        for entry in source.read_dir().unwrap().map(Result::unwrap) {
+            let name = format!("{name}/{}", entry.file_name().display());
+            match entry.path() {
+                path if path.is_dir() => self.copy(&path, &name),
+                path => self.write(&name, std::fs::read(path).unwrap()),
+            }
+        }
+    }
+
+    pub fn read(&self, name: &str) -> String {
+        std::fs::read_to_string(self.path(name)).unwrap()
+    }
+
+    pub fn weights(&self, name: &str) -> Weights {
+        Weights::load(self.path(name)).unwrap()
+    }
+
     pub fn path(&self, name: &str) -> PathBuf {
         self.0.path().join(name)
     }
@@ -66,7 +107,8 @@ impl Folder {
         Weights::from_iter(tensors).save(self.path(name)).unwrap();
     }
 
-    /// The words of `line` are the arguments, and those with `=` get a `--set` before them.
+    /// The words of `line` are the arguments, and those with `=` get a `--set` before them. `~` is a
+    /// space within one.
     pub fn run(&self, line: &str) -> Finished {
         self.run_with(&[], line)
     }
@@ -74,13 +116,17 @@ impl Folder {
     pub fn run_with(&self, variables: &[(&str, &str)], line: &str) -> Finished {
         let (mut command, root) = (target::program("sternwheel"), target::root());
         for word in line.split_whitespace() {
-            let argument = word.replace("$ROOT", root.to_str().unwrap());
+            let argument = word.replace('~', " ").replace("$ROOT", root.to_str().unwrap());
             command.args(word.contains('=').then_some("--set")).arg(argument);
         }
         // On a GPU, the tests share the compiled kernels.
         if target::device() == Device::Cpu || line.contains("data.mirror") {
             command.env("STERNWHEEL_CACHE", self.path("cache"));
         }
+        command
+            .env("HF_HUB_OFFLINE", "1")
+            .env("HF_HOME", self.path("hf"))
+            .env_remove("HF_HUB_CACHE");
         let output = command.current_dir(&self.0).envs(variables.iter().copied()).output().unwrap();
         let [stdout, stderr] =
             [output.stdout, output.stderr].map(|bytes| String::from_utf8(bytes).unwrap());
@@ -117,4 +163,15 @@ pub fn column(log: &[Json], event: &str, field: &str) -> Vec<f64> {
 
 pub fn zeros(shape: &[usize]) -> Tensor {
     Tensor::zeros(DType::F32, shape)
+}
+
+#[track_caller]
+pub fn assert_refused(finished: &Finished, status: i32, words: &[&str]) {
+    let last = finished.stderr.lines().last().unwrap_or_default();
+    assert_eq!(finished.status, status, "{words:?}: {}", finished.stderr);
+    assert!(
+        last.starts_with("error: ") && words.iter().all(|word| last.contains(word)),
+        "{words:?}: {last}"
+    );
+    assert!(!finished.stderr.contains("panicked"), "{}", finished.stderr);
 }

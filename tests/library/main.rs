@@ -9,5 +9,6 @@ mod reduction;
 mod sparse;
 #[path = "../support/mod.rs"]
 mod support;
+mod tokens;
 mod trainer;
 mod transformers;

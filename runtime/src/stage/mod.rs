@@ -13,7 +13,7 @@ use crate::feeder::{Buffers, Order};
 use crate::gradient::{Decision, Master};
 use crate::watch::Watch;
 use crossbeam_channel::{Receiver, Sender};
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 use sternwheel_kernels::{DType, Device, Tensor};
@@ -21,8 +21,8 @@ use sternwheel_stages::{Microbatch, Objective, Section, Weights};
 
 pub enum Command {
     Run(Order),
-    /// Asks for a copy of the weights, in `f32`.
-    ReadWeights(Sender<BTreeMap<String, Tensor>>),
+    /// Asks for a copy of the weights in `f32`, but for those that are named.
+    ReadWeights(BTreeSet<String>, Sender<BTreeMap<String, Tensor>>),
     /// Asks for a copy of the gradient actor's parts of the master weights.
     ReadMasters(Sender<Vec<Master>>),
     /// Replaces those of the weights that are named, with `f32` tensors of the same shape.
@@ -76,9 +76,10 @@ impl Stage {
                     let report = self.interpret(watch, order)?;
                     self.reports.send(report).map_err(|_| Halt::Stopped)?;
                 }
-                Command::ReadWeights(reply) => {
+                Command::ReadWeights(left_out, reply) => {
                     let mut copies = BTreeMap::new();
-                    for (name, value) in named_weights(&self.hosted, &mut self.weights) {
+                    let named = named_weights(&self.hosted, &mut self.weights);
+                    for (name, value) in named.filter(|(name, _)| !left_out.contains(*name)) {
                         let copy = self.device.fetch(value)?;
                         let is_narrow = copy.dtype() != DType::F32;
                         copies.insert(

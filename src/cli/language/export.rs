@@ -1,0 +1,120 @@
+//! Saves a trained model as the folders that `transformers` and `peft` load.
+
+use super::folder::Folder;
+use super::pretrained::{ADAPTER_CONFIG, CONFIG, GENERATION_CONFIG};
+use super::stored::{ADAPTER, WEIGHTS, transposed};
+use super::{Language, lora, tokenizer};
+use crate::failure::Failure;
+use crate::outputs::write_whole;
+use std::collections::BTreeMap;
+use std::path::Path;
+use sternwheel::{Tensor, Weights};
+
+/// What a folder is for.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Export {
+    /// The whole model, with any LoRA merged.
+    Model,
+    Adapter,
+}
+
+/// A folder's files but for its weights.
+pub struct Companions(BTreeMap<&'static str, String>);
+
+impl Export {
+    pub fn key(self) -> &'static str {
+        if self == Self::Model { "output.model_dir" } else { "output.adapter_dir" }
+    }
+
+    pub fn weights_file(self) -> &'static str {
+        if self == Self::Model { WEIGHTS } else { ADAPTER }
+    }
+}
+
+impl Companions {
+    pub fn names(&self) -> impl Iterator<Item = &'static str> {
+        self.0.keys().copied()
+    }
+
+    /// A file in the folder that would stay, and make a loader mix two models up.
+    pub fn stale_file(&self, folder: &Path) -> Option<&'static str> {
+        let mut telling =
+            tokenizer::FILES.into_iter().chain([CONFIG, ADAPTER_CONFIG, GENERATION_CONFIG]);
+        telling.find(|name| !self.0.contains_key(name) && folder.join(name).exists())
+    }
+
+    /// The weights come first, so that a new folder has a config only once it is whole.
+    pub fn save_with(
+        &self,
+        folder: &Path,
+        export: Export,
+        weights: &Weights,
+    ) -> Result<(), Failure> {
+        weights.save(folder.join(export.weights_file()))?;
+        self.0.iter().rev().try_for_each(|(name, text)| {
+            let path = folder.join(name);
+            write_whole(&path, text.as_bytes()).map_err(|cause| Failure::cannot_write(&path, cause))
+        })
+    }
+}
+
+impl Language {
+    pub fn companions(&self, export: Export) -> Result<Companions, Failure> {
+        let mut files = self.tokenizer.files.clone();
+        let base = self.pretrained.as_ref().map(|pretrained| &pretrained.base);
+        match (export, &self.lora, base) {
+            (Export::Model, ..) => {
+                files.insert(CONFIG, format!("{:#}\n", self.config.exported()));
+                let generation = base.map_or(Ok(None), |base| base.text(GENERATION_CONFIG))?;
+                files.extend(generation.map(|text| (GENERATION_CONFIG, text)));
+            }
+            (Export::Adapter, Some(lora), Some(base)) => {
+                let name = match base {
+                    Folder::Local(path) => path
+                        .canonicalize()
+                        .map_err(|cause| Failure::in_file(path, cause))?
+                        .display()
+                        .to_string(),
+                    Folder::Hub(repository) => repository.id.clone(),
+                };
+                files.insert(
+                    ADAPTER_CONFIG,
+                    format!("{:#}\n", lora.exported(self.config.kind(), &name)),
+                );
+            }
+            (Export::Adapter, ..) => unreachable!("the job was refused"),
+        }
+        Ok(Companions(files))
+    }
+
+    /// Trained weights in the layout of the files.
+    pub fn as_stored(&self, weights: impl IntoIterator<Item = (String, Tensor)>) -> Weights {
+        let stored = |(name, tensor): (String, Tensor)| {
+            let tensor =
+                if self.config.is_stored_transposed(&name) { transposed(&tensor) } else { tensor };
+            (name, tensor)
+        };
+        weights.into_iter().map(stored).collect()
+    }
+
+    /// Folds LoRA's factors into the weights that they adapt.
+    pub fn merged(&self, mut weights: BTreeMap<String, Tensor>) -> BTreeMap<String, Tensor> {
+        let factors: BTreeMap<_, _> =
+            weights.extract_if(.., |name, _| lora::is_lora(name)).collect();
+        for (name, weight) in &mut weights {
+            let own = lora::factors_of(name)
+                .and_then(|[a, b]| Some([factors.get(&a)?, factors.get(&b)?]));
+            if let Some((own, lora)) = own.zip(self.lora.as_ref()) {
+                lora::merge(name, weight, own, lora.scale())
+                    .expect("the model gave them their shapes");
+            }
+        }
+        weights
+    }
+}
+
+/// LoRA's factors, under the names that `peft` saves them by.
+pub fn adapter(weights: &BTreeMap<String, Tensor>) -> Weights {
+    let factors = weights.iter().filter(|(name, _)| lora::is_lora(name));
+    factors.map(|(name, tensor)| (format!("{}{name}", lora::PREFIX), tensor.clone())).collect()
+}

@@ -1,0 +1,141 @@
+//! A model's files in Hugging Face's layout, on disk or on the hub.
+
+use super::hub::{self, Repository};
+use crate::failure::Failure;
+use serde::de::DeserializeOwned;
+use serde_json::{Map, Value};
+use std::fmt::{self, Display};
+use std::io::Read;
+use std::path::{Path, PathBuf};
+
+/// Several times the largest tokenizers.
+const MAX_TEXT_BYTES: u64 = 256 << 20;
+
+pub enum Folder {
+    Local(PathBuf),
+    Hub(Repository),
+}
+
+impl Folder {
+    /// The folder at `path` if there is one, or else the model on the hub that is called `name`.
+    pub fn open(name: &str, path: &Path) -> Result<Self, Failure> {
+        match (path.is_dir(), path.exists()) {
+            (true, _) => Ok(Self::Local(path.into())),
+            (_, true) => Err(Failure::Job(format!("{path:?} is a file, not a model's folder"))),
+            _ if hub::is_id(name) => Repository::open(name).map(Self::Hub),
+            _ => Err(Failure::Job(format!("there is no folder {path:?}"))),
+        }
+    }
+
+    pub fn path(&self) -> Option<&Path> {
+        if let Self::Local(path) = self { Some(path) } else { None }
+    }
+
+    pub fn file(&self, name: &str) -> Result<Option<PathBuf>, Failure> {
+        match self {
+            _ if !hub::is_plain(name) => {
+                Err(Failure::Job(format!("{self}: {name:?} is not a plain file name")))
+            }
+            Self::Local(folder) => {
+                Ok(Some(folder.join(name)).filter(|path| path.symlink_metadata().is_ok()))
+            }
+            Self::Hub(repository) => repository.file(name),
+        }
+    }
+
+    /// The failure for a file that is not there.
+    pub fn lacks(&self, name: &str, advice: &str) -> Failure {
+        let hint = if let Self::Hub(repository) = self { repository.hint() } else { "" };
+        Failure::Job(format!("{self} has no {name}{hint}{advice}"))
+    }
+
+    pub fn text(&self, name: &str) -> Result<Option<String>, Failure> {
+        self.file(name)?.map(|path| read_text(&path)).transpose()
+    }
+
+    pub fn json(&self, name: &str) -> Result<Option<Json>, Failure> {
+        self.text(name)?.map(|text| Json::parse(format!("{self}/{name}"), &text)).transpose()
+    }
+}
+
+impl Display for Folder {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Local(path) => path.display().fmt(f),
+            Self::Hub(repository) => repository.id.fmt(f),
+        }
+    }
+}
+
+/// A whole file, less any byte-order mark.
+pub fn read_text(path: &Path) -> Result<String, Failure> {
+    let mut text = String::new();
+    let read = std::fs::File::open(path)
+        .and_then(|file| file.take(MAX_TEXT_BYTES + 1).read_to_string(&mut text));
+    if read.map_err(|cause| Failure::in_file(path, cause))? as u64 > MAX_TEXT_BYTES {
+        return Err(Failure::in_file(path, format!("the limit is {MAX_TEXT_BYTES} bytes")));
+    }
+    Ok(text.trim_start_matches('\u{feff}').into())
+}
+
+/// A JSON object that can say where it came from. A null counts as a missing key.
+#[derive(Clone, Default)]
+pub struct Json {
+    pub place: String,
+    pub fields: Map<String, Value>,
+}
+
+impl Json {
+    pub fn parse(place: String, text: &str) -> Result<Self, Failure> {
+        match serde_json::from_str(text) {
+            Ok(fields) => Ok(Self { place, fields }),
+            Err(cause) => Err(Failure::Job(format!("{place}: {cause}"))),
+        }
+    }
+
+    pub fn blame(&self, key: &str, cause: impl Display) -> Failure {
+        Failure::Job(format!("{}: `{key}`: {cause}", self.place))
+    }
+
+    pub fn value(&self, key: &str) -> Option<&Value> {
+        self.fields.get(key).filter(|value| !value.is_null())
+    }
+
+    pub fn get<T: DeserializeOwned>(&self, key: &str) -> Result<Option<T>, Failure> {
+        let typed = self.value(key).map(T::deserialize).transpose();
+        typed.map_err(|cause| self.blame(key, crate::settings::in_plain_words(&cause.to_string())))
+    }
+
+    pub fn require<T: DeserializeOwned>(&self, key: &str) -> Result<T, Failure> {
+        self.get(key)?.ok_or_else(|| self.blame(key, "it is missing"))
+    }
+
+    /// An object inside this one.
+    pub fn inner(&self, key: &str) -> Result<Option<Self>, Failure> {
+        Ok(self.get(key)?.map(|fields| Self { place: format!("{}: `{key}`", self.place), fields }))
+    }
+
+    pub fn unimplemented(&self, key: &str) -> Failure {
+        self.blame(key, format!("{} is not implemented", self.fields[key]))
+    }
+
+    /// Refuses each key of an object that has another value here than it has there.
+    pub fn only(&self, implemented: Value) -> Result<(), Failure> {
+        let mut pairs = implemented.as_object().expect("it is an object").iter();
+        let same = |one: &Value, other: &Value| {
+            one == other || one.as_f64().is_some_and(|one| Some(one) == other.as_f64())
+        };
+        match pairs.find(|(key, usual)| self.value(key).is_some_and(|value| !same(value, usual))) {
+            Some((key, _)) => Err(self.unimplemented(key)),
+            None => Ok(()),
+        }
+    }
+
+    /// A token's id, or a list of them.
+    pub fn ids(&self, key: &str) -> Result<Vec<i64>, Failure> {
+        match self.value(key) {
+            Some(Value::Array(_)) => self.require(key),
+            _ => Ok(self.get(key)?.into_iter().collect()),
+        }
+    }
+}

@@ -1,0 +1,59 @@
+//! A model that exists already: its own folder, or an adapter's together with its base's.
+
+use super::config::Config;
+use super::folder::Folder;
+use super::lora;
+use super::stored::Stored;
+use super::tokenizer::{self, Tokenizer};
+use crate::failure::Failure;
+use std::path::Path;
+
+pub const CONFIG: &str = "config.json";
+pub const ADAPTER_CONFIG: &str = "adapter_config.json";
+pub const GENERATION_CONFIG: &str = "generation_config.json";
+
+pub struct Pretrained {
+    pub base: Folder,
+    /// With its scale.
+    pub adapter: Option<(Folder, f32)>,
+}
+
+impl Pretrained {
+    /// Takes what [`Folder::open`] does.
+    pub fn open(name: &str, path: &Path) -> Result<Self, Failure> {
+        let folder = Folder::open(name, path)?;
+        let Some(adapter) = folder.json(ADAPTER_CONFIG)? else {
+            return Ok(Self { base: folder, adapter: None });
+        };
+        let (name, scale) =
+            (adapter.require::<String>("base_model_name_or_path")?, lora::stored_scale(&adapter)?);
+        let base = Folder::open(&name, Path::new(&name))
+            .map_err(|failure| failure.within(format!("the base of the adapter {folder}")))?;
+        Ok(Self { base, adapter: Some((folder, scale)) })
+    }
+
+    pub fn config(&self) -> Result<Config, Failure> {
+        Config::read(self.base.json(CONFIG)?.ok_or_else(|| self.base.lacks(CONFIG, ""))?)
+    }
+
+    /// An adapter's own, or else the base's. `advice` follows the news that there is none.
+    pub fn tokenizer(&self, config: &Config, advice: &str) -> Result<Tokenizer, Failure> {
+        for folder in self.folders() {
+            if let Some(path) = folder.file(tokenizer::FILE)? {
+                return Tokenizer::read(&path, folder, Some(config));
+            }
+        }
+        Err(self.base.lacks(tokenizer::FILE, advice))
+    }
+
+    pub fn weights<'a>(&self, config: &'a Config) -> Result<Stored<'a>, Failure> {
+        let stored = Stored::in_folder(config, &self.base)?;
+        self.adapter
+            .iter()
+            .try_fold(stored, |stored, (folder, scale)| stored.with_adapter(folder, *scale))
+    }
+
+    pub fn folders(&self) -> impl Iterator<Item = &Folder> {
+        self.adapter.iter().map(|(folder, _)| folder).chain([&self.base])
+    }
+}

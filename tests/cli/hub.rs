@@ -1,0 +1,169 @@
+//! Downloads, from a stand-in for the hub on loopback.
+
+use crate::support::*;
+use sha2::{Digest, Sha256};
+use std::io::{BufRead, BufReader, Write};
+use std::net::{TcpListener, TcpStream};
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, Mutex};
+
+const EVAL: &str = "eval job.toml data.eval_path=language/lines.jsonl";
+const CACHE: &str = "hf/hub/models--makers--tiny";
+
+#[derive(Clone, Copy, PartialEq)]
+enum Fault {
+    None,
+    /// Each answer breaks off after 4000 bytes.
+    Breaks,
+    FlipsAByte,
+    NamesAPath,
+}
+
+/// Serves `makers/tiny` to the holder of one token, with its weights behind a redirect.
+struct Hub {
+    address: String,
+    requests: Arc<Mutex<Vec<String>>>,
+}
+
+fn sha256(bytes: &[u8]) -> String {
+    Sha256::digest(bytes).iter().map(|byte| format!("{byte:02x}")).collect()
+}
+
+fn answer(request: &[String], model: &Path, fault: Fault) -> (String, Vec<u8>) {
+    let header = |name: &str| {
+        request.iter().find_map(|line| Some(line.to_lowercase().strip_prefix(name)?.to_owned()))
+    };
+    let path = request[0].split(' ').nth(1).unwrap();
+    let name = path.rsplit('/').next().unwrap();
+    if let Some(rest) = path.strip_prefix("/makers/old-name/") {
+        return (format!("307 Moved\r\nLocation: /makers/tiny/{rest}"), vec![]);
+    }
+    if !path.starts_with("/store/") && header("authorization: ").as_deref() != Some("bearer secret")
+    {
+        return ("401 Unauthorized".into(), vec![]);
+    }
+    let Ok(mut bytes) = std::fs::read(model.join(name)) else {
+        return ("404 Not Found".into(), vec![]);
+    };
+    let (hash, commit) =
+        (sha256(&bytes), if fault == Fault::NamesAPath { "../../out" } else { "c0ffee" });
+    if !name.ends_with(".safetensors") {
+        return (
+            format!("200 OK\r\nX-Repo-Commit: {commit}\r\nETag: W/\"{}\"", &hash[..40]),
+            bytes,
+        );
+    }
+    if !path.starts_with("/store/") {
+        let linked = format!("X-Linked-Etag: \"{hash}\"\r\nX-Linked-Size: {}", bytes.len());
+        return (
+            format!("302 Found\r\nX-Repo-Commit: {commit}\r\n{linked}\r\nLocation: /store/{name}"),
+            vec![],
+        );
+    }
+    bytes[5000] ^= u8::from(fault == Fault::FlipsAByte);
+    match header("range: bytes=") {
+        Some(range) => (
+            "206 Partial Content".into(),
+            bytes.split_off(range.trim_end_matches('-').parse().unwrap()),
+        ),
+        None => ("200 OK".into(), bytes),
+    }
+}
+
+impl Hub {
+    fn start(model: PathBuf, fault: Fault) -> Self {
+        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+        let hub = Self {
+            address: format!("http://{}/", listener.local_addr().unwrap()),
+            requests: Arc::default(),
+        };
+        let requests = hub.requests.clone();
+        let serve = move |mut stream: TcpStream| {
+            let lines = BufReader::new(&stream).lines().map(Result::unwrap);
+            let request: Vec<_> = lines.take_while(|line| !line.is_empty()).collect();
+            requests.lock().unwrap().push(request[0].clone());
+            let (head, body) = answer(&request, &model, fault);
+            let head = format!(
+                "HTTP/1.1 {head}\r\nConnection: close\r\nContent-Length: {}\r\n\r\n",
+                body.len()
+            );
+            stream.write_all(head.as_bytes()).unwrap();
+            let most = if fault == Fault::Breaks { 4000 } else { usize::MAX };
+            if request[0].starts_with("GET") {
+                // A client hangs up once it has seen a status that it does not want.
+                let _ = stream.write_all(&body[..body.len().min(most)]);
+            }
+        };
+        std::thread::spawn(move || listener.incoming().map(Result::unwrap).for_each(serve));
+        hub
+    }
+
+    fn evaluate(&self, folder: &Folder, token: &str, id: &str) -> Finished {
+        let variables =
+            [("HF_HUB_OFFLINE", "0"), ("HF_ENDPOINT", &self.address), ("HF_TOKEN", token)];
+        folder.run_with(&variables, &format!("{EVAL} model.pretrained={id}"))
+    }
+}
+
+#[test]
+fn a_model_is_fetched_once_into_the_shared_cache_and_then_works_offline() {
+    let folder = Folder::with_language_models();
+    let expected = folder.succeed(&format!("{EVAL} model.pretrained=language/llama")).stdout;
+    let offline = || folder.run(&format!("{EVAL} model.pretrained=makers/tiny"));
+    assert_refused(&offline(), 2, &["model.pretrained", "offline mode is on"]);
+
+    let hub = Hub::start(folder.path("language/llama"), Fault::Breaks);
+    let first = hub.evaluate(&folder, "secret", "makers/tiny");
+    assert!(first.stdout == expected && !first.stderr.contains("secret"), "{}", first.stderr);
+    let shard = "model-00001-of-00002.safetensors";
+    let blob = Path::new("../../blobs")
+        .join(sha256(&std::fs::read(folder.path("language/llama").join(shard)).unwrap()));
+    assert_eq!(
+        folder.path(&format!("{CACHE}/snapshots/c0ffee/{shard}")).read_link().unwrap(),
+        blob
+    );
+    assert_eq!(folder.read(&format!("{CACHE}/refs/main")), "c0ffee");
+
+    hub.requests.lock().unwrap().clear();
+    folder.write("hf/token", "secret\n");
+    assert_eq!(hub.evaluate(&folder, "", "makers/tiny").stdout, expected);
+    assert_eq!(
+        *hub.requests.lock().unwrap(),
+        ["HEAD /makers/tiny/resolve/main/config.json HTTP/1.1"]
+    );
+    assert_eq!(offline().stdout, expected);
+    assert_eq!(hub.evaluate(&folder, "", "makers/old-name").stdout, expected);
+    let refused = hub.evaluate(&folder, "stale", "makers/tiny");
+    assert!(
+        refused.stdout == expected && refused.stderr.contains("Using the cached"),
+        "{}",
+        refused.stderr
+    );
+}
+
+#[test]
+fn a_refusal_or_a_bad_download_is_explained_and_nothing_bad_is_kept() {
+    let folder = Folder::with_language_models();
+    let hub = |model: &str, fault| Hub::start(folder.path(model), fault);
+    let evaluate = |hub: Hub, token| hub.evaluate(&folder, token, "makers/tiny");
+    assert_refused(&evaluate(hub("language/gpt2", Fault::None), ""), 2, &["401", "HF_TOKEN"]);
+    assert_refused(
+        &evaluate(hub("nothing", Fault::None), "secret"),
+        2,
+        &["the hub has no such model"],
+    );
+    assert_refused(
+        &evaluate(hub("language/gpt2", Fault::NamesAPath), "secret"),
+        1,
+        &["may not be a hub"],
+    );
+    assert_refused(
+        &evaluate(hub("language/gpt2", Fault::FlipsAByte), "secret"),
+        1,
+        &["model.safetensors", "its checksum is"],
+    );
+    assert_eq!(
+        evaluate(hub("language/gpt2", Fault::None), "secret").stdout,
+        folder.succeed(EVAL).stdout
+    );
+}

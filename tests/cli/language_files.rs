@@ -1,0 +1,195 @@
+//! Text, JSONL and model folders as people really save them, and as they should not.
+
+use crate::support::*;
+use serde_json::{Value as Json, json};
+use std::time::{Duration, SystemTime};
+
+fn losses(folder: &Folder, settings: &str) -> Vec<f64> {
+    column(&folder.train(&format!("job.toml data.batch_size=2 {settings}")), "step", "loss")
+}
+
+#[test]
+fn untidy_files_train_as_clean_ones_do() {
+    let folder = Folder::with_language_models();
+    let (clean, lines) = (losses(&folder, ""), folder.read("language/lines.jsonl"));
+    let with_keys =
+        |line: &str| format!(r#"{{"id": 7, "source": {{"text": [null]}}, {}"#, &line[1..]);
+    let escaped = |line: &str| line.replace('水', "\\u6c34");
+    for untidy in [
+        format!("\u{feff}{}", lines.replace('\n', "\r\n").trim_end()),
+        format!("\n{}", lines.replace('\n', " \n\t\n\u{feff}")),
+        Vec::from_iter(lines.lines().map(with_keys).map(|line| escaped(&line))).join("\n"),
+    ] {
+        folder.write("untidy.JSONL", untidy);
+        assert_eq!(losses(&folder, "data.path=untidy.JSONL"), clean);
+    }
+    folder.write(
+        "job.toml",
+        format!("\u{feff}{}", folder.read("job.toml").replace('\n', "\r\n").trim_end()),
+    );
+    assert_eq!(losses(&folder, ""), clean);
+
+    let (job, text) = ("data.path=own.txt data.seq_len=8", folder.read("language/text.txt"));
+    let [plain, marked, unix] = [text.clone(), format!("\u{feff}{text}"), text.replace('\r', "")]
+        .map(|text| {
+            folder.write("own.txt", text);
+            losses(&folder, job)
+        });
+    assert!(plain == marked && plain != unix);
+}
+
+#[test]
+fn a_bad_line_is_named_before_step_1() {
+    let folder = Folder::with_language_models();
+    let cases: [(&[u8], &str); 9] = [
+        (br#"{"text": "cut"#, "not one JSON object"),
+        (br#"{"text": "a"} {"text": "b"}"#, "not one JSON object"),
+        (br#"["text"]"#, "must be an object"),
+        (br#"{"prompt": "a"}"#, "`prompt` and `completion`"),
+        (br#"{"prompt": "a", "completion": 4}"#, "`completion` must be a string"),
+        (b"{\"text\": \"caf\xe9\"}", "not UTF-8"),
+        (br#"{"messages": []}"#, "at least one message"),
+        (br#"{"messages": [{"from": "human", "value": "a"}]}"#, "message 1 must have"),
+        (br#"{"messages": [{"role": "bot", "content": "a"}]}"#, "no such role"),
+    ];
+    for (line, words) in cases {
+        folder.write("bad.jsonl", [b"{\"text\": \"The wheel\"}\r\n\n", line, b"\n{"].concat());
+        let finished = folder.run("train job.toml data.eval_path=bad.jsonl output.log=log.jsonl");
+        assert_refused(&finished, 2, &["bad.jsonl, line 3", words]);
+        assert!(!folder.path("log.jsonl").exists());
+    }
+    folder.write("bad.txt", [&b"The wheel\n".repeat(9000)[..], b"\xff and on"].concat());
+    folder.write("empty.jsonl", "\n");
+    for (settings, words) in [
+        ("data.path=bad.txt", "bad.txt, line 9001: it is not UTF-8"),
+        ("data.path=language/text.txt", "one sample of `seq_len` = 200 needs 201"),
+        ("data.path=empty.jsonl", "it has no samples"),
+        ("data.path=language", "language: "),
+        ("data.seq_len=1", "no sample has a token to score"),
+        ("data.tokenizer=bytes", "the tokenizer has 256 tokens, but the model only 131"),
+    ] {
+        assert_refused(&folder.run(&format!("train job.toml {settings}")), 2, &[words]);
+    }
+}
+
+#[test]
+fn a_file_is_tokenized_once_and_again_when_it_or_the_cache_changes() {
+    let folder = Folder::with_language_models();
+    let write = |text: &str| {
+        folder.write("own.txt", text.repeat(9));
+        let file = std::fs::File::options().write(true).open(folder.path("own.txt")).unwrap();
+        file.set_modified(SystemTime::UNIX_EPOCH + Duration::from_secs(1 << 30)).unwrap();
+    };
+    let evaluate = |settings: &str| {
+        let line = format!(
+            "eval job.toml parallel.device=cpu data.eval_path=own.txt data.seq_len=8 {settings}"
+        );
+        let finished = folder.run_with(&[("STERNWHEEL_CACHE", "own")], &line);
+        assert_eq!(finished.status, 0, "{}", finished.stderr);
+        (finished.stderr.contains("Tokenizing"), finished.stdout)
+    };
+    write("The wheel turns. ");
+    let (is_new, first) = evaluate("");
+    assert!(is_new && evaluate("") == (false, first.clone()));
+    let cached = folder.path("own/tokens").read_dir().unwrap().next().unwrap().unwrap().path();
+    std::fs::write(&cached, &std::fs::read(&cached).unwrap()[4..]).unwrap();
+    assert!(evaluate("") == (true, first.clone()));
+    // The same length and the same date.
+    write("The river turns. ");
+    assert!(evaluate("").1 != first && evaluate("model.pretrained=language/llama").0);
+}
+
+#[test]
+fn what_a_config_asks_for_is_done_or_refused_by_name() {
+    let folder = Folder::with_language_models();
+    let with = |kind: &str, changes: Json| {
+        let mut config: Json =
+            serde_json::from_str(&folder.read(&format!("language/{kind}/config.json"))).unwrap();
+        config.as_object_mut().unwrap().extend(changes.as_object().unwrap().clone());
+        folder.copy(&folder.path(&format!("language/{kind}")), kind);
+        folder.write(&format!("{kind}/config.json"), config.to_string());
+        folder.run(&format!(
+            "eval job.toml --json data.eval_path=language/lines.jsonl model.pretrained={kind}"
+        ))
+    };
+    for (kind, changes, words) in [
+        ("gpt2", json!({"model_type": "mistral"}), "\"mistral\" is not implemented"),
+        ("gpt2", json!({"architectures": ["GPT2ForSequenceClassification"]}), "`architectures`"),
+        (
+            "gpt2",
+            json!({"scale_attn_by_inverse_layer_idx": true}),
+            "`scale_attn_by_inverse_layer_idx`: true",
+        ),
+        ("gpt2", json!({"activation_function": "swish"}), "`activation_function`: \"swish\""),
+        ("gpt2", json!({"n_layer": 1}), "the model has no parameter `transformer.h.1."),
+        ("gpt2", json!({"n_layer": 3}), "`transformer.h.2.ln_1.weight` is missing"),
+        ("gpt2", json!({"n_layer": 1e12 as u64}), "`n_layer`: the limit is 1000"),
+        ("gpt2", json!({"n_inner": 5}), "has shape [12, 48], but the model needs [12, 5]"),
+        ("llama", json!({"rope_scaling": {"type": "yarn"}}), "`type`: \"yarn\" is not implemented"),
+        ("llama", json!({"quantization_config": {"bits": 4}}), "`quantization_config`"),
+        (
+            "llama",
+            json!({"tie_word_embeddings": true}),
+            "`lm_head.weight` is not `model.embed_tokens.weight`",
+        ),
+        ("llama", json!({"num_key_value_heads": 3}), "must divide the 4 heads"),
+    ] {
+        assert_refused(&with(kind, changes), 2, &[words]);
+    }
+    // Before version 5, transformers wrote the same rope this way.
+    let scaling = json!({"rope_type": "llama3", "factor": 8, "low_freq_factor": 1, "high_freq_factor": 4, "original_max_position_embeddings": 64});
+    let older = with(
+        "llama",
+        json!({"rope_parameters": null, "rope_scaling": scaling, "rope_theta": 500, "notes": "ignored"}),
+    );
+    assert!(older.status == 0 && older.stdout == with("llama", json!({})).stdout);
+}
+
+#[test]
+fn a_checkpoint_without_prefixes_and_with_old_buffers_is_the_same_model() {
+    let folder = Folder::with_language_models();
+    let (clean, weights) = (losses(&folder, ""), folder.weights("language/gpt2/model.safetensors"));
+    let bare =
+        weights.iter().map(|(name, own)| (name.trim_start_matches("transformer."), own.clone()));
+    let extra = [
+        ("h.0.attn.bias", zeros(&[1, 1, 4, 4])),
+        ("lm_head.weight", weights.get("transformer.wte.weight").unwrap().clone()),
+    ];
+    folder.write_tensors("language/gpt2/model.safetensors", bare.chain(extra));
+    assert_eq!(losses(&folder, ""), clean);
+}
+
+#[test]
+fn a_job_that_cannot_be_honoured_is_refused() {
+    let folder = Folder::with_language_models();
+    folder.write("used/adapter_config.json", "{}");
+    std::fs::remove_file(folder.path("language/llama/model-00002-of-00002.safetensors")).unwrap();
+    for (line, words) in [
+        ("gpt-small", "`data.path`: it is missing"),
+        ("gpt-small model.width=100", "a multiple of the 6 heads"),
+        ("mnist output.model_dir=out", "for language models"),
+        ("mnist data.seq_len=8", "`data.seq_len`: it has no effect"),
+        ("mnist parallel.recompute=block", "the model has no blocks"),
+        ("job.toml data.format=idx", "reads `text` or `jsonl`"),
+        ("job.toml model.layers=2", "`model.layers`: it has no effect with `pretrained`"),
+        ("job.toml model.kind=llama", "of another kind"),
+        ("job.toml data.seq_len=201", "sees at most 200 tokens"),
+        ("job.toml model.pretrained=./nowhere", "there is no folder"),
+        ("job.toml model.pretrained=language/llama", "has no model-00002-of-00002.safetensors"),
+        ("job.toml model.lora_alpha=2", "it needs `model.lora_rank`"),
+        (
+            "job.toml model.lora_rank=2 model.lora_targets=[\"attn\"]",
+            "ends in `attn`; there are c_attn",
+        ),
+        ("job.toml output.model_dir=language/gpt2", "the job uses that file"),
+        ("job.toml output.log=language/gpt2/config.json", "the job uses that file"),
+        ("job.toml output.model_dir=used", "holds another model's adapter_config.json"),
+        ("job.toml output.model_dir=job.toml", "cannot write"),
+        (
+            "job.toml model.lora_rank=2 output.model_dir=both output.adapter_dir=both",
+            "the job uses that file",
+        ),
+    ] {
+        assert_refused(&folder.run(&format!("train {line}")), 2, &[words]);
+    }
+}
