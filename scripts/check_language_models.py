@@ -38,7 +38,9 @@ class Checks:
         print(f"  {what}: {gap:.1e} (limit {limit:.0e}){'' if holds else ' FAILED'}", flush=True)
 
     def run(self, *arguments: str) -> str:
-        done = subprocess.run([self.binary, *arguments], capture_output=True, text=True, check=False)
+        done = subprocess.run(
+            [self.binary, *arguments], capture_output=True, text=True, check=False
+        )
         if done.returncode:
             sys.exit(done.stderr)
         return done.stdout
@@ -95,14 +97,18 @@ def check_training(checks: Checks, name: str) -> None:
     checks.losses(name, *lora, f"output.model_dir={merged}", f"output.adapter_dir={adapter}")
     with torch.no_grad():
         probe, exported = samples[-2:], load(tuned)
-        gap = widest(exported(probe).logits.log_softmax(-1), reference(probe).logits.log_softmax(-1))
+        gap = widest(
+            exported(probe).logits.log_softmax(-1), reference(probe).logits.log_softmax(-1)
+        )
         checks.within("the folder's log-probabilities against float64 training", gap, 2e-2)
         adapted = PeftModel.from_pretrained(load(name), adapter).eval()
         gap = widest(adapted(probe).logits, load(merged)(probe).logits)
         checks.within("the adapter's logits against the merged folder's", gap, 1e-3)
         for folder, model in ((tuned, exported), (adapter, adapted)):
             what = Path(folder).name
-            loss = sum(loss_of(model, batch) * len(batch) for batch in samples.split(8)) / len(samples)
+            loss = sum(loss_of(model, batch) * len(batch) for batch in samples.split(8)) / len(
+                samples
+            )
             gap = abs(checks.evaluate(folder, TEXT)["loss"] - float(loss))
             checks.within(f"{what}: our held-out loss against theirs", gap, 5e-5)
             saved = AutoTokenizer.from_pretrained(folder)
@@ -120,10 +126,14 @@ def check_chat(checks: Checks) -> None:
     messages = [{"role": role, "content": turn} for role, turn in zip(roles, turns, strict=True)]
 
     def ids(count: int, invites: bool) -> list[int]:
-        return tokenizer.apply_chat_template(messages[:count], add_generation_prompt=invites)["input_ids"]
+        return tokenizer.apply_chat_template(messages[:count], add_generation_prompt=invites)[
+            "input_ids"
+        ]
 
     whole = torch.tensor(ids(4, False))
-    scored = [at for turn in (1, 3) for at in range(len(ids(turn, True)), len(ids(turn + 1, False)))]
+    scored = [
+        at for turn in (1, 3) for at in range(len(ids(turn, True)), len(ids(turn + 1, False)))
+    ]
     with torch.no_grad():
         loss = cross_entropy(model(whole[None]).logits[0, [at - 1 for at in scored]], whole[scored])
     path = checks.folder / "chat.jsonl"

@@ -57,6 +57,21 @@ fn measure(dtype: DType, shape: &[usize]) -> Option<(usize, usize)> {
     Some((len, len.checked_mul(dtype.size())?.checked_next_multiple_of(ALIGNMENT)? / ALIGNMENT))
 }
 
+/// A product reads across many rows at once, and with small pages each would miss the TLB.
+fn ask_for_huge_pages<T>(memory: &mut [T]) {
+    const HUGE_PAGE: usize = 2 << 20;
+    let range = memory.as_mut_ptr_range();
+    let (start, end) =
+        (range.start.addr().next_multiple_of(HUGE_PAGE), range.end.addr() / HUGE_PAGE * HUGE_PAGE);
+    if start < end {
+        #[cfg(target_os = "linux")]
+        // SAFETY: the pages are ours, and the advice changes no contents. It may be refused.
+        unsafe {
+            libc::madvise(range.start.with_addr(start).cast(), end - start, libc::MADV_HUGEPAGE)
+        };
+    }
+}
+
 /// A tensor's elements on the host. For one on a GPU, they are those last uploaded or downloaded.
 pub fn host_copy<T: Element>(tensor: &Tensor) -> &[T] {
     match &tensor.gpu {
@@ -96,6 +111,7 @@ impl Tensor {
         let (len, lines) = measure(dtype, shape).ok_or_else(refused)?;
         if lines > self.lines.len() {
             self.lines.try_reserve_exact(lines - self.lines.len()).map_err(|_| refused())?;
+            ask_for_huge_pages(self.lines.spare_capacity_mut());
             self.lines.resize(lines, Line([0; ALIGNMENT]));
         }
         (self.dtype, self.shape, self.len) = (dtype, Shape::from_slice(shape), len);

@@ -256,3 +256,39 @@ fn a_batch_with_nothing_to_score_is_a_step_that_changes_nothing() {
     assert!(last["step"] == 2 && last["tokens"] == 0 && last["loss"].is_null(), "{last}");
     assert!(folder.weights("out") == after_one);
 }
+
+#[test]
+fn the_manuals_job_trains_on_the_manuals_lines() {
+    let (folder, manual) =
+        (Folder::with_language_models(), include_str!("../../docs/language-models.md"));
+    let block =
+        |kind| manual.split(&format!("```{kind}\n")).nth(1).unwrap().split("```").next().unwrap();
+    for (name, kind) in [("job.toml", "toml"), ("train.jsonl", "json"), ("held-out.jsonl", "json")]
+    {
+        folder.write(name, block(kind));
+    }
+    let losses = column(
+        &folder.train("job.toml model.pretrained=language/gpt2 model.dropout=0"),
+        "step",
+        "loss",
+    );
+    assert!(losses.len() == 10 && losses[9] < losses[0]);
+    assert!(folder.succeed("generate tuned --prompt Q:").stdout.starts_with("Q:"));
+}
+
+#[test]
+fn a_model_with_heads_that_a_gpu_fuses_trains_in_16_bits_as_in_32() {
+    let folder = Folder::with_language_models();
+    let job = "gpt-small model.layers=1 model.heads=1 model.width=64 model.dropout=0.1 data.seq_len=70 data.path=language/text.txt \
+               optimizer.kind=sgd optimizer.lr=0.3 train.steps=3";
+    let [wide, narrow, again] = ["f32", "bf16", "bf16 parallel.stages=3 parallel.recompute=block"]
+        .map(|precision| {
+            column(&folder.train(&format!("{job} train.precision={precision}")), "step", "loss")
+        });
+    assert!(
+        wide[2] < wide[0] - 0.3
+            && wide.iter().zip(&narrow).all(|(wide, narrow)| (wide - narrow).abs() < 0.02),
+        "{wide:?} {narrow:?}"
+    );
+    assert_eq!(narrow, again);
+}

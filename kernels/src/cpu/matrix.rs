@@ -1,18 +1,21 @@
 //! One thread's matrix product: blocked for the caches, packed where that pays, cut into tiles.
 
+use super::lookahead::{Lookahead, Runs};
 use super::math::activate_in_place;
 use super::team::{blocks, even_blocks, floats};
-use super::tile::{self, MAX_ROWS, Seed, Tile};
+use super::tile::{self, COPIED_DEPTHS, COPIED_ROWS, MAX_ROWS, Seed, Tile};
 use crate::{Activation, PANEL, Tensor};
 use pulp::{Arch, Simd, WithSimd};
 use std::marker::PhantomData;
 use std::mem::MaybeUninit;
 use std::ops::Range;
 
-/// A block of the right factor is 256 KiB and stays in the second-level cache, while a tile's rows
+/// A block of the right factor is 384 KiB and stays in the second-level cache, while a tile's rows
 /// of the left one stay in the first.
 const BLOCK_DEPTH: usize = 256;
-const BLOCK_COLUMNS: usize = 256;
+const BLOCK_COLUMNS: usize = 384;
+/// Operands with fewer elements are in the cache already.
+const CACHED_FLOATS: usize = 1 << 17;
 
 /// A rectangle of an output, which can be split among threads by rows or by columns.
 pub struct MatrixMut<'a> {
@@ -133,6 +136,19 @@ impl<'a> Right<'a> {
         }
     }
 
+    /// Where its first `depth` by `columns` elements lie.
+    fn runs(self, depth: usize, columns: usize) -> Runs {
+        let (data, count, stride, len) = match self {
+            Self::Rows(data, stride) => (data, depth, stride, columns),
+            Self::Columns(data, stride) => (data, columns, stride, depth),
+            Self::Ready(Panels { data, depth_stride: PANEL, panel_stride }) => {
+                (data, columns.div_ceil(PANEL), panel_stride, depth * PANEL)
+            }
+            Self::Ready(Panels { data, depth_stride, .. }) => (data, depth, depth_stride, columns),
+        };
+        Runs { start: data.as_ptr(), count, stride, len }
+    }
+
     /// The first `depth` by `columns` elements, in the form that tiles read.
     #[inline(always)]
     fn panels(self, [rows, depth, columns]: [usize; 3], buffer: &'a mut Tensor) -> Panels<'a> {
@@ -161,16 +177,19 @@ impl<'a> Right<'a> {
 #[inline(always)]
 fn pack_rows(data: &[f32], stride: usize, depth: usize, columns: usize, packed: &mut [f32]) {
     let (packed, _) = packed.as_chunks_mut::<PANEL>();
-    for k in 0..depth {
-        let (whole, rest) = data[k * stride..][..columns].as_chunks::<PANEL>();
-        for (panel, values) in whole.iter().enumerate() {
-            packed[panel * depth + k] = *values;
+    let (whole, rest) = (columns / PANEL, columns % PANEL);
+    // A few rows at a time, so that each panel is written in runs.
+    for stretch in blocks(depth, 8) {
+        for panel in 0..whole {
+            for (k, line) in stretch.clone().zip(&mut packed[panel * depth..][stretch.clone()]) {
+                line.copy_from_slice(&data[k * stride + panel * PANEL..][..PANEL]);
+            }
         }
-        if !rest.is_empty() {
-            let last = &mut packed[whole.len() * depth + k];
-            *last = [0.0; PANEL];
-            last[..rest.len()].copy_from_slice(rest);
-        }
+    }
+    for k in (0..depth).filter(|_| rest > 0) {
+        let last = &mut packed[whole * depth + k];
+        *last = [0.0; PANEL];
+        last[..rest].copy_from_slice(&data[k * stride + whole * PANEL..][..rest]);
     }
 }
 
@@ -229,8 +248,26 @@ impl Multiply<'_> {
 
     #[inline(always)]
     fn by_blocks<S: Simd>(self, simd: S, output: MatrixMut, buffer: &mut Tensor) {
-        for (columns, mut output) in output.split_columns(BLOCK_COLUMNS) {
+        let (width, depth) = (output.columns, self.depth);
+        let share = width
+            .div_ceil(width.div_ceil(BLOCK_COLUMNS))
+            .next_multiple_of(tile::max_columns::<S>());
+
+        let is_large = depth * (output.rows + width) + output.rows * width >= CACHED_FLOATS;
+        let mut lookahead = is_large.then(Lookahead::new);
+        for (columns, mut output) in output.split_columns(share) {
             for depths in even_blocks(self.depth, BLOCK_DEPTH) {
+                let next =
+                    if depths.end < depth { (depths.end, columns.start) } else { (0, columns.end) };
+                let ahead = lookahead.as_mut().map(|lookahead| match next.1 < width {
+                    true => (
+                        lookahead,
+                        self.right
+                            .from(next.0, next.1)
+                            .runs(depths.len().min(depth - next.0), share.min(width - next.1)),
+                    ),
+                    false => (lookahead, Runs::NONE),
+                });
                 let sizes = [output.rows, depths.len(), columns.len()];
                 let right = self.right.from(depths.start, columns.start).panels(sizes, buffer);
                 let data = &self.left.data[depths.start * self.left.depth_stride..];
@@ -241,39 +278,70 @@ impl Multiply<'_> {
                 };
                 let activation = self.activation.filter(|_| depths.end == self.depth);
                 let left = Left { data, ..self.left };
-                by_tiles(simd, left, right, depths.len(), start, activation, &mut output);
+                by_tiles(simd, (left, right), depths.len(), start, activation, &mut output, ahead);
             }
         }
     }
 }
 
+/// One tile's rows of the left factor.
+#[repr(align(64))]
+struct Copied([MaybeUninit<f32>; 8 * BLOCK_DEPTH]);
+
+/// `ahead` has the next block of the right factor.
 #[inline(always)]
 fn by_tiles<S: Simd>(
     simd: S,
-    left: Left,
-    right: Panels,
+    (left, right): (Left, Panels),
     depth: usize,
     start: Start,
     activation: Option<Activation>,
     output: &mut MatrixMut,
+    mut ahead: Option<(&mut Lookahead, Runs)>,
 ) {
     assert!(
         (output.rows - 1) * left.row_stride + (depth - 1) * left.depth_stride < left.data.len()
     );
     assert!(right.holds(depth, output.columns));
     // Far-apart depths would each take a cache line, and compete for the same few sets.
-    let packs_left = left.depth_stride >= 128 && output.columns > 2 * tile::max_columns::<S>();
-    let mut packed_left = [MaybeUninit::<[f32; 8]>::uninit(); BLOCK_DEPTH];
+    let packs_left = ahead.is_some()
+        || left.depth_stride >= 128 && output.columns > 2 * tile::max_columns::<S>();
+    let mut packed_left = Copied([MaybeUninit::uninit(); _]);
+    let packed_left = &mut packed_left.0;
+    let (tiles, passes) =
+        (output.columns.div_ceil(tile::max_columns::<S>()), output.rows.div_ceil(MAX_ROWS));
+    let share = ahead.as_ref().map_or(0, |(_, next)| next.count.div_ceil(passes));
     for rows in even_blocks(output.rows, MAX_ROWS) {
         let own = &left.data[rows.start * left.row_stride..];
         let (mut own_start, mut row_stride, mut depth_stride) =
             (own.as_ptr(), left.row_stride, left.depth_stride);
-        if packs_left && left.row_stride == 1 && (depth - 1) * depth_stride + 8 <= own.len() {
-            for (k, line) in packed_left[..depth].iter_mut().enumerate() {
-                line.write(*own[k * depth_stride..].first_chunk().expect("it was just checked"));
+        if packs_left && row_stride == 1 && (depth - 1) * depth_stride + 8 <= own.len() {
+            for (k, line) in packed_left.as_chunks_mut::<8>().0[..depth].iter_mut().enumerate() {
+                line.write_copy_of_slice(&own[k * depth_stride..][..8]);
             }
-            (own_start, row_stride, depth_stride) = (packed_left.as_ptr().cast(), 1, 8);
+            (own_start, [row_stride, depth_stride]) = (packed_left.as_ptr().cast(), COPIED_DEPTHS);
+        } else if packs_left && depth_stride == 1 {
+            for (row, line) in packed_left.chunks_mut(COPIED_ROWS[0]).take(rows.len()).enumerate() {
+                line[..depth].write_copy_of_slice(&own[row * row_stride..][..depth]);
+            }
+            (own_start, [row_stride, depth_stride]) = (packed_left.as_ptr().cast(), COPIED_ROWS);
         }
+        let lines = ahead.as_mut().map_or(&[][..], |(lookahead, next)| {
+            let start = left.data.as_ptr().wrapping_add(rows.end * left.row_stride);
+            let of_left = match left.depth_stride {
+                1 => Runs { start, count: MAX_ROWS, stride: left.row_stride, len: depth },
+                // A line has 16 rows, so it is asked for when the next tiles first reach it.
+                stride if (rows.end + 8) / 16 != (rows.start + 8) / 16 => {
+                    Runs { start: start.wrapping_add(8), count: depth, stride, len: 1 }
+                }
+                _ => Runs::NONE,
+            };
+            let start = output.start.wrapping_add(rows.end * output.stride);
+            let of_output =
+                Runs { start, count: MAX_ROWS, stride: output.stride, len: output.columns };
+            lookahead.list([of_output, of_left, next.take(share)])
+        });
+        let mut lines = lines.chunks(lines.len().div_ceil(tiles).max(1));
         for columns in blocks(output.columns, tile::max_columns::<S>()) {
             let corner = output.start.wrapping_add(rows.start * output.stride + columns.start);
             let tile = Tile {
@@ -294,6 +362,7 @@ fn by_tiles<S: Simd>(
                 },
                 output: corner,
                 output_stride: output.stride,
+                ahead: lines.next().unwrap_or_default(),
             };
             // SAFETY: the assertions above cover both factors, a packed left one is written to
             // its depth, the biases were just sliced, and the tile lies in the exclusively borrowed output.

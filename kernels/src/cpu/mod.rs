@@ -8,6 +8,7 @@ mod elementwise;
 mod gate;
 mod head;
 mod layout;
+mod lookahead;
 mod math;
 mod matrix;
 mod normalize;

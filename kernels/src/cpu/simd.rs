@@ -7,13 +7,20 @@ use std::fmt;
 /// What the body calls is vectorised only if it is inlined.
 macro_rules! vectorized {
     ($arch:expr, $body:expr) => {
-        $arch.dispatch(
+        $arch.dispatch($crate::cpu::simd::once(
             #[inline(always)]
             || $body,
-        )
+        ))
     };
 }
 pub(super) use vectorized;
+
+/// A closure that could run twice is called through a shim, which the compiler may leave out of line
+/// and so without the vector instructions.
+#[inline(always)]
+pub fn once<R, F: FnOnce() -> R>(closure: F) -> F {
+    closure
+}
 
 /// Vector instructions that this processor has.
 #[derive(Clone, Copy, Debug)]

@@ -3,6 +3,7 @@
 //! Each element is one chain of multiply-adds in order of depth. Its bits therefore depend on
 //! neither the tile that it falls in nor the width of the vectors.
 
+use super::lookahead::prefetch;
 use crate::PANEL;
 use pulp::{MemMask, Simd};
 use std::hint::black_box;
@@ -15,6 +16,14 @@ pub const fn max_columns<S: Simd>() -> usize {
     S::F32_LANES * if S::REGISTER_COUNT >= 32 { 4 } else { 2 }
 }
 
+/// The steps of depth that cover the wait for the second-level cache.
+const SOON: usize = 6;
+
+/// The row and depth strides of a left factor that was copied by rows, and by depths. A whole tile
+/// of such a copy has loops of its own, whose addresses need few registers.
+pub const COPIED_ROWS: [usize; 2] = [272, 1];
+pub const COPIED_DEPTHS: [usize; 2] = [1, 8];
+
 /// Where a tile's sums start.
 #[derive(Clone, Copy)]
 pub enum Seed {
@@ -26,7 +35,7 @@ pub enum Seed {
 }
 
 /// Strides are in elements.
-pub struct Tile {
+pub struct Tile<'a> {
     pub rows: usize,
     pub columns: usize,
     pub depth: usize,
@@ -40,9 +49,11 @@ pub struct Tile {
     pub seed: Seed,
     pub output: *mut f32,
     pub output_stride: usize,
+    /// Lines to ask for on the way, one for every two steps of depth.
+    pub ahead: &'a [*const f32],
 }
 
-impl Tile {
+impl Tile<'_> {
     /// `output = seed + left · right`
     ///
     /// # Safety
@@ -54,32 +65,49 @@ impl Tile {
             ($($rows:literal)*) => {
                 match (self.rows, self.columns.div_ceil(S::F32_LANES)) {
                     $(
-                        ($rows, 1) => self.run_as::<S, $rows, 1>(simd),
-                        ($rows, 2) => self.run_as::<S, $rows, 2>(simd),
-                        ($rows, 3) if S::REGISTER_COUNT >= 32 => self.run_as::<S, $rows, 3>(simd),
-                        ($rows, 4) if S::REGISTER_COUNT >= 32 => self.run_as::<S, $rows, 4>(simd),
+                        ($rows, 1) => self.run_as::<S, $rows, 1, 0>(simd),
+                        ($rows, 2) => self.run_as::<S, $rows, 2, 0>(simd),
+                        ($rows, 3) if S::REGISTER_COUNT >= 32 => self.run_as::<S, $rows, 3, 0>(simd),
+                        ($rows, 4) if S::REGISTER_COUNT >= 32 => self.run_as::<S, $rows, 4, 0>(simd),
                     )*
                     shape => unreachable!("no tile of {shape:?} rows and vectors"),
                 }
             };
         }
         // SAFETY: the caller's promise is passed on, with the constants that match the sizes.
-        unsafe { by_shape!(1 2 3 4 5 6) }
+        unsafe {
+            let is_whole = (self.rows, self.columns, self.right_depth_stride)
+                == (MAX_ROWS, max_columns::<S>(), PANEL);
+            match ([self.left_row_stride, self.left_depth_stride], S::REGISTER_COUNT >= 32) {
+                (COPIED_ROWS, true) if is_whole => self.run_as::<S, MAX_ROWS, 4, 1>(simd),
+                (COPIED_ROWS, false) if is_whole => self.run_as::<S, MAX_ROWS, 2, 1>(simd),
+                (COPIED_DEPTHS, true) if is_whole => self.run_as::<S, MAX_ROWS, 4, 8>(simd),
+                (COPIED_DEPTHS, false) if is_whole => self.run_as::<S, MAX_ROWS, 2, 8>(simd),
+                _ => by_shape!(1 2 3 4 5 6),
+            }
+        }
     }
 
-    /// Not inlined, so that each shape gets its registers allocated alone.
+    /// Not inlined, so that each shape gets its registers allocated alone. `STRIDE` is the left
+    /// factor's along the depth if that is a copy, or else 0.
     #[inline(never)]
-    unsafe fn run_as<S: Simd, const ROWS: usize, const VECTORS: usize>(&self, simd: S) {
+    unsafe fn run_as<S: Simd, const ROWS: usize, const VECTORS: usize, const STRIDE: usize>(
+        &self,
+        simd: S,
+    ) {
         simd.vectorize(
             #[inline(always)]
             // SAFETY: the caller's promise is passed on.
-            || unsafe { self.multiply::<S, ROWS, VECTORS>(simd) },
+            || unsafe { self.multiply::<S, ROWS, VECTORS, STRIDE>(simd) },
         );
     }
 
     #[inline(always)]
     #[allow(clippy::needless_range_loop, reason = "constant ranges unroll into registers")]
-    unsafe fn multiply<S: Simd, const ROWS: usize, const VECTORS: usize>(&self, simd: S) {
+    unsafe fn multiply<S: Simd, const ROWS: usize, const VECTORS: usize, const STRIDE: usize>(
+        &self,
+        simd: S,
+    ) {
         let lanes = S::F32_LANES;
         let last_lanes = self.columns - (VECTORS - 1) * lanes;
         let is_whole = |vector: usize| vector + 1 < VECTORS || last_lanes == lanes;
@@ -109,26 +137,47 @@ impl Tile {
                     }
                 }
             }
+            let [row_stride, left_stride, right_stride] = match STRIDE {
+                0 => [self.left_row_stride, self.left_depth_stride, self.right_depth_stride],
+                1 => [COPIED_ROWS[0], STRIDE, PANEL],
+                _ => [COPIED_DEPTHS[0], STRIDE, PANEL],
+            };
             // Opaque, or the compiler walks from row to row with an add for every load.
+            let opaque = |row| if STRIDE == 0 { black_box(row) } else { row };
             let rows: [*const f32; ROWS] =
-                std::array::from_fn(|row| black_box(self.left.add(row * self.left_row_stride)));
+                std::array::from_fn(|row| opaque(self.left.add(row * row_stride)));
             let (mut along, mut right) = (0, self.right);
-            for _ in 0..self.depth {
-                let mut factors = [simd.splat_f32s(0.0); VECTORS];
-                for vector in 0..VECTORS {
-                    let column = vector * lanes;
-                    let offset = column / PANEL * self.right_panel_stride + column % PANEL;
-                    factors[vector] = right.add(offset).cast::<S::f32s>().read_unaligned();
-                }
-                for row in 0..ROWS {
-                    let factor = simd.splat_f32s(*rows[row].add(along));
+            macro_rules! step {
+                () => {
+                    let mut factors = [simd.splat_f32s(0.0); VECTORS];
                     for vector in 0..VECTORS {
-                        sums[row][vector] =
-                            simd.mul_add_e_f32s(factor, factors[vector], sums[row][vector]);
+                        let column = vector * lanes;
+                        let offset = column / PANEL * self.right_panel_stride + column % PANEL;
+                        if STRIDE != 0 && column % PANEL == 0 {
+                            prefetch::<1>(right.wrapping_add(offset + SOON * PANEL));
+                        }
+                        factors[vector] = right.add(offset).cast::<S::f32s>().read_unaligned();
                     }
-                }
-                along += self.left_depth_stride;
-                right = right.wrapping_add(self.right_depth_stride);
+                    for row in 0..ROWS {
+                        let factor = simd.splat_f32s(*rows[row].add(along));
+                        for vector in 0..VECTORS {
+                            sums[row][vector] =
+                                simd.mul_add_e_f32s(factor, factors[vector], sums[row][vector]);
+                        }
+                    }
+                    along += left_stride;
+                    right = right.wrapping_add(right_stride);
+                };
+            }
+            let ahead =
+                &self.ahead[..if STRIDE == 0 { 0 } else { self.ahead.len().min(self.depth / 2) }];
+            for &line in ahead {
+                prefetch::<2>(line);
+                step!();
+                step!();
+            }
+            for _ in 2 * ahead.len()..self.depth {
+                step!();
             }
             let (output, stride) = (self.output, self.output_stride);
             for row in 0..ROWS {
