@@ -12,7 +12,6 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
-from typing import Any
 
 import torch
 from peft import PeftModel
@@ -56,15 +55,15 @@ class Checks:
         self.job("train", model, f"output.log={log}", *settings)
         return [json.loads(line)["loss"] for line in log.read_text().splitlines()]
 
-    def evaluate(self, model: str, path: Path, *settings: str) -> Any:
+    def evaluate(self, model: str, path: Path, *settings: str) -> dict[str, float]:
         return json.loads(self.job("eval --json", model, f"data.eval_path={path}", *settings))
 
 
-def load(name: str) -> Any:
+def load(name: str) -> torch.nn.Module:
     return AutoModelForCausalLM.from_pretrained(name, dtype=torch.float64).eval()
 
 
-def loss_of(model: Any, samples: Tensor) -> Tensor:
+def loss_of(model: torch.nn.Module, samples: Tensor) -> Tensor:
     return cross_entropy(model(samples[:, :-1]).logits.transpose(1, 2), samples[:, 1:])
 
 

@@ -13,7 +13,13 @@ from peft import LoraConfig, get_peft_model
 from safetensors.torch import save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 from torch.nn.functional import cross_entropy
-from transformers import AutoModelForCausalLM, GPT2Config, LlamaConfig, PreTrainedTokenizerFast
+from transformers import (
+    AutoModelForCausalLM,
+    GPT2Config,
+    LlamaConfig,
+    PreTrainedConfig,
+    PreTrainedTokenizerFast,
+)
 
 FOLDER = Path("language")
 TEXT = """The wheel turns, and the boat goes up the river.\r
@@ -56,7 +62,7 @@ ASSISTANT:
 {% endif %}"""
 
 
-def tokenizer_for(kind: str) -> Any:
+def tokenizer_for(kind: str) -> PreTrainedTokenizerFast:
     """GPT-2's splits the text into words. Llama 2's takes it as one, and has a start token."""
     tokenizer = Tokenizer(models.BPE(unk_token="<unk>"))
     if kind == "gpt2":
@@ -75,7 +81,9 @@ def tokenizer_for(kind: str) -> Any:
     )
 
 
-def sample_of(tokenizer: Any, line: dict[str, Any]) -> tuple[list[int], list[int]]:
+def sample_of(
+    tokenizer: PreTrainedTokenizerFast, line: dict[str, Any]
+) -> tuple[list[int], list[int]]:
     """Its ids, and 1 for each that is scored."""
     if "messages" in line:
         chat = tokenizer.apply_chat_template(line["messages"], return_assistant_tokens_mask=True)
@@ -85,7 +93,9 @@ def sample_of(tokenizer: Any, line: dict[str, Any]) -> tuple[list[int], list[int
     return [*prompt, *rest, tokenizer.eos_token_id], [0] * len(prompt) + [1] * (len(rest) + 1)
 
 
-def mean_loss(model: Any, samples: list[tuple[list[int], list[int]]]) -> tuple[torch.Tensor, int]:
+def mean_loss(
+    model: torch.nn.Module, samples: list[tuple[list[int], list[int]]]
+) -> tuple[torch.Tensor, int]:
     total, count = torch.zeros((), dtype=torch.float64), 0
     for ids, marks in samples:
         tokens, scored = torch.tensor(ids), torch.tensor(marks[1:]).bool()
@@ -95,7 +105,9 @@ def mean_loss(model: Any, samples: list[tuple[list[int], list[int]]]) -> tuple[t
     return total / count, count
 
 
-def findings(model: Any, tokenizer: Any, gradients: Path | None) -> dict[str, Any]:
+def findings(
+    model: torch.nn.Module, tokenizer: PreTrainedTokenizerFast, gradients: Path | None
+) -> dict[str, Any]:
     ids = tokenizer.encode(TEXT, add_special_tokens=False)
     pieces = [(piece.tolist(), [1] * 9) for piece in torch.tensor(ids).unfold(0, 9, 8)]
     loss, count = mean_loss(model, [sample_of(tokenizer, line) for line in LINES])
@@ -112,7 +124,7 @@ def findings(model: Any, tokenizer: Any, gradients: Path | None) -> dict[str, An
     }
 
 
-def write(kind: str, config: Any, dtype: torch.dtype, shard: str) -> dict[str, Any]:
+def write(kind: str, config: PreTrainedConfig, dtype: torch.dtype, shard: str) -> dict[str, Any]:
     tokenizer, model = tokenizer_for(kind), AutoModelForCausalLM.from_config(config)
     for parameter in model.parameters():
         parameter.data = 0.3 * torch.randn_like(parameter) + (parameter.data == 1)
