@@ -3,7 +3,7 @@
     pip install torch transformers peft
     cargo build --release && python scripts/check_language_models.py
 
-It prints each gap beside its limit, and fails if any is too wide. It takes about five minutes.
+It prints each gap beside its limit, and fails if any is too wide. It takes about ten minutes.
 """
 
 import argparse
@@ -17,7 +17,7 @@ import torch
 from peft import PeftModel
 from torch import Tensor
 from torch.nn.functional import cross_entropy
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenizerFast
 
 ROOT = Path(__file__).resolve().parent.parent
 TEXT = ROOT / "LICENSE"
@@ -73,7 +73,8 @@ def widest(first: Tensor, second: Tensor) -> float:
 
 def check_training(checks: Checks, name: str) -> None:
     print(name)
-    tokenizer, reference = AutoTokenizer.from_pretrained(name), load(name)
+    # AutoTokenizer drops the rule for digits that SmolLM2's tokenizer.json has.
+    tokenizer, reference = PreTrainedTokenizerFast.from_pretrained(name), load(name)
     ids = tokenizer(TEXT.read_text(), add_special_tokens=False, verbose=False).input_ids
     samples = torch.tensor(ids).unfold(0, LENGTH + 1, LENGTH)
     optimizer, expected = torch.optim.AdamW(reference.parameters(), lr=RATE), []

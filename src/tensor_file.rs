@@ -11,6 +11,7 @@ use std::fs::File;
 use std::io::{Read, Seek, SeekFrom};
 use std::path::{Path, PathBuf};
 use std::sync::{Mutex, PoisonError};
+use std::time::SystemTime;
 
 const _: () = assert!(cfg!(target_endian = "little"), "safetensors files are little-endian");
 
@@ -24,6 +25,7 @@ const MAX_HEADER_BYTES: u64 = 100_000_000;
 pub struct TensorFile {
     path: PathBuf,
     file: Mutex<File>,
+    modified: Option<SystemTime>,
     /// Where the header ends.
     start: u64,
     tensors: BTreeMap<String, TensorInfo>,
@@ -39,7 +41,8 @@ impl TensorFile {
         })?;
         let tensors =
             header.tensors().into_iter().map(|(name, info)| (name, info.clone())).collect();
-        Ok(Self { path: path.into(), file: Mutex::new(file), start, tensors })
+        let modified = file.metadata().and_then(|about| about.modified()).ok();
+        Ok(Self { path: path.into(), modified, file: Mutex::new(file), start, tensors })
     }
 
     /// Each tensor's name and shape, in order of name.
@@ -57,6 +60,9 @@ impl TensorFile {
             let mut bytes = Vec::new();
             bytes.try_reserve_exact(end - start)?;
             file.by_ref().take((end - start) as u64).read_to_end(&mut bytes)?;
+            if file.metadata()?.modified().ok() != self.modified {
+                return Err("the file has changed since it was opened".into());
+            }
             decode(&TensorView::new(*dtype, shape.clone(), &bytes)?)
         };
         attempt()

@@ -150,7 +150,7 @@ impl Trainer {
     /// The same for the parameters whose names are chosen.
     pub fn weights_where(&mut self, is_chosen: impl Fn(&str) -> bool) -> Result<Weights> {
         let others = self.shapes.keys().filter(|name| !is_chosen(name)).cloned().collect();
-        self.pipeline.weights_but(others).map(Weights::from_iter).map_err(Error::from_runtime)
+        self.pipeline.weights(others).map(Weights::from_iter).map_err(Error::from_runtime)
     }
 
     /// Replaces the weights. There must be one of the right shape for every parameter, and no

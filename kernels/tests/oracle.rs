@@ -251,6 +251,25 @@ fn heads() {
 }
 
 #[test]
+fn a_heads_many_unlikely_classes_are_not_rounded_away() {
+    // The label's class comes first, and the others together hold 1e-3 of the probability.
+    let (classes, logit) = (50_000, 2e-8f32.ln());
+    let weight = Vec::from_iter(
+        (0..classes).flat_map(|class| [if class < 2 { 0.0 } else { logit }, f32::from(class > 0)]),
+    );
+    let inputs = [vector(&[1.0f32, 0.0]), vector(&weight), vector(&[0i64]), vector(&[1.0f32])];
+    let head = Kernel::Head(Head { width: 2, classes, gradients: [true, false] });
+    let found = launch(
+        &mut Device::cpu(1).unwrap(),
+        &head,
+        &inputs,
+        &[vector(&[0.0f32]), inputs[0].clone()],
+    );
+    assert!((found[0].to_f32()[0] - 2.001f32.ln()).abs() < 1e-6, "{found:?}");
+    assert!((found[1].to_f32()[1] - 1.001 / 2.001).abs() < 2e-5, "{found:?}");
+}
+
+#[test]
 fn updates() {
     let mut bench = Bench::new();
     let momentum = |nesterov| Rule::Momentum { momentum: 0.9, nesterov };

@@ -248,13 +248,8 @@ impl Pipeline {
         collected.map_err(|_| self.failure()).and(fed)
     }
 
-    /// A copy of the whole model's weights in `f32`, from the masters where there are any.
-    pub fn weights(&mut self) -> Result<BTreeMap<String, Tensor>, Error> {
-        self.weights_but(BTreeSet::new())
-    }
-
-    /// The same without those that are named.
-    pub fn weights_but(
+    /// A copy of the weights in `f32`, from the masters where there are any, but for those named.
+    pub fn weights(
         &mut self,
         left_out: BTreeSet<String>,
     ) -> Result<BTreeMap<String, Tensor>, Error> {

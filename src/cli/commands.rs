@@ -28,7 +28,7 @@ pub fn eval(job: &Job, json: bool) -> Result<String, Failure> {
         job.exports.iter().find(|(export, folder)| folder.join(export.weights_file()).exists());
     let weights =
         job.initial_weights.as_deref().or(saved).or(exported.map(|(_, folder)| folder.as_path()));
-    let mut trainer = job.start(&data, weights)?;
+    let (mut trainer, _) = job.start(&data, weights)?;
     let batches = data.batches(job.data.batch_size);
     trainer.check(&batches).map_err(|error| job.explain(error))?;
     job.data.announce();

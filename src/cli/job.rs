@@ -4,7 +4,7 @@ use crate::classifier::Classifier;
 use crate::data::DataSpec;
 use crate::failure::Failure;
 use crate::language::export::Export;
-use crate::language::{LanguageSpec, lora};
+use crate::language::{LanguageSpec, Stored, lora};
 use crate::model::{Kind, Model};
 use crate::optimizer::OptimizerSpec;
 use crate::presets;
@@ -214,7 +214,12 @@ impl Job {
     }
 
     /// Starts a trainer for samples like these, from these weights, the pretrained ones or the seed.
-    pub fn start(&self, data: &Dataset, weights: Option<&Path>) -> Result<Trainer, Failure> {
+    /// It also returns a language model's open files.
+    pub fn start(
+        &self,
+        data: &Dataset,
+        weights: Option<&Path>,
+    ) -> Result<(Trainer, Option<Stored<'_>>), Failure> {
         let program = self.program(Some(data))?;
         let optimizer = self.optimizer(&program, self.steps(data));
         if let Some(language) = self.model.language() {
@@ -222,8 +227,8 @@ impl Job {
             program.inspect(&optimizer, &self.strategy).map_err(|error| self.explain(error))?;
             let stored = language.weights(weights, &program)?;
             let read = |name: &str| stored.as_ref().map_or(Ok(None), |stored| stored.read(name));
-            return Trainer::from_weights(&program, &optimizer, &self.strategy, read)
-                .map_err(|error| self.explain(error));
+            let trainer = Trainer::from_weights(&program, &optimizer, &self.strategy, read);
+            return Ok((trainer.map_err(|error| self.explain(error))?, stored));
         }
         let mut trainer = Trainer::new(&program, &optimizer, &self.strategy)
             .map_err(|error| self.explain(error))?;
@@ -231,6 +236,6 @@ impl Job {
             let misfit = |cause| Failure::Job(format!("{}: {cause}", path.display()));
             trainer.set_weights(Weights::load(path)?).map_err(misfit)?;
         }
-        Ok(trainer)
+        Ok((trainer, None))
     }
 }

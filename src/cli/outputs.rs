@@ -3,11 +3,12 @@
 use crate::failure::Failure;
 use crate::job::Job;
 use crate::log::Log;
+use crate::save::Saver;
 use std::fs::File;
 use std::io::{self, Error, Write};
 use std::path::{Path, PathBuf};
 
-pub fn prepare(job: &Job) -> Result<Log, Failure> {
+pub fn prepare(job: &Job, saver: &Saver) -> Result<Log, Failure> {
     let refuse = |key, path: &Path, cause: Error| {
         job.settings.blame(key, format!("cannot write {}: {cause}", path.display()))
     };
@@ -25,10 +26,25 @@ pub fn prepare(job: &Job) -> Result<Log, Failure> {
             .is_some_and(|end| ["json", "jinja", "safetensors"].iter().any(|own| end == *own))
     };
     in_use.extend(sources.iter().filter(is_part).map(PathBuf::as_path));
-    let exported = exported_files(job)?;
+    let exported: Vec<_> = saver
+        .folders
+        .iter()
+        .flat_map(|(export, folder, companions)| {
+            companions
+                .names()
+                .chain([export.weights_file()])
+                .map(|name| (export.key(), folder.join(name)))
+        })
+        .collect();
     for (key, path) in &exported {
         check_replaceable(path, &in_use).map_err(|cause| refuse(key, path, cause))?;
         in_use.push(path);
+    }
+    for (export, folder, companions) in &saver.folders {
+        if let Some(name) = companions.foreign_file(folder) {
+            let cause = format!("{folder:?} holds another model's {name}; choose another folder");
+            return Err(job.settings.blame(export.key(), cause));
+        }
     }
     // New weights may replace the initial ones, since they do so atomically.
     if let Some(path) = &job.final_weights {
@@ -41,25 +57,6 @@ pub fn prepare(job: &Job) -> Result<Log, Failure> {
     make_way(path, &in_use)
         .and_then(|()| Log::create(path))
         .map_err(|cause| refuse("output.log", path, cause))
-}
-
-/// Each file of each exported folder, with the key that asks for it.
-fn exported_files(job: &Job) -> Result<Vec<(&'static str, PathBuf)>, Failure> {
-    let mut files = Vec::new();
-    for (export, folder) in &job.exports {
-        let companions = job.model.language().expect("only they export").companions(*export)?;
-        if let Some(name) = companions.stale_file(folder) {
-            let cause = format!("{folder:?} holds another model's {name}; choose another folder");
-            return Err(job.settings.blame(export.key(), cause));
-        }
-        files.extend(
-            companions
-                .names()
-                .chain([export.weights_file()])
-                .map(|name| (export.key(), folder.join(name))),
-        );
-    }
-    Ok(files)
 }
 
 /// The file appears whole or not at all, with the permissions of any new one.

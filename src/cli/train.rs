@@ -7,12 +7,12 @@ use crate::log::Event;
 use crate::note;
 use crate::outputs;
 use crate::progress::Progress;
-use crate::save;
+use crate::save::Saver;
 use std::ops::ControlFlow;
 
 pub fn train(job: &Job) -> Result<String, Failure> {
     let (training, held_out) = (job.training()?, job.held_out()?);
-    let mut trainer = job.start(&training, job.initial_weights.as_deref())?;
+    let (mut trainer, stored) = job.start(&training, job.initial_weights.as_deref())?;
     let mut batches = training.batches(job.data.batch_size);
     if job.data.shuffle {
         batches = batches.shuffled(job.seed);
@@ -26,7 +26,8 @@ pub fn train(job: &Job) -> Result<String, Failure> {
             .settings
             .blame("train.eval_every", "there is no held-out data; set `data.eval_path`"));
     }
-    let mut log = outputs::prepare(job)?;
+    let saver = Saver::new(job, stored)?;
+    let mut log = outputs::prepare(job, &saver)?;
     let total = job.steps(&training);
 
     job.data.announce();
@@ -47,7 +48,7 @@ pub fn train(job: &Job) -> Result<String, Failure> {
         done = until;
         // Before the last evaluation, so that nothing in it can cost the run its result.
         if done == total {
-            save::save(job, &mut trainer, |name| {
+            saver.save(&mut trainer, |name| {
                 job.not_finite(&training, Some(total), Spoilt::Weight(name))
             })?;
         }
@@ -72,6 +73,6 @@ pub fn train(job: &Job) -> Result<String, Failure> {
     }
     let mut summary = progress.summary();
     summary.extend(evaluation.as_ref().map(describe));
-    summary.extend(save::summary(job));
+    summary.extend(saver.summary());
     Ok(summary.join("\n"))
 }

@@ -132,6 +132,10 @@ fn a_model_is_fetched_once_into_the_shared_cache_and_then_works_offline() {
         ["HEAD /makers/tiny/resolve/main/config.json HTTP/1.1"]
     );
     assert_eq!(offline().stdout, expected);
+    let into_cache = format!(
+        "train job.toml model.pretrained=makers/tiny output.model_dir={CACHE}/snapshots/c0ffee"
+    );
+    assert_refused(&folder.run(&into_cache), 2, &["the job uses that file"]);
     assert_eq!(hub.evaluate(&folder, "", "makers/old-name").stdout, expected);
     let refused = hub.evaluate(&folder, "stale", "makers/tiny");
     assert!(

@@ -103,6 +103,7 @@ fn a_temperature_draws_by_the_seed_and_a_chat_prints_only_the_reply() {
     assert_eq!(generate("--temperature 1 --seed 3"), generate("--temperature 1 --seed 3"));
     assert_ne!(generate("--temperature 1 --seed 3"), generate("--temperature 1 --seed 4"));
     assert_eq!(generate("--temperature 1e-6"), generate(""));
+
     assert!(!generate("--chat").contains("The wheel"));
     assert_eq!(folder.run("generate language/llama --prompt a --temperature -1").status, 2);
     let long = format!("generate language/gpt2 --prompt {}", "水".repeat(300));

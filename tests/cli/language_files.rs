@@ -12,8 +12,9 @@ fn losses(folder: &Folder, settings: &str) -> Vec<f64> {
 fn untidy_files_train_as_clean_ones_do() {
     let folder = Folder::with_language_models();
     let (clean, lines) = (losses(&folder, ""), folder.read("language/lines.jsonl"));
-    let with_keys =
-        |line: &str| format!(r#"{{"id": 7, "source": {{"text": [null]}}, {}"#, &line[1..]);
+    let with_keys = |line: &str| {
+        format!(r#"{{"id": 1e999, "note": "\ud83d", "source": {{"text": [null]}}, {}"#, &line[1..])
+    };
     let escaped = |line: &str| line.replace('水', "\\u6c34");
     for untidy in [
         format!("\u{feff}{}", lines.replace('\n', "\r\n").trim_end()),
@@ -44,7 +45,7 @@ fn a_bad_line_is_named_before_step_1() {
     let cases: [(&[u8], &str); 9] = [
         (br#"{"text": "cut"#, "not one JSON object"),
         (br#"{"text": "a"} {"text": "b"}"#, "not one JSON object"),
-        (br#"["text"]"#, "must be an object"),
+        (b"[", "each line must be an object"),
         (br#"{"prompt": "a"}"#, "`prompt` and `completion`"),
         (br#"{"prompt": "a", "completion": 4}"#, "`completion` must be a string"),
         (b"{\"text\": \"caf\xe9\"}", "not UTF-8"),
@@ -163,6 +164,7 @@ fn a_checkpoint_without_prefixes_and_with_old_buffers_is_the_same_model() {
 fn a_job_that_cannot_be_honoured_is_refused() {
     let folder = Folder::with_language_models();
     folder.write("used/adapter_config.json", "{}");
+    folder.write("own/config.json", "{}");
     std::fs::remove_file(folder.path("language/llama/model-00002-of-00002.safetensors")).unwrap();
     for (line, words) in [
         ("gpt-small", "`data.path`: it is missing"),
@@ -184,6 +186,9 @@ fn a_job_that_cannot_be_honoured_is_refused() {
         ("job.toml output.model_dir=language/gpt2", "the job uses that file"),
         ("job.toml output.log=language/gpt2/config.json", "the job uses that file"),
         ("job.toml output.model_dir=used", "holds another model's adapter_config.json"),
+        ("job.toml output.model_dir=own", "holds another model's config.json"),
+        ("job.toml output.model_dir=language/llama", "holds another model's config.json"),
+        ("job.toml model.lora_rank=5000", "the limit is 4096"),
         ("job.toml output.model_dir=job.toml", "cannot write"),
         (
             "job.toml model.lora_rank=2 output.model_dir=both output.adapter_dir=both",
@@ -192,4 +197,31 @@ fn a_job_that_cannot_be_honoured_is_refused() {
     ] {
         assert_refused(&folder.run(&format!("train {line}")), 2, &[words]);
     }
+}
+
+#[test]
+fn a_base_that_moves_during_the_run_is_still_the_one_that_is_saved() {
+    let folder = Folder::with_language_models();
+    let job = "job.toml model.lora_rank=2 train.precision=bf16 train.steps=6 output.model_dir=merged output.adapter_dir=adapter";
+    let saved = || {
+        ["merged/model.safetensors", "adapter/adapter_model.safetensors"]
+            .map(|name| folder.weights(name))
+    };
+    folder.train(job);
+    let undisturbed = saved();
+    // Opening a pipe holds the job up, after its checks and before step 1.
+    assert!(
+        std::process::Command::new("mkfifo").arg(folder.path("pipe")).status().unwrap().success()
+    );
+    std::thread::scope(|scope| {
+        let run = scope.spawn(|| {
+            folder.succeed(&format!("train {job} output.log=pipe output.weights=new/weights"))
+        });
+        while !folder.path("new").exists() && !run.is_finished() {
+            std::thread::sleep(Duration::from_millis(5));
+        }
+        std::fs::rename(folder.path("language/gpt2"), folder.path("moved")).unwrap();
+        assert!(!run.is_finished() && folder.read("pipe").lines().count() == 6);
+    });
+    assert!(saved() == undisturbed);
 }

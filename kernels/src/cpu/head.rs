@@ -12,6 +12,9 @@ use crate::{Head, PANEL, Product, RightLayout, Store, Stray, Tensor};
 
 /// Each run of rows reads the whole weight three times, so it must not be short.
 const RUN: usize = 256;
+/// The classes in each part of the input's gradient. In one long sum, the many unlikely classes would
+/// each be rounded away.
+const PART: usize = 1024;
 
 /// What lasts from one launch to the next, so that none allocates.
 #[derive(Default)]
@@ -68,11 +71,20 @@ pub fn run(
             product::run(team, &sizes, logits, rows, None, of_weight);
         }
         if let Some(of_x) = &mut of_x {
-            let sizes =
-                Product { left_transposed: true, ..Product::plain(1, [count, classes, width]) };
-            product::run(team, &sizes, logits, weight, None, rows);
-            for (row, position) in rows.chunks_exact(width).zip(run) {
-                of_x[position * width..][..width].copy_from_slice(row);
+            for part in even_blocks(classes, PART) {
+                let sizes = Product {
+                    left_transposed: true,
+                    ..Product::plain(1, [count, part.len(), width])
+                };
+                let (slopes, weight) =
+                    (&logits[part.start * count..], &weight[part.start * width..]);
+                product::run(team, &sizes, slopes, weight, None, rows);
+                for (row, position) in rows.chunks_exact(width).zip(run) {
+                    of_x[position * width..]
+                        .iter_mut()
+                        .zip(row)
+                        .for_each(|(sum, term)| *sum += term);
+                }
             }
         }
     }

@@ -11,7 +11,7 @@ fn first_error(hook: Hook, layout: Layout) -> Error {
     let batch = batch(&[1.0; 8], &[2.0; 8]);
     let error = (0..5).find_map(|_| pipeline.run(Train, &batch).err()).unwrap();
     assert_eq!(pipeline.run(Train, &batch).unwrap_err(), error, "it stays failed");
-    assert_eq!(pipeline.weights().unwrap_err(), error);
+    assert_eq!(pipeline.weights([].into()).unwrap_err(), error);
     error
 }
 

@@ -112,7 +112,7 @@ fn dense_updates_match_paddle() {
             if let Some(norm) = outcome.decision.gradient_norm {
                 assert!((norm - dense["grad_global_norms"][step].as_f64().unwrap()).abs() < 1e-5);
             }
-            for (name, found) in pipeline.weights().unwrap() {
+            for (name, found) in pipeline.weights([].into()).unwrap() {
                 for (found, expected) in
                     found.to_f32().into_iter().zip(floats(&expected[&name]["param"]))
                 {

@@ -173,5 +173,5 @@ pub fn batch(x: &[f32], target: &[f32]) -> Batch {
 }
 
 pub fn weights(pipeline: &mut Pipeline) -> Vec<f32> {
-    pipeline.weights().unwrap().values().flat_map(Tensor::to_f32).collect()
+    pipeline.weights([].into()).unwrap().values().flat_map(Tensor::to_f32).collect()
 }

@@ -15,7 +15,10 @@ const FUEL: u64 = 50_000_000;
 
 const NAME: &str = "the chat template";
 
-pub struct Template(Environment<'static>);
+pub struct Template {
+    jinja: Environment<'static>,
+    end_token: String,
+}
 
 impl Template {
     /// `specials` are the tokens that it may name, such as `bos_token`.
@@ -34,6 +37,7 @@ impl Template {
             Err::<Value, _>(Error::new(ErrorKind::InvalidOperation, message))
         });
         jinja.add_filter("tojson", to_json);
+        let end_token = specials.get("eos_token").cloned().unwrap_or_default();
         specials.into_iter().for_each(|(name, token)| jinja.add_global(name, token));
         // These tags only mark the replies, which are found another way here.
         let mut source = source.to_owned();
@@ -46,7 +50,7 @@ impl Template {
             }
         }
         jinja.add_template_owned(NAME, source).map_err(|cause| cause.to_string())?;
-        Ok(Self(jinja))
+        Ok(Self { jinja, end_token })
     }
 
     /// With `invites`, the text ends where the assistant's next turn begins.
@@ -61,11 +65,11 @@ impl Template {
             ("tools", tools.clone()),
             ("add_generation_prompt", invites.into()),
         ];
-        self.0.get_template(NAME)?.render(BTreeMap::from(context))
+        self.jinja.get_template(NAME)?.render(BTreeMap::from(context))
     }
 
-    /// Where the assistant speaks in a conversation's text: what each of its messages adds to the
-    /// invitation before it. Replies that start after `enough` bytes are not looked for.
+    /// Where the assistant speaks in a conversation's text. Replies that start after `enough` bytes
+    /// are not looked for.
     pub fn replies(
         &self,
         messages: &[Value],
@@ -74,30 +78,57 @@ impl Template {
         enough: usize,
     ) -> Result<Vec<Range<usize>>, Cause> {
         let mut replies = Vec::new();
-        let shared = |count: usize, invites| {
-            let part = self.render(&messages[..count], tools, invites)?;
-            Ok::<_, Error>(text.floor_char_boundary(
-                part.bytes().zip(text.bytes()).take_while(|(a, b)| a == b).count(),
-            ))
-        };
         for (index, message) in messages.iter().enumerate() {
             if message.get_attr("role")?.as_str() != Some("assistant") {
                 continue;
             }
-            let reply = shared(index, true)?..shared(index + 1, false)?;
-            if reply.start >= enough {
+            let lost = || {
+                format!(
+                    "the chat template rewrites message {} as the conversation goes on, so its tokens cannot be found",
+                    index + 1
+                )
+            };
+            let start = self.reply_start(&messages[..=index], tools, text).ok_or_else(lost)?;
+            if start >= enough {
                 break;
             }
-            // Some templates drop a reply's reasoning, but all keep its last line.
-            let content = message.get_attr("content")?;
-            let last_line =
-                content.as_str().and_then(|own| own.trim().lines().last()).unwrap_or("");
-            if !text.get(reply.clone()).is_some_and(|own| own.contains(last_line.trim())) {
-                return Err(format!("the chat template rewrites message {} as the conversation goes on, so its tokens cannot be found", index + 1).into());
-            }
-            replies.push(reply);
+            // Some templates close a whole conversation with one more end token.
+            let so_far = self.render(&messages[..=index], tools, false)?;
+            let ends = [Some(&so_far[..]), so_far.strip_suffix(&self.end_token)];
+            replies.push(
+                start
+                    ..ends
+                        .into_iter()
+                        .flatten()
+                        .find(|own| text.starts_with(own))
+                        .ok_or_else(lost)?
+                        .len(),
+            );
         }
         Ok(replies)
+    }
+
+    /// Where the last message starts: after the invitation to write it or, if the template has
+    /// none there, at its content.
+    fn reply_start(&self, messages: &[Value], tools: &Value, text: &str) -> Option<usize> {
+        const MARK: &str = "\u{e000}\u{1}\u{e000}";
+        let (last, before) = messages.split_last()?;
+        let [plain, inviting] =
+            [false, true].map(|invites| self.render(before, tools, invites).ok());
+        let invited = inviting
+            .as_ref()
+            .filter(|own| !before.is_empty() && text.starts_with(*own))
+            .map(String::len);
+        let at_content = || {
+            let keys = last
+                .try_iter()
+                .ok()?
+                .filter_map(|key| Some((key.to_string(), last.get_item(&key).ok()?)));
+            let marked = BTreeMap::from_iter(keys.chain([("content".into(), MARK.into())]));
+            let marked = self.render(&[before, &[marked.into()]].concat(), tools, false).ok()?;
+            marked.rfind(MARK).filter(|&at| text.starts_with(&marked[..at]))
+        };
+        invited.filter(|_| inviting != plain).or_else(at_content).or(invited)
     }
 }
 
@@ -139,4 +170,41 @@ fn to_json(value: &Value, options: Kwargs) -> Result<String, Error> {
     };
     written.map_err(|cause| Error::new(ErrorKind::InvalidOperation, cause.to_string()))?;
     Ok(String::from_utf8(bytes).expect("JSON is UTF-8"))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const TURNS: &str = "{% for m in messages %}{% if loop.first %}[rules]{% endif %}<|{{ m.role }}|>{{ m.content }}<|end|>{% endfor %}";
+
+    fn replies(source: &str) -> Result<Vec<String>, Cause> {
+        let template = Template::new(source, [("eos_token".into(), "<|eos|>".into())].into())?;
+        let turns =
+            [("assistant", "Hi."), ("user", "Deep?"), ("assistant", "Yes."), ("user", "Good.")];
+        let messages = turns.map(|(role, content)| {
+            Value::from(BTreeMap::from([("role", role), ("content", content)]))
+        });
+        let text = template.render(&messages, &().into(), false)?;
+        Ok(template
+            .replies(&messages, &().into(), &text, usize::MAX)?
+            .into_iter()
+            .map(|reply| text[reply].into())
+            .collect())
+    }
+
+    #[test]
+    fn a_reply_has_no_part_of_a_header_or_of_another_turn() {
+        for source in [
+            format!("{TURNS}{{% if add_generation_prompt %}}<|assistant|>{{% endif %}}"),
+            format!(
+                "{TURNS}{{% if add_generation_prompt %}}<|assistant|>{{% else %}}{{{{ eos_token }}}}{{% endif %}}"
+            ),
+            format!("{{% if messages[0]['role'] == 'system' %}}{{% endif %}}{TURNS}"),
+        ] {
+            assert_eq!(replies(&source).unwrap(), ["Hi.<|end|>", "Yes.<|end|>"], "{source}");
+        }
+        let counting = format!("{{{{ messages | length }}}}{TURNS}");
+        assert!(replies(&counting).unwrap_err().to_string().contains("rewrites message 1"));
+    }
 }

@@ -11,6 +11,9 @@ pub const MAX_LAYERS: usize = 1000;
 /// For any width, vocabulary or context.
 pub const MAX_SIZE: usize = 1 << 24;
 
+/// The key by which we know a folder that we wrote, and may write again.
+pub const EXPORT_MARK: &str = "sternwheel_version";
+
 #[derive(Clone, Copy, PartialEq, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Kind {
@@ -214,11 +217,6 @@ impl Config {
         }
     }
 
-    /// Whether files hold this parameter as `[inputs, outputs]`, as they do GPT-2's dense layers.
-    pub fn is_stored_transposed(&self, name: &str) -> bool {
-        [".c_attn.weight", ".c_proj.weight", ".c_fc.weight"].iter().any(|end| name.ends_with(end))
-    }
-
     /// The file for weights that are saved in `f32` with their head.
     pub fn exported(&self) -> serde_json::Value {
         let mut fields = self.json.fields.clone();
@@ -226,6 +224,7 @@ impl Config {
             if self.kind() == Kind::Gpt2 { "GPT2LMHeadModel" } else { "LlamaForCausalLM" };
         fields.insert("architectures".into(), json!([architecture]));
         fields.extend(["dtype", "torch_dtype"].map(|key| (key.into(), json!("float32"))));
+        fields.insert(EXPORT_MARK.into(), env!("CARGO_PKG_VERSION").into());
         fields.into()
     }
 }

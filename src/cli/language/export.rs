@@ -1,8 +1,9 @@
 //! Saves a trained model as the folders that `transformers` and `peft` load.
 
+use super::config::EXPORT_MARK;
 use super::folder::Folder;
 use super::pretrained::{ADAPTER_CONFIG, CONFIG, GENERATION_CONFIG};
-use super::stored::{ADAPTER, WEIGHTS, transposed};
+use super::stored::{ADAPTER, INDEX, WEIGHTS, is_transposed, transposed};
 use super::{Language, lora, tokenizer};
 use crate::failure::Failure;
 use crate::outputs::write_whole;
@@ -36,10 +37,17 @@ impl Companions {
         self.0.keys().copied()
     }
 
-    /// A file in the folder that would stay, and make a loader mix two models up.
-    pub fn stale_file(&self, folder: &Path) -> Option<&'static str> {
+    /// A file in the folder that is not ours to replace, or that would stay and make a loader mix two
+    /// models up.
+    pub fn foreign_file(&self, folder: &Path) -> Option<&'static str> {
+        let config = Folder::Local(folder.into()).json(CONFIG);
+        if !config
+            .is_ok_and(|config| config.is_none_or(|config| config.value(EXPORT_MARK).is_some()))
+        {
+            return Some(CONFIG);
+        }
         let mut telling =
-            tokenizer::FILES.into_iter().chain([CONFIG, ADAPTER_CONFIG, GENERATION_CONFIG]);
+            tokenizer::FILES.into_iter().chain([CONFIG, ADAPTER_CONFIG, GENERATION_CONFIG, INDEX]);
         telling.find(|name| !self.0.contains_key(name) && folder.join(name).exists())
     }
 
@@ -87,16 +95,6 @@ impl Language {
         Ok(Companions(files))
     }
 
-    /// Trained weights in the layout of the files.
-    pub fn as_stored(&self, weights: impl IntoIterator<Item = (String, Tensor)>) -> Weights {
-        let stored = |(name, tensor): (String, Tensor)| {
-            let tensor =
-                if self.config.is_stored_transposed(&name) { transposed(&tensor) } else { tensor };
-            (name, tensor)
-        };
-        weights.into_iter().map(stored).collect()
-    }
-
     /// Folds LoRA's factors into the weights that they adapt.
     pub fn merged(&self, mut weights: BTreeMap<String, Tensor>) -> BTreeMap<String, Tensor> {
         let factors: BTreeMap<_, _> =
@@ -117,4 +115,13 @@ impl Language {
 pub fn adapter(weights: &BTreeMap<String, Tensor>) -> Weights {
     let factors = weights.iter().filter(|(name, _)| lora::is_lora(name));
     factors.map(|(name, tensor)| (format!("{}{name}", lora::PREFIX), tensor.clone())).collect()
+}
+
+/// Trained weights in the layout of the files.
+pub fn as_stored(weights: BTreeMap<String, Tensor>) -> Weights {
+    let stored = |(name, tensor): (String, Tensor)| {
+        let tensor = if is_transposed(&name) { transposed(&tensor) } else { tensor };
+        (name, tensor)
+    };
+    weights.into_iter().map(stored).collect()
 }

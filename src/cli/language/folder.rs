@@ -27,8 +27,11 @@ impl Folder {
         }
     }
 
-    pub fn path(&self) -> Option<&Path> {
-        if let Self::Local(path) = self { Some(path) } else { None }
+    pub fn path(&self) -> PathBuf {
+        match self {
+            Self::Local(path) => path.clone(),
+            Self::Hub(repository) => repository.snapshot(),
+        }
     }
 
     pub fn file(&self, name: &str) -> Result<Option<PathBuf>, Failure> {

@@ -134,6 +134,10 @@ fn prompt(
         (tokenizer.start.clone(), request.prompt.clone())
     };
     ids.extend(tokenizer.encode(&text)?.iter().map(|token| token.id));
+    if ids.is_empty() {
+        let starts = config.json.ids("bos_token_id")?.into_iter().flat_map(u32::try_from);
+        ids.extend(starts.filter(|&id| (id as usize) < config.vocabulary).take(1));
+    }
     match ids.len() {
         0 => Err("it is empty, and the tokenizer has no token to start from".into()),
         len if len > config.context => {

@@ -115,6 +115,10 @@ impl Repository {
         Ok(Self { id: id.into(), cache, commit, hub })
     }
 
+    pub fn snapshot(&self) -> PathBuf {
+        self.cache.join("snapshots").join(&self.commit)
+    }
+
     /// Says why a file may be missing, after its name.
     pub fn hint(&self) -> &'static str {
         if self.hub.is_none() { " in the cache, and the hub is not being asked" } else { "" }

@@ -56,6 +56,19 @@ struct Reader<'a> {
     longest: usize,
 }
 
+#[derive(serde::Deserialize)]
+struct Line {
+    messages: Option<Value>,
+    tools: Option<Value>,
+    prompt: Option<Value>,
+    completion: Option<Value>,
+    text: Option<Value>,
+}
+
+fn string<'a>(key: &str, value: &'a Value) -> Result<&'a str, String> {
+    value.as_str().ok_or_else(|| format!("`{key}` must be a string"))
+}
+
 /// A key's value, unless it is missing or null.
 fn field(object: &Value, key: &str) -> Option<Value> {
     object.get_attr(key).ok().filter(|value| !value.is_undefined() && !value.is_none())
@@ -73,19 +86,30 @@ impl Reader<'_> {
         if line.trim().is_empty() {
             return Ok(None);
         }
-        let object: Value = serde_json::from_str(line.trim_end()).map_err(|cause| {
+        let forms = "each line must be an object with `text`, with `prompt` and `completion`, or with `messages`";
+        if !line.trim_start().starts_with('{') {
+            return Err(forms.into());
+        }
+        let object: Line = serde_json::from_str(line.trim_end()).map_err(|cause| {
             format!(
                 "it is not one JSON object: {}",
                 cause.to_string().replace("line 1 column", "column")
             )
         })?;
         let mut sample = Sample::default();
-        let keys = ["messages", "prompt", "completion", "text"].map(|key| field(&object, key));
-        match keys {
-            [Some(messages), ..] => self.conversation(&messages, field(&object, "tools"), &mut sample)?,
-            [_, Some(prompt), Some(completion), _] => self.parts(&[("prompt", prompt, false), ("completion", completion, true)], &mut sample)?,
-            [.., Some(text)] => self.parts(&[("text", text, true)], &mut sample)?,
-            _ => return Err("it must be an object with `text`, with `prompt` and `completion`, or with `messages`".into()),
+        match object {
+            Line { messages: Some(messages), tools, .. } => {
+                self.conversation(&messages, tools, &mut sample)?
+            }
+            Line { prompt: Some(prompt), completion: Some(completion), .. } => self.completion(
+                string("prompt", &prompt)?,
+                string("completion", &completion)?,
+                &mut sample,
+            )?,
+            Line { text: Some(text), .. } => {
+                self.completion("", string("text", &text)?, &mut sample)?
+            }
+            _ => return Err(forms.into()),
         }
         sample.is_cut |= sample.tokens.len() > self.longest;
         sample.tokens.truncate(self.longest);
@@ -99,14 +123,35 @@ impl Reader<'_> {
         self.tokenizer.encode(&text[..end])
     }
 
-    /// Each part is tokenized alone, so that a prompt has the tokens that it will have when it is asked.
-    fn parts(&self, parts: &[(&str, Value, bool)], sample: &mut Sample) -> Result<(), Cause> {
+    /// The tokens of a text that goes on from another, if it leaves that one's tokens as they are.
+    fn continuing(
+        &self,
+        opening: &str,
+        text: &str,
+        sample: &mut Sample,
+    ) -> Result<Option<Vec<Token>>, Cause> {
+        let (own, mut joined) =
+            (self.encode(opening, sample)?, self.encode(&[opening, text].concat(), sample)?);
+        let is_kept = joined
+            .iter()
+            .map(|token| token.id)
+            .take(own.len())
+            .eq(own.iter().map(|token| token.id));
+        Ok(is_kept.then(|| joined.split_off(own.len())))
+    }
+
+    /// The prompt has the tokens that it will have when it is asked alone.
+    fn completion(&self, prompt: &str, completion: &str, sample: &mut Sample) -> Result<(), Cause> {
         let end = self.tokenizer.end.ok_or("the tokenizer has no end token; name an `eos_token` in a tokenizer_config.json beside it")?;
         sample.tokens.extend(self.tokenizer.start.iter().map(|&id| (id, false)));
-        for (key, text, is_scored) in parts {
-            let text = text.as_str().ok_or_else(|| format!("`{key}` must be a string"))?;
-            let tokens = self.encode(text, sample)?;
-            sample.tokens.extend(tokens.iter().map(|token| (token.id, *is_scored)));
+        let tokens = self.encode(prompt, sample)?;
+        sample.tokens.extend(tokens.iter().map(|token| (token.id, false)));
+        // Alone, the completion would be the start of a text, where SentencePiece adds a space.
+        for opening in [prompt, "\n", ""] {
+            if let Some(tokens) = self.continuing(opening, completion, sample)? {
+                sample.tokens.extend(tokens.iter().map(|token| (token.id, true)));
+                break;
+            }
         }
         if !sample.is_cut {
             sample.tokens.push((end, true));
@@ -145,13 +190,44 @@ impl Reader<'_> {
         let enough = tokens.get(self.longest).map_or(text.len(), |token| token.bytes.end);
         let replies = template.replies(&messages, &tools, &text, enough)?;
         let is_reply = |token: &Token| {
-            replies
-                .iter()
-                .any(|reply| token.bytes.end > reply.start && token.bytes.start < reply.end)
+            replies.iter().any(|reply| (reply.start + 1..=reply.end).contains(&token.bytes.end))
         };
         sample
             .tokens
             .extend(tokens.iter().take(self.longest + 1).map(|token| (token.id, is_reply(token))));
         Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::super::tokenizer::tests::tokenizers;
+    use super::*;
+
+    #[test]
+    fn a_prompt_and_its_completion_spell_just_their_text() {
+        for tokenizer in &tokenizers()[..2] {
+            for (prompt, completion) in [
+                ("The wheel", " turns"),
+                ("The wheel\n", "turns"),
+                ("The wh", "eel"),
+                ("The ", "wheel"),
+            ] {
+                let line =
+                    serde_json::json!({ "prompt": prompt, "completion": completion }).to_string();
+                let tokens = Reader { tokenizer, longest: 99 }
+                    .line(line.as_bytes())
+                    .unwrap()
+                    .unwrap()
+                    .tokens;
+                let (ids, scored): (Vec<_>, Vec<_>) =
+                    tokens[tokenizer.start.len()..].iter().copied().unzip();
+                assert_eq!(tokenizer.decode(&ids).unwrap(), format!("{prompt}{completion}</s>"));
+                assert_eq!(
+                    scored.iter().position(|&is_scored| is_scored),
+                    Some(tokenizer.encode(prompt).unwrap().len())
+                );
+            }
+        }
     }
 }

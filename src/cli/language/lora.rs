@@ -1,6 +1,6 @@
 //! LoRA (Hu and others, 2021), as `peft` does it: a frozen layer gains `alpha / rank · B · A`.
 
-use super::config::{Kind, MAX_SIZE};
+use super::config::Kind;
 use super::folder::Json;
 use crate::failure::Failure;
 use crate::settings::Settings;
@@ -10,6 +10,8 @@ use sternwheel::{Init, Linear, Tensor, Value};
 
 /// What `peft` puts before a parameter's name in an adapter's file.
 pub const PREFIX: &str = "base_model.model.";
+
+const MAX_RANK: usize = 4096;
 
 pub struct Lora {
     rank: usize,
@@ -41,8 +43,8 @@ impl Lora {
             return stray
                 .map_or(Ok(None), |key| Err(settings.blame(key, "it needs `model.lora_rank`")));
         };
-        if rank > MAX_SIZE {
-            return Err(settings.blame("model.lora_rank", format!("the limit is {MAX_SIZE}")));
+        if rank > MAX_RANK {
+            return Err(settings.blame("model.lora_rank", format!("the limit is {MAX_RANK}")));
         }
         let alpha = settings.get("model.lora_alpha")?.unwrap_or(rank as f64);
         if !(alpha as f32).is_normal() || alpha < 0.0 {

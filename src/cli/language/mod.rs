@@ -22,7 +22,7 @@ pub use spec::LanguageSpec;
 pub use stored::Stored;
 
 use crate::failure::Failure;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use sternwheel::{DType, Dataset, Program};
 
 const NOT_UTF8: &str = "it is not UTF-8 text; save it as UTF-8";
@@ -46,6 +46,11 @@ impl Language {
 
     pub fn has_lora(&self) -> bool {
         self.lora.is_some()
+    }
+
+    /// Whether training holds the frozen weights with fewer bits than their files may have.
+    pub fn rounds_frozen_weights(&self) -> bool {
+        self.dtype != DType::F32
     }
 
     pub fn dataset(&self, path: &Path, format: Format) -> Result<Dataset, Failure> {
@@ -72,11 +77,11 @@ impl Language {
     }
 
     /// The folders that it is read from.
-    pub fn folders(&self) -> impl Iterator<Item = &Path> {
+    pub fn folders(&self) -> impl Iterator<Item = PathBuf> {
         self.pretrained
             .iter()
             .flat_map(|pretrained| pretrained.folders())
-            .filter_map(|folder| folder.path())
+            .map(|folder| folder.path())
     }
 
     pub fn is_pretrained(&self) -> bool {

@@ -11,7 +11,7 @@ use sternwheel::{DType, Program, Tensor, TensorFile};
 
 pub const WEIGHTS: &str = "model.safetensors";
 pub const ADAPTER: &str = "adapter_model.safetensors";
-const INDEX: &str = "model.safetensors.index.json";
+pub const INDEX: &str = "model.safetensors.index.json";
 
 /// Constants that old checkpoints carry.
 const BUFFERS: [&str; 3] = [".attn.bias", ".attn.masked_bias", ".rotary_emb.inv_freq"];
@@ -25,6 +25,11 @@ pub struct Stored<'a> {
     tensors: BTreeMap<String, (usize, String)>,
     /// That of an adapter's factors, which are merged into the weights as those are read.
     scale: Option<f32>,
+}
+
+/// Whether files hold this parameter as `[inputs, outputs]`, as they do GPT-2's dense layers.
+pub fn is_transposed(name: &str) -> bool {
+    [".c_attn.weight", ".c_proj.weight", ".c_fc.weight"].iter().any(|end| name.ends_with(end))
 }
 
 pub fn transposed(matrix: &Tensor) -> Tensor {
@@ -56,9 +61,8 @@ impl<'a> Stored<'a> {
         if let Some(path) = folder.file(WEIGHTS)? {
             return this.with_file(&path);
         }
-        let index = folder
-            .json(INDEX)?
-            .ok_or_else(|| folder.lacks(WEIGHTS, "; weights in other formats cannot be read"))?;
+        let index =
+            folder.json(INDEX)?.ok_or_else(|| folder.lacks("weights in safetensors files", ""))?;
         let shards: BTreeSet<String> =
             index.require::<BTreeMap<String, String>>("weight_map")?.into_values().collect();
         shards.iter().try_fold(this, |this, name| {
@@ -97,7 +101,7 @@ impl<'a> Stored<'a> {
         let refuse = |cause: String| Err(Failure::Job(format!("{}: {cause}", self.place)));
         let mut unused: BTreeSet<_> = self.tensors.keys().collect();
         for (name, mut shape) in program.parameters() {
-            if self.config.is_stored_transposed(name) {
+            if is_transposed(name) {
                 shape.reverse();
             }
             match self.tensors.get(name) {
@@ -168,13 +172,14 @@ impl<'a> Stored<'a> {
             return Ok(None);
         }
         let mut tensor = self.raw(name)?;
-        if self.config.is_stored_transposed(name) {
+        if is_transposed(name) {
             tensor = transposed(&tensor);
         }
         if let Some(([a, b], scale)) = self.factors(name).zip(self.scale) {
             let merged = lora::merge(name, &mut tensor, [&self.raw(&a)?, &self.raw(&b)?], scale);
             merged.map_err(|cause| format!("{}: {cause}", self.place))?;
         }
+        // The trainer would find it too, but could not name the file.
         match tensor.as_slice::<f32>().iter().find(|value| !value.is_finite()) {
             Some(value) => Err(format!("{}: `{name}` holds {value}", self.place).into()),
             None => Ok(Some(tensor)),

@@ -133,23 +133,9 @@ pub fn tokenize(
 
 #[cfg(test)]
 mod tests {
-    use super::super::folder::Folder;
+    use super::super::tokenizer::tests::tokenizers;
     use super::*;
     use rand::{RngExt, SeedableRng};
-
-    /// One splits text into words, and one takes it whole and marks its start.
-    fn tokenizers() -> [Tokenizer; 3] {
-        let folders = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/data/language");
-        let read = |kind| {
-            Tokenizer::read(
-                &folders.join(kind).join("tokenizer.json"),
-                &Folder::Local(folders.join(kind)),
-                None,
-            )
-            .unwrap()
-        };
-        [read("gpt2"), read("llama"), Tokenizer::bytes()]
-    }
 
     #[test]
     fn windows_give_the_tokens_of_the_whole_text() {

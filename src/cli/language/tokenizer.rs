@@ -120,11 +120,15 @@ impl Tokenizer {
         let marked = probe.get_ids().iter().zip(probe.get_sequence_ids());
         let start =
             marked.take_while(|(_, sequence)| sequence.is_none()).map(|(&id, _)| id).collect();
-        let bare = || {
-            json!({ "tokenizer_class": "PreTrainedTokenizerFast", "eos_token": end_name })
-                .to_string()
-        };
-        files.entry(SETTINGS).or_insert_with(bare);
+        // Another tool must find the same end token, whatever kind of model this is saved with.
+        if special("eos_token").is_none() {
+            let saved = files
+                .get(SETTINGS)
+                .map_or(r#"{"tokenizer_class": "PreTrainedTokenizerFast"}"#, String::as_str);
+            let mut fields = Json::parse(place.into(), saved)?.fields;
+            fields.insert("eos_token".into(), json!(end_name));
+            files.insert(SETTINGS, format!("{:#}\n", Value::from(fields)));
+        }
         Ok(Self { inner, is_bytes, start, end, template, files })
     }
 
@@ -157,4 +161,23 @@ fn default_template(value: &Value) -> Option<&str> {
     let listed =
         || value.as_array()?.iter().find(|own| own["name"] == "default")?["template"].as_str();
     value.as_str().or_else(listed)
+}
+
+#[cfg(test)]
+pub mod tests {
+    use super::*;
+
+    /// One splits text into words, one takes it whole and marks its start, and one is `bytes`.
+    pub fn tokenizers() -> [Tokenizer; 3] {
+        let folders = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/data/language");
+        let read = |kind| {
+            Tokenizer::read(
+                &folders.join(kind).join(FILE),
+                &Folder::Local(folders.join(kind)),
+                None,
+            )
+            .unwrap()
+        };
+        [read("gpt2"), read("llama"), Tokenizer::bytes()]
+    }
 }

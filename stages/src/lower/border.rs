@@ -2,7 +2,7 @@
 
 use super::plan::Place;
 use crate::{ParameterSpec, Program, Role, Signature, Source, Usage, ValueId};
-use std::collections::{HashMap, HashSet};
+use foldhash::{HashMap, HashSet, HashSetExt};
 
 #[derive(Default)]
 pub struct Border {

@@ -8,8 +8,9 @@ use super::arena::Arena;
 use super::border::Border;
 use super::steps::{Step, Steps};
 use crate::{Dims, Program, Role, ValueId};
+use foldhash::{HashMap, HashMapExt, HashSet, HashSetExt};
 use smallvec::{SmallVec, smallvec};
-use std::collections::{HashMap, HashSet};
+
 use sternwheel_kernels::{DType, Kernel, PANEL, Product, RightLayout, Shape};
 
 /// A part of an arena.
@@ -62,10 +63,23 @@ pub struct Routine {
     pub scratch_bytes: usize,
 }
 
+/// The routines that a plan has beside `prepare`. Where every microbatch has a length of its own,
+/// planning the others would take longer than a GPU's launches.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub enum Passes {
+    /// A `forward` that keeps nothing.
+    Evaluate,
+    /// `forward` and `backward`.
+    Whole,
+    /// `backward_input` and `backward_weights`.
+    Split,
+}
+
+#[derive(Default)]
 pub struct Plan {
     /// Casts weights, and packs them for the forward products. It runs when they have changed.
     pub prepare: Routine,
-    pub evaluate: Routine,
+
     pub forward: Routine,
     pub backward: Routine,
     pub backward_input: Routine,
@@ -85,32 +99,38 @@ struct Planner<'a> {
 }
 
 impl Plan {
-    pub fn new(program: &Program, border: &Border, dims: Dims, packs: bool) -> Self {
+    pub fn new(
+        program: &Program,
+        border: &Border,
+        dims: Dims,
+        passes: Passes,
+        packs: bool,
+    ) -> Self {
         let steps = &Steps::new(program, border, dims);
         let (mut forward, backward): (Vec<_>, Vec<_>) =
             steps.steps.iter().partition(|step| step.role == Role::Forward);
-        let (urgent, postponed) = split_backward(steps, &backward, &border.backward_sends);
+
         let places = border.places.clone();
         let mut planner = Planner { program, dims, steps, places, packed: HashMap::new() };
 
         let (prepare, prepared_bytes) = planner.prepare(&mut forward, packs);
-        let plain: Vec<_> = forward.iter().map(|step| step.without_gradients()).collect();
-        let evaluate = planner.routine(&Vec::from_iter(&plain), &border.forward_sends);
-        let stash_bytes = planner.keep(&forward, &backward, &border.backward_sends, Place::Stash);
-        let forward = planner.routine(&forward, &border.forward_sends);
-        let backward = planner.routine(&backward, &border.backward_sends);
-        let carry_bytes = planner.keep(&urgent, &postponed, &[], Place::Carry);
-        Self {
-            prepare,
-            evaluate,
-            forward,
-            backward: with_finishes(backward),
-            backward_input: planner.routine(&urgent, &border.backward_sends),
-            backward_weights: with_finishes(planner.routine(&postponed, &[])),
-            prepared_bytes,
-            stash_bytes,
-            carry_bytes,
+        let mut plan = Self { prepare, prepared_bytes, ..Self::default() };
+        if passes == Passes::Evaluate {
+            let plain: Vec<_> = forward.iter().map(|step| step.without_gradients()).collect();
+            plan.forward = planner.routine(&Vec::from_iter(&plain), &border.forward_sends);
+            return plan;
         }
+        plan.stash_bytes = planner.keep(&forward, &backward, &border.backward_sends, Place::Stash);
+        if passes == Passes::Whole {
+            plan.forward = planner.routine(&forward, &border.forward_sends);
+            plan.backward = with_finishes(planner.routine(&backward, &border.backward_sends));
+            return plan;
+        }
+        let (urgent, postponed) = split_backward(steps, &backward, &border.backward_sends);
+        plan.carry_bytes = planner.keep(&urgent, &postponed, &[], Place::Carry);
+        plan.backward_input = planner.routine(&urgent, &border.backward_sends);
+        plan.backward_weights = with_finishes(planner.routine(&postponed, &[]));
+        plan
     }
 }
 

@@ -1,7 +1,7 @@
 //! The [`Section`] that runs a piece of a program.
 
 use super::border::Border;
-use super::plan::{Place, Plan, Region, Routine};
+use super::plan::{Passes, Place, Plan, Region, Routine};
 use crate::{Context, Dims, Microbatch, Program, Section, SectionError, Signature, Weights};
 use smallvec::SmallVec;
 use std::collections::HashMap;
@@ -21,7 +21,7 @@ struct Slot {
 pub struct Lowered {
     program: Arc<Program>,
     border: Border,
-    plans: HashMap<Dims, Arc<Plan>>,
+    plans: HashMap<(Dims, Passes), Arc<Plan>>,
     slots: Vec<Slot>,
     prepared: Tensor,
     prepared_version: Option<u64>,
@@ -47,16 +47,17 @@ impl Lowered {
         Self { program, border, plans, slots, prepared, prepared_version: None }
     }
 
-    fn plan(&mut self, device: &Device, microbatch: &Microbatch) -> Arc<Plan> {
+    fn plan(&mut self, device: &Device, microbatch: &Microbatch, passes: Passes) -> Arc<Plan> {
         let dims = microbatch.dims;
-        if self.plans.len() == MAX_PLANS && !self.plans.contains_key(&dims) {
+        if self.plans.len() == MAX_PLANS && !self.plans.contains_key(&(dims, passes)) {
             self.plans.clear();
         }
         if self.slots.len() <= microbatch.slot {
             self.slots.resize_with(microbatch.slot + 1, Slot::default);
         }
-        let plan = || Arc::new(Plan::new(&self.program, &self.border, dims, device.is_cpu()));
-        self.plans.entry(dims).or_insert_with(plan).clone()
+        let plan =
+            || Arc::new(Plan::new(&self.program, &self.border, dims, passes, device.is_cpu()));
+        self.plans.entry((dims, passes)).or_insert_with(plan).clone()
     }
 
     fn run(&mut self, context: &mut Context, action: Action) -> Result<(), SectionError> {
@@ -145,19 +146,15 @@ impl Section for Lowered {
         sends: &mut [Tensor],
         sums: &mut Tensor,
     ) -> Result<(), SectionError> {
-        let plan = self.plan(context.device, microbatch);
+        let passes = if context.training { Passes::Whole } else { Passes::Evaluate };
+        let plan = self.plan(context.device, microbatch, passes);
         if self.prepared_version != Some(context.version) {
             reserve(context.device, &mut self.prepared, plan.prepared_bytes)?;
             self.run_quietly(context, &plan.prepare, microbatch, &mut [], false)?;
             self.prepared_version = Some(context.version);
         }
-        let routine = if context.training {
-            reserve(context.device, &mut self.slots[microbatch.slot].stash, plan.stash_bytes)?;
-            &plan.forward
-        } else {
-            &plan.evaluate
-        };
-        self.run(context, Action { routine, microbatch, sends, sums, is_last: true })
+        reserve(context.device, &mut self.slots[microbatch.slot].stash, plan.stash_bytes)?;
+        self.run(context, Action { routine: &plan.forward, microbatch, sends, sums, is_last: true })
     }
 
     fn backward(
@@ -166,7 +163,7 @@ impl Section for Lowered {
         microbatch: &Microbatch,
         sends: &mut [Tensor],
     ) -> Result<(), SectionError> {
-        let plan = self.plan(context.device, microbatch);
+        let plan = self.plan(context.device, microbatch, Passes::Whole);
         self.run_quietly(context, &plan.backward, microbatch, sends, true)
     }
 
@@ -176,7 +173,7 @@ impl Section for Lowered {
         microbatch: &Microbatch,
         sends: &mut [Tensor],
     ) -> Result<(), SectionError> {
-        let plan = self.plan(context.device, microbatch);
+        let plan = self.plan(context.device, microbatch, Passes::Split);
         reserve(context.device, &mut self.slots[microbatch.slot].carry, plan.carry_bytes)?;
         self.run_quietly(context, &plan.backward_input, microbatch, sends, true)
     }
@@ -187,8 +184,10 @@ impl Section for Lowered {
         microbatches: &[Microbatch],
     ) -> Result<(), SectionError> {
         for (index, microbatch) in microbatches.iter().enumerate() {
-            let (plan, is_last) =
-                (self.plan(context.device, microbatch), index + 1 == microbatches.len());
+            let (plan, is_last) = (
+                self.plan(context.device, microbatch, Passes::Split),
+                index + 1 == microbatches.len(),
+            );
             self.run_quietly(context, &plan.backward_weights, microbatch, &mut [], is_last)?;
         }
         Ok(())

@@ -3,7 +3,7 @@
 use super::border::Border;
 use crate::ops::Operands;
 use crate::{Dims, Program, Role, ValueId};
-use std::collections::HashMap;
+use foldhash::{HashMap, HashMapExt};
 use sternwheel_kernels::{Activation, DType, Kernel};
 
 #[derive(Clone)]
