@@ -15,8 +15,7 @@ fn products() {
     let mut bench = Bench::new();
     let layouts = [RightLayout::Plain, RightLayout::Transposed, RightLayout::Packed];
     let packs = !is_on_gpu();
-    for _ in 0..250 {
-        let store = bench.pick(&[Store::Set, Store::Set, Store::Add]);
+    for round in 0..262 { let store = bench.pick(&[Store::Set, Store::Set, Store::Add]);
         let activation = Some(bench.pick(&ACTIVATIONS)).filter(|_| store == Store::Set);
         let product = Product {
             count: bench.pick(&[1, 1, 1, 3]),
@@ -28,8 +27,10 @@ fn products() {
             activation: bench.pick(&[None, activation]),
             store,
         };
-        let Product { count, rows, depth, columns, .. } = product;
-        let packed = columns.next_multiple_of(PANEL);
+        // These are large enough for a CPU to look ahead, and to copy the left factor.
+let sizes = [[31, 263, 470], [530, 257, 70], [700, 3, 200]];
+let [rows, depth, columns] = if round < 250 { [product.rows, product.depth, product.columns] } else { sizes[round % 3] };
+let (count, product) = (product.count, Product { rows, depth, columns, ..product }); let packed = columns.next_multiple_of(PANEL);
         let stored = if product.right == RightLayout::Packed { packed } else { columns };
         let mut inputs =
             vec![bench.floats(count * rows * depth), bench.floats(count * depth * stored)];
