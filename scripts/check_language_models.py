@@ -100,7 +100,7 @@ def check_training(checks: Checks, name: str) -> None:
         gap = widest(
             exported(probe).logits.log_softmax(-1), reference(probe).logits.log_softmax(-1)
         )
-        checks.within("the folder's log-probabilities against float64 training", gap, 2e-2)
+        checks.within("the folder's log-probabilities against float64 training", gap, 2e-3)
         adapted = PeftModel.from_pretrained(load(name), adapter).eval()
         gap = widest(adapted(probe).logits, load(merged)(probe).logits)
         checks.within("the adapter's logits against the merged folder's", gap, 1e-3)
