@@ -15,7 +15,8 @@ fn products() {
     let mut bench = Bench::new();
     let layouts = [RightLayout::Plain, RightLayout::Transposed, RightLayout::Packed];
     let packs = !is_on_gpu();
-    for round in 0..262 { let store = bench.pick(&[Store::Set, Store::Set, Store::Add]);
+    for round in 0..262 {
+        let store = bench.pick(&[Store::Set, Store::Set, Store::Add]);
         let activation = Some(bench.pick(&ACTIVATIONS)).filter(|_| store == Store::Set);
         let product = Product {
             count: bench.pick(&[1, 1, 1, 3]),
@@ -28,9 +29,14 @@ fn products() {
             store,
         };
         // These are large enough for a CPU to look ahead, and to copy the left factor.
-let sizes = [[31, 263, 470], [530, 257, 70], [700, 3, 200]];
-let [rows, depth, columns] = if round < 250 { [product.rows, product.depth, product.columns] } else { sizes[round % 3] };
-let (count, product) = (product.count, Product { rows, depth, columns, ..product }); let packed = columns.next_multiple_of(PANEL);
+        let sizes = [[31, 263, 470], [530, 257, 70], [700, 3, 200]];
+        let [rows, depth, columns] = if round < 250 {
+            [product.rows, product.depth, product.columns]
+        } else {
+            sizes[round % 3]
+        };
+        let (count, product) = (product.count, Product { rows, depth, columns, ..product });
+        let packed = columns.next_multiple_of(PANEL);
         let stored = if product.right == RightLayout::Packed { packed } else { columns };
         let mut inputs =
             vec![bench.floats(count * rows * depth), bench.floats(count * depth * stored)];
