@@ -1,6 +1,6 @@
 //! Paddle's `pipeline_mnist.py`: two heads on two stages, with AdamW, clipping and 1F1B.
 //!
-//!     cargo run --release --example pipeline_mnist -- [--paddle-test] [--amp]
+//!     cargo run --release --example pipeline_mnist -- [--paddle-test] [--amp] [--baseline]
 
 mod mnist_run;
 
@@ -9,7 +9,7 @@ use sternwheel::fleet::AmpConfigs;
 use sternwheel::{Builder, Optimizer, Result, Schedule, Strategy, Trainer};
 
 fn main() -> Result<()> {
-    let (setting, [amp]) = Setting::from_args(["--amp"]);
+    let (setting, [amp, baseline]) = Setting::from_args(["--amp", "--baseline"]);
     let net = Builder::new();
     let (image, label) = (net.input("x", &[1, 28, 28]), net.labels("label"));
     let (pool1, pool2) = net.on_stage(0, || {
@@ -26,6 +26,7 @@ fn main() -> Result<()> {
 
     let optimizer = decaying(Optimizer::adamw, 0.001).clip_norm(1.0);
     let strategy = Strategy::new().microbatches(setting.pick(4, 2)).schedule(Schedule::OneFOneB);
+    let strategy = if baseline { strategy.single_process().stages(1) } else { strategy };
     let (optimizer, strategy) = match amp {
         true => {
             let amp = AmpConfigs::default();

@@ -1,7 +1,7 @@
 //! Paddle's `pipeline_mnist_multi_device.py`: two heads on two stages, with Momentum, clipping
 //! and all forwards before the backwards.
 //!
-//!     cargo run --release --example pipeline_mnist_multi_device -- [--paddle-test] [--amp]
+//!     cargo run --release --example pipeline_mnist_multi_device -- [--paddle-test] [--amp] [--baseline]
 
 mod mnist_run;
 
@@ -10,7 +10,7 @@ use sternwheel::fleet::AmpConfigs;
 use sternwheel::{Builder, Optimizer, Result, Schedule, Strategy, Trainer};
 
 fn main() -> Result<()> {
-    let (setting, [amp]) = Setting::from_args(["--amp"]);
+    let (setting, [amp, baseline]) = Setting::from_args(["--amp", "--baseline"]);
     let net = Builder::new();
     let (image, label) = (net.input("x", &[1, 28, 28]), net.labels("label"));
     let (pool1, pool2) = net.on_stage(0, || {
@@ -28,6 +28,7 @@ fn main() -> Result<()> {
     let optimizer =
         decaying(|rate| Optimizer::momentum(rate, 0.9), setting.pick(0.03, 0.001)).clip_norm(1.0);
     let strategy = Strategy::new().microbatches(setting.pick(4, 2)).schedule(Schedule::GPipe);
+    let strategy = if baseline { strategy.single_process().stages(1) } else { strategy };
     let (optimizer, strategy) = match amp {
         true => {
             let amp = AmpConfigs::default();

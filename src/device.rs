@@ -29,12 +29,18 @@ pub(crate) struct Chosen {
 }
 
 impl Device {
-    pub(crate) fn choose(self, layout: Layout, allows_tf32: bool) -> Result<Chosen> {
+    /// `devices` are those of this process.
+    pub(crate) fn choose(
+        self,
+        layout: Layout,
+        devices: usize,
+        allows_tf32: bool,
+    ) -> Result<Chosen> {
         let on_cpu = |obstacle| Ok(Chosen { hardware: Hardware::Cpu, layout, obstacle });
         if self == Self::Cpu {
             return on_cpu(None);
         }
-        match Gpu::for_devices(layout.stages * layout.replicas) {
+        match Gpu::for_devices(devices) {
             Ok(gpus) => {
                 let (hardware, layout) =
                     (Hardware::Cuda { gpus, allows_tf32 }, Layout { threads: 1, ..layout });

@@ -9,8 +9,8 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 /// What went wrong, and where.
 ///
-/// After [`NonFinite`](Self::NonFinite), [`Failed`](Self::Failed) or [`Stalled`](Self::Stalled) a
-/// trainer has stopped, and returns the same error from then on. The others leave it as it was.
+/// After [`NonFinite`](Self::NonFinite), [`Failed`](Self::Failed), [`Stalled`](Self::Stalled) or
+/// [`Lost`](Self::Lost) a trainer has stopped, and returns the same error from then on. The others leave it as it was.
 #[derive(Clone, Debug, PartialEq, thiserror::Error)]
 #[non_exhaustive]
 pub enum Error {
@@ -32,7 +32,7 @@ pub enum Error {
         /// What is wrong with it.
         cause: String,
     },
-    /// A batch or a set of weights does not fit the model.
+    /// A batch or a set of weights does not fit the model, or is not the other processes'.
     #[error("{cause}")]
     #[non_exhaustive]
     Mismatch {
@@ -57,7 +57,8 @@ pub enum Error {
         /// The system's reason.
         cause: String,
     },
-    /// The system or a GPU refused the memory or the threads.
+    /// The system or a GPU refused the memory or the threads, or the job's processes could not meet
+    /// or do not agree.
     #[error("{message}")]
     #[non_exhaustive]
     Start {
@@ -82,6 +83,17 @@ pub enum Error {
         /// The step, from 1.
         step: u64,
         /// The actor's stage.
+        stage: usize,
+        /// The whole account.
+        message: String,
+    },
+    /// Another process of the job died, froze, was cut off or left.
+    #[error("{message}")]
+    #[non_exhaustive]
+    Lost {
+        /// Its rank.
+        rank: usize,
+        /// The stage that it ran.
         stage: usize,
         /// The whole account.
         message: String,
@@ -115,6 +127,7 @@ impl Error {
             Runtime::Failed { step, actor, .. } => {
                 Self::Failed { step, stage: actor.stage, message }
             }
+            Runtime::Lost { rank, actor, .. } => Self::Lost { rank, stage: actor.stage, message },
             Runtime::Stalled { .. } => Self::Stalled { message },
             Runtime::Sections(_) | Runtime::Schedule(_) | Runtime::Start(_) => {
                 Self::Start { message }

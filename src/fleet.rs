@@ -16,51 +16,21 @@
 //! ```
 
 use crate::{
-    Error, Listing, LossScaling, Mean, Optimizer, Precision, Program, Result, Schedule, Strategy,
-    Trainer,
+    Listing, LossScaling, Mean, Optimizer, Precision, Program, Result, Schedule, Strategy, Trainer,
 };
 
 /// This process's place in a job, as Paddle's `PaddleCloudRoleMaker` reads it.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Role {
     index: usize,
-    endpoints: Vec<String>,
+    workers: usize,
 }
 
 impl Role {
-    /// Reads `PADDLE_TRAINER_ID` and `PADDLE_TRAINER_ENDPOINTS`. Without them this is a lone worker.
+    /// Reads `PADDLE_TRAINER_ID` and `PADDLE_TRAINER_ENDPOINTS`, or another launcher's variables.
+    /// Without any, this is a lone worker.
     pub fn from_env() -> Result<Self> {
-        let read = |name| std::env::var_os(name).map(|value| value.to_string_lossy().into_owned());
-        Self::parse(
-            read("PADDLE_TRAINER_ID").as_deref(),
-            read("PADDLE_TRAINER_ENDPOINTS").as_deref(),
-        )
-    }
-
-    fn parse(id: Option<&str>, endpoints: Option<&str>) -> Result<Self> {
-        let listed =
-            endpoints.filter(|listed| !listed.trim().is_empty()).unwrap_or("127.0.0.1:6170");
-        let endpoints: Vec<String> =
-            listed.split(',').map(|endpoint| endpoint.trim().into()).collect();
-        let is_sound = |endpoint: &&String| {
-            endpoint
-                .rsplit_once(':')
-                .is_some_and(|(host, port)| !host.is_empty() && port.parse::<u16>().is_ok())
-        };
-        if let Some(endpoint) = endpoints.iter().find(|endpoint| !is_sound(endpoint)) {
-            return Err(Error::setting(
-                "PADDLE_TRAINER_ENDPOINTS",
-                format!("{endpoint:?} is not HOST:PORT"),
-            ));
-        }
-        let id = id.unwrap_or("0");
-        match id.trim().parse().ok().filter(|&index| index < endpoints.len()) {
-            Some(index) => Ok(Self { index, endpoints }),
-            None => Err(Error::setting(
-                "PADDLE_TRAINER_ID",
-                format!("{id:?} is not a number below the {} endpoints", endpoints.len()),
-            )),
-        }
+        Strategy::new().world().map(|world| Self { index: world.rank, workers: world.size })
     }
 
     /// This process's rank, from 0.
@@ -70,7 +40,7 @@ impl Role {
 
     /// How many processes there are.
     pub fn worker_num(&self) -> usize {
-        self.endpoints.len()
+        self.workers
     }
 }
 
@@ -138,7 +108,6 @@ impl Default for AmpConfigs {
 pub struct DistributedOptimizer {
     optimizer: Optimizer,
     strategy: Strategy,
-    workers: usize,
 }
 
 /// Paddle's `fleet.init` and `fleet.distributed_optimizer` in one, with no global state.
@@ -159,17 +128,16 @@ pub fn distributed_optimizer(
         strategy = strategy.precision(settings.amp_configs.precision);
         optimizer = optimizer.loss_scaling(settings.amp_configs.loss_scaling);
     }
-    DistributedOptimizer { optimizer, strategy, workers: role.worker_num() }
+    DistributedOptimizer {
+        optimizer,
+        strategy: if role.workers == 1 { strategy.single_process() } else { strategy },
+    }
 }
 
 impl DistributedOptimizer {
     /// Finishes the loss's program, and adds its backward pass and its updates.
     #[track_caller]
     pub fn minimize(&self, loss: Mean) -> Result<Minimized> {
-        if self.workers > 1 {
-            let cause = format!("it names {} workers, but a job runs in one process", self.workers);
-            return Err(Error::setting("PADDLE_TRAINER_ENDPOINTS", cause));
-        }
         let program = loss.builder().finish(loss)?;
         Ok(Minimized {
             listing: program.inspect(&self.optimizer, &self.strategy)?,
@@ -216,27 +184,4 @@ pub fn memory_optimize(_program: &Program) {
 #[deprecated = "it does nothing: memory is always planned"]
 pub fn release_memory(_program: &Program) {
     tracing::warn!("release_memory {ALWAYS_PLANNED}");
-}
-
-#[cfg(test)]
-mod tests {
-    use super::Role;
-
-    #[test]
-    fn a_role_is_read_as_paddle_reads_it_and_its_faults_are_caught() {
-        let read = |id, endpoints| {
-            let role = Role::parse(id, endpoints).map_err(|error| error.to_string())?;
-            Ok::<_, String>((role.worker_index(), role.worker_num()))
-        };
-        assert_eq!(read(None, None), Ok((0, 1)));
-        assert_eq!(read(Some("1"), Some("a:1, b:2")), Ok((1, 2)));
-        assert_eq!(
-            read(Some("2"), Some("a:1,b:2")).unwrap_err(),
-            "PADDLE_TRAINER_ID: \"2\" is not a number below the 2 endpoints"
-        );
-        assert_eq!(
-            read(None, Some("a:1,b")).unwrap_err(),
-            "PADDLE_TRAINER_ENDPOINTS: \"b\" is not HOST:PORT"
-        );
-    }
 }

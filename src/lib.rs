@@ -37,6 +37,7 @@ mod program;
 mod report;
 mod strategy;
 mod tensor_file;
+mod terms;
 mod trainer;
 mod updater;
 mod weights;

@@ -33,8 +33,8 @@ impl Predictor {
         weights: impl Fn(&str) -> Result<Option<Tensor>, Box<dyn std::error::Error + Send + Sync>>,
     ) -> Result<Self> {
         let (program, seed) = value.program()?;
-        let (program, chosen) =
-            (Arc::new(program), device.choose(Strategy::new().resolve(1)?.0, false)?);
+        let (program, alone) = (Arc::new(program), Strategy::new().single_process());
+        let chosen = device.choose(alone.resolve(1, &alone.world()?)?.0, 1, false)?;
         let (section, objective) = (stages::sections(&program).remove(0), program.objective());
         with_initial_values(&program, seed, weights, |initial| {
             Inference::new(section, objective, initial, &chosen.hardware, chosen.layout.threads)

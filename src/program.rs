@@ -3,8 +3,10 @@
 use crate::{DType, Error, Optimizer, Recompute, Result, Role, Strategy};
 use std::collections::HashSet;
 use std::fmt;
-use sternwheel_runtime::Layout;
+use sternwheel_runtime::{Layout, World};
 use sternwheel_stages::{self as stages, ProgramError};
+
+pub(crate) const MANUAL_STAGE: &str = "PADDLE_MANUAL_PIPELINE_STAGE";
 
 /// A model and its loss, from [`Builder::finish`](crate::Builder::finish).
 /// It prints as its forward ops; [`inspect`](Self::inspect) shows all that will run.
@@ -19,6 +21,7 @@ pub(crate) struct Compiled {
     pub program: stages::Program,
     pub plan: stages::UpdatePlan,
     pub layout: Layout,
+    pub world: World,
 }
 
 impl Program {
@@ -27,9 +30,10 @@ impl Program {
     }
 
     pub(crate) fn compile(&self, optimizer: &Optimizer, strategy: &Strategy) -> Result<Compiled> {
-        let (layout, cut) = strategy.resolve(self.forward.guard_count())?;
+        let world = strategy.world()?;
+        let (layout, cut) = strategy.resolve(self.forward.guard_count(), &world)?;
         let ((reduction, wire), narrowing) =
-            (strategy.reduction()?, strategy.precision.narrowing());
+            (strategy.reduction(layout.replicas)?, strategy.precision.narrowing());
         let names: Vec<_> =
             self.forward.parameters().map(|(_, value)| value.name.as_str()).collect();
         let frozen = optimizer.frozen(&names)?;
@@ -58,7 +62,7 @@ impl Program {
             program = stages::recompute_blocks(program);
         }
         let plan = stages::UpdatePlan::lower(&program, optimizer.rate);
-        Ok(Compiled { program, plan, layout })
+        Ok(Compiled { program, plan, layout, world })
     }
 
     /// Each parameter's name and shape, in the order of their declaration.
@@ -68,9 +72,10 @@ impl Program {
             .map(|(_, value)| (value.name.as_str(), value.ty.fixed_shape().to_vec()))
     }
 
-    /// The ops that a [`Trainer`](crate::Trainer) with these settings would run.
+    /// The ops that a [`Trainer`](crate::Trainer) with these settings would run. If
+    /// `PADDLE_MANUAL_PIPELINE_STAGE` is set, they are that stage's alone.
     pub fn inspect(&self, optimizer: &Optimizer, strategy: &Strategy) -> Result<Listing> {
-        let Compiled { program, layout, .. } = self.compile(optimizer, strategy)?;
+        let Compiled { program, layout, world, .. } = self.compile(optimizer, strategy)?;
         let placement = layout.placement(program.section_count()).map_err(Error::from_runtime)?;
         let name = |&id: &stages::ValueId| program[id].name.clone();
         let op = |listed: stages::Listed| Op {
@@ -81,7 +86,18 @@ impl Program {
             inputs: listed.inputs.iter().map(name).collect(),
             outputs: listed.outputs.iter().map(name).collect(),
         };
-        Ok(Listing { ops: stages::list(&program).map(op).collect(), text: program.to_string() })
+        if let Some(stage) = world.stage.filter(|&stage| stage >= layout.stages) {
+            return Err(Error::setting(
+                MANUAL_STAGE,
+                format!("it is {stage}, but the stages are 0 to {}", layout.stages - 1),
+            ));
+        }
+        let is_shown = |section: usize| world.stage.is_none_or(|stage| placement[section] == stage);
+        let ops = stages::list(&program).filter(|op| is_shown(op.section)).map(op).collect();
+        Ok(Listing {
+            ops,
+            text: std::fmt::from_fn(|f| program.write_sections(f, is_shown)).to_string(),
+        })
     }
 }
 

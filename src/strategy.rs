@@ -3,7 +3,7 @@
 use crate::error::require;
 use crate::{DType, Device, Error, Precision, Result};
 use std::time::Duration;
-use sternwheel_runtime::{Layout, MAX_MICROBATCHES, Microbatches, schedule};
+use sternwheel_runtime::{Layout, MAX_MICROBATCHES, Microbatches, World, environment, schedule};
 use sternwheel_stages::{Cut, Reduction};
 
 /// The most devices, which is stages times replicas, and the most threads on them together.
@@ -47,12 +47,15 @@ pub enum Recompute {
 #[must_use]
 pub struct Strategy {
     stages: Option<usize>,
-    replicas: usize,
+    replicas: Option<usize>,
     threads: Option<usize>,
     cut: Option<Vec<String>>,
     microbatches: Microbatches,
-    schedule: Schedule,
+    pub(crate) schedule: Schedule,
     stall_timeout: Duration,
+    peer_timeout: Option<Duration>,
+    startup_timeout: Option<Duration>,
+    is_alone: bool,
     pub(crate) precision: Precision,
     wire: DType,
     is_sharded: bool,
@@ -65,12 +68,15 @@ impl Default for Strategy {
     fn default() -> Self {
         Self {
             stages: None,
-            replicas: 1,
+            replicas: None,
             threads: None,
             cut: None,
             microbatches: Microbatches::Count(8),
             schedule: Schedule::default(),
             stall_timeout: Duration::from_secs(600),
+            peer_timeout: None,
+            startup_timeout: None,
+            is_alone: false,
             precision: Precision::F32,
             wire: DType::F32,
             is_sharded: false,
@@ -83,6 +89,9 @@ impl Default for Strategy {
 
 impl Strategy {
     /// A stage for each of the program's guards, or one; one replica; 8 microbatches; 1F1B.
+    ///
+    /// Under a launcher, each process drives one device, and whichever of the stages and the replicas
+    /// is not given follows from their number.
     pub fn new() -> Self {
         Self::default()
     }
@@ -94,7 +103,7 @@ impl Strategy {
 
     /// Copies of the pipeline, which share each batch.
     pub fn replicas(self, replicas: usize) -> Self {
-        Self { replicas, ..self }
+        Self { replicas: Some(replicas), ..self }
     }
 
     /// What the stages run on.
@@ -165,11 +174,46 @@ impl Strategy {
         Self { stall_timeout, ..self }
     }
 
+    /// The silence after which another process counts as lost. The default is ten seconds. A slow step
+    /// is not silent.
+    pub fn peer_timeout(self, timeout: Duration) -> Self {
+        Self { peer_timeout: Some(timeout), ..self }
+    }
+
+    /// How long to wait for all processes to start. The default is five minutes.
+    pub fn startup_timeout(self, timeout: Duration) -> Self {
+        Self { startup_timeout: Some(timeout), ..self }
+    }
+
+    /// Runs the whole job in this process, whatever a launcher's variables say.
+    pub fn single_process(self) -> Self {
+        Self { is_alone: true, ..self }
+    }
+
+    pub(crate) fn world(&self) -> Result<World> {
+        let world = World::read(&|name| environment(name).filter(|_| !self.is_alone));
+        let world = world.map_err(|(name, cause)| Error::setting(name, cause))?;
+        let within = |name, given: Option<Duration>, usual| {
+            let seconds = given.unwrap_or(usual).as_secs_f64();
+            require(name, seconds, (0.1..=1e6).contains(&seconds), "from 0.1 to 1000000")
+                .map(|()| given.unwrap_or(usual))
+        };
+        Ok(World {
+            peer_timeout: within("peer_timeout_s", self.peer_timeout, world.peer_timeout)?,
+            startup_timeout: within(
+                "startup_timeout_s",
+                self.startup_timeout,
+                world.startup_timeout,
+            )?,
+            ..world
+        })
+    }
+
     /// What replicas do together, and the type that gradients are compressed to, if they are.
-    pub(crate) fn reduction(&self) -> Result<(Reduction, Option<DType>)> {
+    pub(crate) fn reduction(&self, replicas: usize) -> Result<(Reduction, Option<DType>)> {
         require("allreduce", self.wire, self.wire.is_float(), "a floating-point type")?;
         let wire = Some(self.wire).filter(|&wire| wire != DType::F32);
-        let reduction = match (self.replicas, wire) {
+        let reduction = match (replicas, wire) {
             (1, None) => Reduction::None,
             (2.., _) if self.is_sharded => Reduction::Sharded,
             _ => Reduction::AllReduce,
@@ -177,9 +221,13 @@ impl Strategy {
         Ok((reduction, wire))
     }
 
-    pub(crate) fn resolve(&self, guards: usize) -> Result<(Layout, Cut<'_>)> {
+    pub(crate) fn resolve(&self, guards: usize, world: &World) -> Result<(Layout, Cut<'_>)> {
         let named = self.cut.as_ref().map(|layers| layers.len() + 1);
-        let stages = self.stages.or(named).unwrap_or(guards);
+        let implied = self
+            .replicas
+            .filter(|_| world.size > 1)
+            .map(|replicas| (world.size / replicas.max(1)).max(1));
+        let stages = self.stages.or(named).or(implied).unwrap_or(guards);
         if let Some(named) = named.filter(|&named| named != stages) {
             return Err(Error::setting(
                 "cut",
@@ -187,8 +235,21 @@ impl Strategy {
             ));
         }
         within("stages", stages, MAX_DEVICES)?;
-        within("replicas", self.replicas, MAX_DEVICES / stages)?;
-        let devices = stages * self.replicas;
+        let replicas = self.replicas.unwrap_or((world.size / stages).max(1));
+        within("replicas", replicas, MAX_DEVICES / stages)?;
+        if world.size > 1 && stages * replicas != world.size {
+            let (name, size) =
+                (if self.replicas.is_some() { "replicas" } else { "stages" }, world.size);
+            return Err(Error::setting(
+                name,
+                format!(
+                    "each of the launcher's {size} processes drives one device, but there are {stages} x {replicas} stages and replicas"
+                ),
+            ));
+        }
+        // Those that share this machine's cores.
+        let devices =
+            if world.size > 1 { world.local_size.min(world.size) } else { stages * replicas };
         let cores = std::thread::available_parallelism().map_or(1, usize::from).min(MAX_THREADS);
         let threads = self.threads.unwrap_or((cores / devices).max(1));
         within("threads", threads, MAX_THREADS / devices)?;
@@ -199,7 +260,7 @@ impl Strategy {
         require("stall_timeout_s", 0, !self.stall_timeout.is_zero(), "above 0")?;
         let layout = Layout {
             stages,
-            replicas: self.replicas,
+            replicas,
             threads,
             microbatches: self.microbatches,
             schedule: match self.schedule {

@@ -2,7 +2,8 @@
 
 use crate::device::Chosen;
 use crate::initial::with_initial_values;
-use crate::program::Compiled;
+use crate::program::{Compiled, MANUAL_STAGE};
+use crate::terms::terms;
 use crate::{
     Batch, Batches, Error, Evaluation, Metrics, Optimizer, Program, Result, Step, Strategy, Tensor,
     Weights,
@@ -13,16 +14,21 @@ use std::ops::ControlFlow;
 use std::sync::Arc;
 use std::time::Instant;
 use sternwheel_kernels::Shape;
-use sternwheel_runtime::{Model, Outcome, Pipeline, Purpose};
+use sternwheel_runtime::{Model, Outcome, Pipeline, Purpose, seat};
 use sternwheel_stages::{self as stages, Objective};
 
 /// A program running on its stages.
 ///
 /// It needs no async runtime or global set-up, and its methods block. Dropping it stops its
 /// threads.
+///
+/// Under a launcher it is one rank of a job of several processes. Every rank must make the same
+/// calls with the same whole batches, and each gets the same results.
 pub struct Trainer {
     pipeline: Pipeline,
     devices: Chosen,
+    /// This process's rank, and how many there are.
+    ranks: [usize; 2],
     shapes: BTreeMap<String, Shape>,
     reporter: Reporter,
 }
@@ -70,13 +76,26 @@ impl Trainer {
         weights: impl Fn(&str) -> Result<Option<Tensor>, Box<dyn std::error::Error + Send + Sync>>,
     ) -> Result<Self> {
         let seed = program.seed;
-        let Compiled { program, plan, layout } = program.compile(optimizer, strategy)?;
+        let compiled = program.compile(optimizer, strategy)?;
+        let (is_alone, Compiled { layout, world, .. }) = (compiled.world.size == 1, &compiled);
+        if is_alone && world.stage.is_some() {
+            seat(&[world.stage], layout.stages)
+                .map_err(|cause| Error::setting(MANUAL_STAGE, cause))?;
+        }
+        let own = if is_alone { layout.stages * layout.replicas } else { 1 };
+        let devices = strategy.device.choose(*layout, own, strategy.allows_tf32)?;
+        let terms = (!is_alone).then(|| terms(&compiled, strategy, &devices.hardware, seed));
+        let Compiled { program, plan, world, .. } = compiled;
         let (objective, program) = (program.objective(), Arc::new(program));
-        let devices = strategy.device.choose(layout, strategy.allows_tf32)?;
         let pipeline = with_initial_values(&program, seed, weights, |initial| {
             let sections = &|| stages::sections(&program);
             let model = Model { objective: objective.clone(), plan: &plan, sections, initial };
-            Pipeline::start(&model, devices.layout, &devices.hardware)
+            Pipeline::start_among(
+                &model,
+                devices.layout,
+                &devices.hardware,
+                terms.map(|terms| (&world, terms)),
+            )
         })?;
         let shapes = program
             .parameters()
@@ -85,9 +104,15 @@ impl Trainer {
         Ok(Self {
             pipeline,
             devices,
+            ranks: [world.rank, world.size],
             shapes,
             reporter: Reporter { objective, last_end: Instant::now() },
         })
+    }
+
+    /// This process's number in its job, from 0. Leave printing and saving to one of them.
+    pub fn rank(&self) -> usize {
+        self.ranks[0]
     }
 
     /// Trains on one batch: the samples of all replicas together.
@@ -147,7 +172,7 @@ impl Trainer {
         self.weights_where(|_| true)
     }
 
-    /// The same for the parameters whose names are chosen.
+    /// The same for the parameters whose names are chosen. Each rank may choose others.
     pub fn weights_where(&mut self, is_chosen: impl Fn(&str) -> bool) -> Result<Weights> {
         let others = self.shapes.keys().filter(|name| !is_chosen(name)).cloned().collect();
         self.pipeline.weights(others).map(Weights::from_iter).map_err(Error::from_runtime)
@@ -171,7 +196,11 @@ impl Trainer {
 /// The layout in words, such as `2 stages x 1 replica, 1 thread each, on CPU (AVX2)`.
 impl fmt::Display for Trainer {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.devices.fmt(f)
+        self.devices.fmt(f)?;
+        let [rank, size] = self.ranks;
+        self.pipeline.place().map_or(Ok(()), |place| {
+            write!(f, "; rank {rank} of {size} processes runs {place}, linked by TCP")
+        })
     }
 }
 

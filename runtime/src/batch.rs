@@ -34,6 +34,10 @@ impl Batch {
         Self { lengths: Some(lengths.into()), ..self }
     }
 
+    pub(crate) fn lengths(&self) -> Option<&[usize]> {
+        self.lengths.as_deref()
+    }
+
     /// One input, for refilling in place. It is added, empty, if it is not there yet.
     pub fn entry(&mut self, name: &str) -> &mut Tensor {
         let index = self.tensors.iter().position(|(own, _)| own == name).unwrap_or_else(|| {

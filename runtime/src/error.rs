@@ -1,11 +1,12 @@
 //! What can go wrong in a run.
 
 use crate::schedule::TableError;
+use serde::{Deserialize, Serialize};
 use std::fmt;
 use std::time::Duration;
 
 /// Names an actor in messages.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Actor {
     /// Its position in the pipeline.
     pub stage: usize,
@@ -25,14 +26,13 @@ impl fmt::Display for Actor {
     }
 }
 
-/// A failure. After `NonFinite`, `Failed` or `Stalled` the pipeline has stopped for good.
-#[derive(Clone, Debug, PartialEq, thiserror::Error)]
+/// A failure. After `NonFinite`, `Failed`, `Stalled` or `Lost` the pipeline has stopped for good.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, thiserror::Error)]
 #[allow(missing_docs, reason = "the messages say it")]
 pub enum Error {
     #[error("the sections do not fit together: {0}")]
     Sections(String),
-    #[error("the schedule is not sound: {0}")]
-    Schedule(#[from] TableError),
+
     #[error("{0}")]
     Batch(String),
     #[error("cannot start: {0}")]
@@ -43,6 +43,12 @@ pub enum Error {
     Failed { step: u64, actor: Actor, cause: String },
     #[error("no progress for {after:?}: {}", .waits.join("; "))]
     Stalled { after: Duration, waits: Vec<String> },
+    #[error("lost rank {rank} ({actor}): {cause}{}", .waits.iter().map(|wait| format!("; {wait}")).collect::<String>())]
+    Lost { rank: usize, actor: Actor, cause: String, waits: Vec<String> },
+    // Last, because it never crosses between ranks and so has no number on the wire.
+    #[error("the schedule is not sound: {0}")]
+    #[serde(skip)]
+    Schedule(#[from] TableError),
 }
 
 impl Error {

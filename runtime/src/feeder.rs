@@ -14,7 +14,7 @@ use sternwheel_kernels::{DType, Device, DeviceError, Ready, Tensor, TensorError}
 use sternwheel_stages::{Dims, Objective, Rate, Table, Type};
 
 /// What a batch is for.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, serde::Serialize, serde::Deserialize)]
 pub enum Purpose {
     /// Forward, backward and an update.
     Train,
@@ -67,14 +67,15 @@ pub struct Order {
 }
 
 pub struct Feeder {
-    objective: Arc<Objective>,
+    pub objective: Arc<Objective>,
     layout: Layout,
     rate: Rate,
     placement: Vec<usize>,
     /// For each stage, which of the objective's feeds it reads.
     readers: Vec<Vec<usize>>,
-    /// By replica and then stage. On a GPU, uploads run on these streams during the step before.
-    devices: Vec<Device>,
+    /// This process's, each with its number. On a GPU, uploads run on these streams during the step
+    /// before.
+    devices: Vec<(usize, Device)>,
     tables: HashMap<(Purpose, usize), Arc<Checked>>,
     rows: Vec<Tensor>,
     counters: Tensor,
@@ -90,7 +91,7 @@ impl Feeder {
         topology: &Topology,
         layout: Layout,
         rate: Rate,
-        devices: Vec<Device>,
+        devices: Vec<(usize, Device)>,
     ) -> Self {
         let feeds_of = |stage| {
             let sections = topology.sections_on(stage);
@@ -118,7 +119,7 @@ impl Feeder {
         }
     }
 
-    /// One order for each device, by replica and then stage. A refused batch changes nothing.
+    /// One order for each of this process's devices. A refused batch changes nothing.
     pub fn orders(
         &mut self,
         purpose: Purpose,
@@ -158,8 +159,10 @@ impl Feeder {
             let share = even_piece(&(0..whole.batch), self.layout.replicas, replica);
             let table = self.table(purpose, self.layout.microbatches.count(share.len()))?;
             let pieces = self.layout.microbatches.split(share);
-            let devices = &mut self.devices[replica * self.layout.stages..];
-            for (feeds, device) in self.readers.iter().zip(devices) {
+            let stages = self.layout.stages;
+            for (number, device) in self.devices.iter_mut().filter(|own| own.0 / stages == replica)
+            {
+                let feeds = &self.readers[*number % stages];
                 let mut buffers = spare.next().unwrap_or_default();
                 buffers.microbatches.clear();
                 buffers

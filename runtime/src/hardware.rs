@@ -10,7 +10,7 @@ pub enum Hardware {
     Cpu,
     /// Streams on GPUs.
     Cuda {
-        /// One for each device, by replica and then stage. Devices may share one.
+        /// One for each of this process's devices, by replica and then stage. They may share one.
         gpus: Vec<Gpu>,
         /// Whether `f32` products may round their factors to TF32.
         allows_tf32: bool,
@@ -18,7 +18,7 @@ pub enum Hardware {
 }
 
 impl Hardware {
-    /// A handle for one more actor at this device: threads of its own, or streams.
+    /// A handle for one more actor at one of this process's devices: threads of its own, or streams.
     pub(crate) fn device(&self, index: usize, threads: usize) -> Result<Device, Error> {
         match self {
             Self::Cpu => Device::cpu(threads).map_err(Error::start),

@@ -1,7 +1,7 @@
 //! How many devices there are, and how a batch is divided among them.
 
-use crate::Error;
 use crate::schedule::Schedule;
+use crate::{Actor, Error};
 use std::ops::Range;
 use std::time::Duration;
 
@@ -72,6 +72,19 @@ pub struct Layout {
 }
 
 impl Layout {
+    /// The stage actor of a device. Devices are counted by replica and then stage.
+    pub(crate) fn actor(&self, device: usize) -> Actor {
+        Actor {
+            stage: device % self.stages,
+            replica: (self.replicas > 1).then_some(device / self.stages),
+            is_gradient: false,
+        }
+    }
+
+    pub(crate) fn device(&self, actor: Actor) -> usize {
+        actor.replica.unwrap_or(0) * self.stages + actor.stage
+    }
+
     /// The stage of each of this many sections.
     pub fn placement(&self, sections: usize) -> Result<Vec<usize>, Error> {
         Ok((self.schedule)(self.stages, 1).placement(sections)?)

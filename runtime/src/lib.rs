@@ -13,6 +13,7 @@
 //! [`Pipeline`] is the handle on all of them.
 
 mod batch;
+mod cluster;
 mod error;
 mod feeder;
 mod gradient;
@@ -24,12 +25,14 @@ mod pipeline;
 pub mod schedule;
 mod solo;
 mod stage;
+mod stages;
 mod supervisor;
 mod topology;
 mod watch;
 mod wiring;
 
 pub use batch::Batch;
+pub use cluster::{Misread, Terms, Variables, World, environment, seat};
 pub use error::{Actor, Error};
 pub use feeder::Purpose;
 pub use gradient::Decision;

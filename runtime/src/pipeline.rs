@@ -1,14 +1,18 @@
 //! The handle on a running job.
 
+use crate::batch::Bound;
+use crate::cluster::agreement::{Intent, Verdict};
+use crate::cluster::{Cluster, Terms, World};
 use crate::error::Halt;
-use crate::feeder::{Buffers, Feeder, Header, Purpose};
+use crate::feeder::{Buffers, Feeder, Purpose};
 use crate::stage::Command;
+use crate::stages::{Stages, agree};
 use crate::supervisor::Supervisor;
 use crate::topology::Topology;
 use crate::watch::Watch;
-use crate::wiring::{Contact, Wiring};
+use crate::wiring::Wiring;
 use crate::{Batch, Decision, Error, Hardware, Layout};
-use crossbeam_channel::{Sender, bounded};
+use crossbeam_channel::bounded;
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::ControlFlow;
 use std::sync::Arc;
@@ -69,93 +73,75 @@ pub struct Pipeline {
     // Dropped before the supervisor, which waits for the stages to notice.
     stages: Stages,
     supervisor: Supervisor,
+    /// For the feeder's waits on other ranks.
+    feeding: Watch,
+    // Dropped last, so that the other ranks hear of a failure before they see this one leave.
+    cluster: Option<Cluster>,
 }
 
-struct Stages {
-    contacts: Vec<Contact>,
-    per_replica: usize,
-    watch: Watch,
+/// For a call that is not a stream, another rank's break is a disagreement too.
+fn go_on(verdict: Verdict) -> Result<(), Error> {
+    match verdict.map_err(Error::Batch)? {
+        true => Ok(()),
+        false => Err(Error::Batch("another rank has ended a run of batches instead".into())),
+    }
 }
 
-impl Stages {
-    fn tell(&self, commands: impl Iterator<Item = Command>) -> Result<(), Halt> {
-        let mut pairs = self.contacts.iter().zip(commands);
-        pairs.try_for_each(|(contact, command)| {
-            contact.commands.send(command).map_err(|_| Halt::Stopped)
-        })
-    }
-
-    fn ask<T>(
-        &self,
-        contact: &Contact,
-        question: impl FnOnce(Sender<T>) -> Command,
-    ) -> Result<T, Halt> {
-        let (reply, answer) = bounded(1);
-        contact.commands.send(question(reply)).map_err(|_| Halt::Stopped)?;
-        self.watch.receive(&answer, || format!("the weights of {}", contact.actor))
-    }
-
-    fn weights(&self, left_out: BTreeSet<String>) -> Result<BTreeMap<String, Tensor>, Halt> {
-        let mut weights = BTreeMap::new();
-        for contact in &self.contacts[..self.per_replica] {
-            // A tied weight is copied once.
-            let others = left_out.iter().chain(weights.keys()).cloned().collect();
-            weights.extend(self.ask(contact, |reply| Command::ReadWeights(others, reply))?);
-        }
-        // Sharded masters are spread over all the replicas.
-        for contact in &self.contacts {
-            self.ask(contact, Command::ReadMasters)?
-                .iter()
-                .filter(|master| !left_out.contains(&master.name))
-                .for_each(|master| master.write_into(&mut weights));
-        }
-        Ok(weights)
-    }
-
-    /// Waits for every stage's report, and adds them up in replica order.
-    fn collect(&self, header: &Header) -> Result<(Outcome, Vec<Buffers>), Halt> {
-        self.watch.begin_step(header.step);
-        let (mut sums, mut busy) =
-            (vec![0.0; header.counts.len()], vec![Duration::ZERO; self.per_replica]);
-        let (mut buffers, mut decision, mut sent_bytes, mut finished) =
-            (Vec::new(), Decision::default(), 0, None);
-        for Contact { actor, reports, .. } in &self.contacts {
-            let awaited = || format!("{actor} to finish step {}", header.step);
-            let report = loop {
-                let report = self.watch.receive(reports, awaited)?;
-                if report.round == header.round {
-                    break report;
-                }
-            };
-            sums.iter_mut().zip(report.sums).for_each(|(total, sum)| *total += sum);
-            busy[actor.stage] += report.busy / (self.contacts.len() / self.per_replica) as u32;
-            (decision, finished) = (report.decision, finished.max(Some(report.finished)));
-            sent_bytes += report.sent_bytes;
-            buffers.push(report.buffers);
-        }
-        let &Header { step, rate, samples, .. } = header;
-        let (counts, finished) = (header.counts.clone(), finished.expect("there is a stage"));
-        Ok((
-            Outcome { step, rate, samples, sums, counts, decision, sent_bytes, busy, finished },
-            buffers,
-        ))
-    }
+fn intent(purpose: Purpose, batch: &Batch, objective: &Objective) -> Intent {
+    Bound::new(batch, objective).map_or_else(Intent::Refuse, |_| Intent::run(purpose, batch))
 }
 
 impl Pipeline {
-    /// Checks that the model fits the layout, and starts its actors.
+    /// Checks that the model fits the layout, and starts its actors, all in this process.
     pub fn start(model: &Model, layout: Layout, hardware: &Hardware) -> Result<Self, Error> {
+        Self::start_among(model, layout, hardware, None)
+    }
+
+    /// The same or, in a world of a process for each device, starts this one's device. The ranks
+    /// must have equal terms, and make the same calls from then on.
+    pub fn start_among(
+        model: &Model,
+        layout: Layout,
+        hardware: &Hardware,
+        world: Option<(&World, Terms)>,
+    ) -> Result<Self, Error> {
         let signatures: Vec<_> =
             (model.sections)().iter().map(|section| section.signature().clone()).collect();
         let placement = layout.placement(signatures.len())?;
         let topology = &Topology::new(signatures, placement, &model.objective, model.plan)?;
         let objective = &Arc::new(model.objective.clone());
-        let mut supervisor = Supervisor::start(layout.stall_timeout)?;
-        let contacts =
-            Wiring { model, objective, topology, layout, hardware }.start(&mut supervisor)?;
-        let devices = (0..contacts.len()).map(|index| hardware.device(index, 1));
-        let devices = devices.collect::<Result<_, _>>()?;
-        Ok(Self {
+        let neighbours =
+            world.as_ref().map_or(layout.stages * layout.replicas, |(world, _)| world.local_size);
+        let polls =
+            neighbours * layout.threads <= thread::available_parallelism().map_or(1, usize::from);
+        let mut supervisor = Supervisor::start(layout.stall_timeout, world.is_some())?;
+        let join = |(world, terms)| Cluster::join(world, layout, terms, supervisor.events.clone());
+        let cluster = world.map(join).transpose()?;
+        let wiring = Wiring {
+            model,
+            objective,
+            topology,
+            layout,
+            hardware,
+            cluster: cluster.as_ref(),
+            polls,
+        };
+        let started = wiring.start(&mut supervisor).and_then(|contacts| {
+            let device = |(index, contact): (usize, &crate::wiring::Contact)| {
+                Ok((layout.device(contact.actor), hardware.device(index, 1)?))
+            };
+            Ok((contacts.iter().enumerate().map(device).collect::<Result<_, Error>>()?, contacts))
+        });
+        let (watch, feeding) = (supervisor.watch(None, false), supervisor.watch(None, false));
+        let own = || {
+            started.as_ref().map_or_else(
+                |error| Intent::Refuse(error.to_string().replace("cannot start: ", "")),
+                |_| Intent::Start,
+            )
+        };
+        let verdict = agree(cluster.as_ref(), &watch, 0, own);
+        let (devices, contacts) = started?;
+        let mut this = Self {
             feeder: Feeder::new(
                 objective.clone(),
                 topology,
@@ -164,13 +150,18 @@ impl Pipeline {
                 devices,
             ),
             spare: Vec::new(),
-            stages: Stages {
-                contacts,
-                per_replica: layout.stages,
-                watch: supervisor.watch(None, false),
-            },
+            stages: Stages { contacts, layout, watch },
             supervisor,
-        })
+            feeding,
+            cluster,
+        };
+        verdict.map_err(|_| this.failure())?.map_err(Error::Start)?;
+        Ok(this)
+    }
+
+    /// This process's stage and replica, if it is one of several.
+    pub fn place(&self) -> Option<crate::Actor> {
+        Some(self.stages.layout.actor(self.cluster.as_ref()?.device()))
     }
 
     /// How many training steps there have been.
@@ -180,72 +171,91 @@ impl Pipeline {
 
     /// Runs one batch. The caller's thread is the feeder, since there is nothing to prefetch.
     pub fn run(&mut self, purpose: Purpose, batch: &Batch) -> Result<Outcome, Error> {
-        self.check_running()?;
-        let (header, orders) =
-            self.feeder.orders(purpose, batch, self.spare.pop().unwrap_or_default())?;
-        let done = self
-            .stages
-            .tell(orders.into_iter().map(Command::Run))
-            .and_then(|()| self.stages.collect(&header));
-        let (outcome, buffers) = done.map_err(|_| self.failure())?;
-        self.spare.push(buffers);
-        Ok(outcome)
+        self.call(|Self { feeder, spare, stages, cluster, .. }| {
+            let verdict = agree(cluster.as_ref(), &stages.watch, feeder.steps, || {
+                intent(purpose, batch, &feeder.objective)
+            })?;
+            let orders = go_on(verdict)
+                .and_then(|()| feeder.orders(purpose, batch, spare.pop().unwrap_or_default()));
+            let (header, orders) = match orders {
+                Ok(both) => both,
+                Err(error) => return Ok(Err(error)),
+            };
+            stages.tell(orders.into_iter().map(Command::Run))?;
+            let (outcome, buffers) = stages.collect(cluster.as_ref(), &header)?;
+            spare.push(buffers);
+            Ok(Ok(outcome))
+        })
     }
 
     /// Runs every batch of a source, which a feeder thread reads ahead.
     ///
     /// After `on_outcome` breaks, no more batches are read. The few already sent still run, and it
-    /// is called for them too.
+    /// is called for them too. A break on one rank ends the stream on all.
     pub fn stream(
         &mut self,
         purpose: Purpose,
         source: &mut dyn Source,
         on_outcome: &mut dyn FnMut(Outcome) -> ControlFlow<()>,
     ) -> Result<(), Error> {
-        self.check_running()?;
-        let Self { feeder, spare, stages, .. } = self;
-        let (fed, collected) = thread::scope(|scope| {
-            // The feeder may fill a set of buffers whenever it is handed one.
-            let ((refill, free), (announce, sent)) = (bounded(PREFETCH), bounded(PREFETCH));
-            for _ in 0..PREFETCH {
-                refill.send(spare.pop().unwrap_or_default()).expect("there is room for them all");
-            }
-            let (stages, unused) = (&*stages, free.clone());
-            let feed = move || {
-                let mut leftover = None;
-                for buffers in free {
-                    let Some(batch) = source.next_batch() else {
-                        leftover = Some(buffers);
-                        break;
-                    };
-                    let (header, orders) = feeder.orders(purpose, batch, buffers)?;
-                    let told = stages.tell(orders.into_iter().map(Command::Run));
-                    if announce.send(header).is_err() || told.is_err() {
-                        break;
+        self.call(|Self { feeder, spare, stages, feeding, cluster, .. }| {
+            thread::scope(|scope| {
+                // The feeder may fill a set of buffers whenever it is handed one.
+                let ((refill, free), (announce, sent)) = (bounded(PREFETCH), bounded(PREFETCH));
+                for _ in 0..PREFETCH {
+                    refill
+                        .send(spare.pop().unwrap_or_default())
+                        .expect("there is room for them all");
+                }
+                let (stages, cluster, unused) = (&*stages, cluster.as_ref(), free.clone());
+                let feed = move || {
+                    loop {
+                        let buffers = free.recv().ok();
+                        let batch = buffers.as_ref().and_then(|_| source.next_batch());
+                        let verdict =
+                            agree(cluster, feeding, feeder.steps, || match (&buffers, batch) {
+                                (None, _) => Intent::Break,
+                                (_, None) => Intent::End,
+                                (_, Some(batch)) => intent(purpose, batch, &feeder.objective),
+                            })?;
+                        let (buffers, batch) = match (verdict, buffers, batch) {
+                            (Err(cause), ..) => return Ok(Err(Error::Batch(cause))),
+                            (Ok(true), Some(buffers), Some(batch)) => (buffers, batch),
+                            (_, leftover, _) => return Ok(Ok(leftover)),
+                        };
+                        let (header, orders) = match feeder.orders(purpose, batch, buffers) {
+                            Ok(both) => both,
+                            Err(error) => return Ok(Err(error)),
+                        };
+                        let told = stages.tell(orders.into_iter().map(Command::Run));
+                        announce.send(header).map_err(|_| Halt::Stopped).and(told)?;
                     }
-                }
-                Ok(leftover)
-            };
-            let feeding = thread::Builder::new().name("sw-feeder".into()).spawn_scoped(scope, feed);
-            let mut refill = Some(refill);
-            let collected = sent.into_iter().try_for_each(|header| {
-                let (outcome, buffers) = stages.collect(&header)?;
-                if on_outcome(outcome).is_break() {
-                    refill = None;
-                }
-                match &refill {
-                    Some(refill) => refill.send(buffers).expect("`unused` keeps it open"),
-                    None => spare.push(buffers),
-                }
-                Ok::<_, Halt>(())
-            });
-            drop(refill);
-            let fed = feeding.map_err(Error::start).and_then(|feeding| {
-                feeding.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
-            });
-            (fed.map(|leftover| spare.extend(unused.try_iter().chain(leftover))), collected)
-        });
-        collected.map_err(|_| self.failure()).and(fed)
+                };
+                let feeding =
+                    match thread::Builder::new().name("sw-feeder".into()).spawn_scoped(scope, feed)
+                    {
+                        Ok(thread) => thread,
+                        Err(cause) => return Ok(Err(Error::start(cause))),
+                    };
+                let mut refill = Some(refill);
+                let collected = sent.into_iter().try_for_each(|header| {
+                    let (outcome, buffers) = stages.collect(cluster, &header)?;
+                    if on_outcome(outcome).is_break() {
+                        refill = None;
+                    }
+                    match &refill {
+                        Some(refill) => refill.send(buffers).expect("`unused` keeps it open"),
+                        None => spare.push(buffers),
+                    }
+                    Ok::<_, Halt>(())
+                });
+                drop(refill);
+                let fed = feeding.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic));
+                Ok(collected
+                    .and(fed)?
+                    .map(|leftover| spare.extend(unused.try_iter().chain(leftover))))
+            })
+        })
     }
 
     /// A copy of the weights in `f32`, from the masters where there are any, but for those named.
@@ -253,20 +263,34 @@ impl Pipeline {
         &mut self,
         left_out: BTreeSet<String>,
     ) -> Result<BTreeMap<String, Tensor>, Error> {
-        self.check_running()?;
-        self.stages.weights(left_out).map_err(|_| self.failure())
+        self.call(|Self { feeder, stages, cluster, .. }| {
+            match go_on(agree(cluster.as_ref(), &stages.watch, feeder.steps, || {
+                Intent::ReadWeights
+            })?) {
+                Ok(()) => stages.weights(cluster.as_ref(), left_out).map(Ok),
+                Err(error) => Ok(Err(error)),
+            }
+        })
     }
 
-    /// Replaces the named weights everywhere. Each must be `f32`, of its parameter's shape.
+    /// Replaces the named weights on this process's devices. Each must be `f32`, of its parameter's shape.
     pub fn set_weights(&mut self, weights: BTreeMap<String, Tensor>) -> Result<(), Error> {
-        self.check_running()?;
         let weights = Arc::new(weights);
-        let told = self.stages.tell(std::iter::repeat_with(|| Command::Write(weights.clone())));
-        told.map_err(|_| self.failure())
+        self.call(|this| {
+            this.stages.tell(std::iter::repeat_with(|| Command::Write(weights.clone()))).map(Ok)
+        })
     }
 
-    fn check_running(&self) -> Result<(), Error> {
-        self.supervisor.failure().cloned().map_or(Ok(()), Err)
+    /// Does work that may be refused, which changes nothing, or be halted, which ends the job.
+    fn call<T>(
+        &mut self,
+        work: impl FnOnce(&mut Self) -> Result<Result<T, Error>, Halt>,
+    ) -> Result<T, Error> {
+        self.supervisor.failure().cloned().map_or(Ok(()), Err)?;
+        self.cluster.iter().for_each(|cluster| cluster.set_busy(true));
+        let result = work(self).unwrap_or_else(|_| Err(self.failure()));
+        self.cluster.iter().for_each(|cluster| cluster.set_busy(false));
+        result
     }
 
     /// Why a stage stopped answering. Closing the mailboxes ends the idle ones.

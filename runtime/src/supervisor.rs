@@ -1,10 +1,12 @@
 //! Starts the actors, keeps the first failure, notices a stall, and stops everything.
 
 use crate::error::Halt;
-use crate::watch::{Curfew, Pulse, Watch};
+use crate::watch::{Curfew, GLANCE, Pulse, Watch};
 use crate::{Actor, Error};
 use crossbeam_channel::{Receiver, Sender};
+use serde::{Deserialize, Serialize};
 use std::any::Any;
+use std::collections::BTreeMap;
 use std::convert::Infallible;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
@@ -13,19 +15,47 @@ use std::thread::{self, JoinHandle};
 use std::time::Duration;
 use tokio::sync::mpsc;
 
-enum Event {
+/// What one rank's supervisor tells another's.
+#[derive(Serialize, Deserialize)]
+pub enum Alarm {
+    /// An error, and the first step that may not go on.
+    Failed(Error, u64),
+    Pulse {
+        beats: u64,
+        waits: Vec<String>,
+    },
+}
+
+type Raise = Box<dyn Fn(&Alarm) + Send>;
+
+pub enum Event {
     /// Someone new to watch: an actor, or with `None` the caller.
     Joined(Option<Actor>, Arc<Pulse>),
     /// An actor's error, and the step that it was in.
     Failed(Error, u64),
+    /// There are other ranks, and this is how to tell them.
+    Clustered {
+        is_hub: bool,
+        raise: Raise,
+    },
+    /// From another rank.
+    Heard(usize, Alarm),
+    Lost {
+        rank: usize,
+        actor: Actor,
+        cause: String,
+    },
     Shutdown,
 }
 
+/// Unbounded, but an actor sends at most two events, and a rank one a period.
+pub type Events = mpsc::UnboundedSender<Event>;
+
 pub struct Supervisor {
-    /// Unbounded, but each actor sends at most two events.
-    events: mpsc::UnboundedSender<Event>,
+    pub events: Events,
     curfew: Arc<Curfew>,
     stall_timeout: Duration,
+    is_clustered: bool,
     monitor: Option<JoinHandle<Option<Error>>>,
     verdict: Option<Error>,
     actors: Vec<JoinHandle<()>>,
@@ -34,21 +64,21 @@ pub struct Supervisor {
 }
 
 impl Supervisor {
-    pub fn start(stall_timeout: Duration) -> Result<Self, Error> {
+    pub fn start(stall_timeout: Duration, is_clustered: bool) -> Result<Self, Error> {
         let (events, inbox) = mpsc::unbounded_channel();
         let curfew = Arc::new(Curfew::default());
         let shared = curfew.clone();
         let runtime = tokio::runtime::Builder::new_current_thread().enable_time().build();
         let runtime = runtime.map_err(Error::start)?;
         let monitor = thread::Builder::new().name("sw-supervisor".into()).spawn(move || {
-            let verdict = runtime.block_on(monitor(inbox, &shared, stall_timeout));
+            let verdict = runtime.block_on(Monitor::default().run(inbox, &shared, stall_timeout));
             shared.stop_from(0);
             verdict
         });
         let monitor = Some(monitor.map_err(Error::start)?);
         let (alive, ended) = crossbeam_channel::bounded(0);
         let (verdict, actors, running) = (None, Vec::new(), (Some(alive), ended));
-        Ok(Self { events, curfew, stall_timeout, monitor, verdict, actors, running })
+        Ok(Self { events, curfew, stall_timeout, is_clustered, monitor, verdict, actors, running })
     }
 
     /// Puts an actor, or with `None` the caller, under watch.
@@ -102,7 +132,11 @@ impl Supervisor {
 impl Drop for Supervisor {
     fn drop(&mut self) {
         // A thread cannot be killed, so one that is stuck inside a section is left behind.
-        let stalled = matches!(self.conclude(), Some(Error::Stalled { .. }));
+        // So is one in a long pass, when other ranks are waiting to be restarted.
+        let is_clustered = self.is_clustered;
+        let stalled = self
+            .conclude()
+            .is_some_and(|error| is_clustered || matches!(error, Error::Stalled { .. }));
         let patience = if stalled { Duration::from_millis(200) } else { self.stall_timeout };
         self.running.0 = None;
         let all_ended =
@@ -118,40 +152,122 @@ fn describe(panic: &(dyn Any + Send)) -> String {
     format!("panicked: {}", text.or(panic.downcast_ref::<&str>().copied()).unwrap_or("no message"))
 }
 
-async fn monitor(
-    mut events: mpsc::UnboundedReceiver<Event>,
-    curfew: &Curfew,
-    limit: Duration,
-) -> Option<Error> {
-    let period = (limit / 8).clamp(Duration::from_millis(1), Duration::from_secs(1));
-    let mut watched: Vec<(Option<Actor>, Arc<Pulse>)> = Vec::new();
-    // Quiet is counted in periods and not by the clock, which runs on while a process is suspended.
-    let (mut last_beats, mut quiet, mut first) = (0, Duration::ZERO, None::<(Error, u64)>);
-    loop {
-        match tokio::time::timeout(period, events.recv()).await {
-            Ok(Some(Event::Joined(actor, pulse))) => watched.push((actor, pulse)),
-            Ok(Some(Event::Failed(error, step))) => {
-                curfew.stop_from(step);
-                first = first.filter(|earlier| earlier.1 <= step).or(Some((error, step)));
-            }
-            Ok(Some(Event::Shutdown) | None) => return first.map(|(error, _)| error),
-            Err(_) => {
-                let beats = watched.iter().map(|(_, pulse)| pulse.beats.load(Relaxed)).sum();
-                let waits: Vec<_> = watched.iter().filter_map(describe_wait).collect();
-                // With nobody waiting, the job is only idle between steps.
-                quiet = if beats != last_beats || waits.is_empty() {
-                    Duration::ZERO
-                } else {
-                    quiet + period
-                };
-                last_beats = beats;
-                if quiet >= limit {
-                    return Some(
-                        first.map_or(Error::Stalled { after: limit, waits }, |(error, _)| error),
-                    );
+#[derive(Default)]
+struct Monitor {
+    watched: Vec<(Option<Actor>, Arc<Pulse>)>,
+    /// Whether this is rank 0, and how to tell the other ranks, if there are any.
+    cluster: Option<(bool, Raise)>,
+    /// On rank 0, the others' latest beats and waits.
+    others: BTreeMap<usize, (u64, Vec<String>)>,
+    first: Option<(Error, u64)>,
+}
+
+impl Monitor {
+    async fn run(
+        mut self,
+        mut events: mpsc::UnboundedReceiver<Event>,
+        curfew: &Curfew,
+        limit: Duration,
+    ) -> Option<Error> {
+        let period = (limit / 8).clamp(Duration::from_millis(1), Duration::from_secs(1));
+        // Quiet is counted in periods and not by the clock, which runs on while a process is suspended.
+        let (mut last_beats, mut quiet, mut next) =
+            (0, Duration::ZERO, tokio::time::Instant::now() + period);
+        loop {
+            let (error, step) = match tokio::time::timeout_at(next, events.recv()).await {
+                Ok(Some(Event::Shutdown) | None) => return self.first.map(|(error, _)| error),
+                Ok(Some(event)) => match self.failure_in(event).await {
+                    Some(failure) => failure,
+                    None => continue,
+                },
+                Err(_) => {
+                    next = tokio::time::Instant::now() + period;
+                    let Some((beats, waits)) = self.pulse() else { continue };
+                    // With nobody waiting, the job is only idle between steps.
+                    quiet = if beats != last_beats || waits.is_empty() {
+                        Duration::ZERO
+                    } else {
+                        quiet + period
+                    };
+                    last_beats = beats;
+                    if quiet < limit {
+                        continue;
+                    }
+                    (
+                        self.first
+                            .take()
+                            .map_or(Error::Stalled { after: limit, waits }, |(error, _)| error),
+                        0,
+                    )
                 }
+            };
+            curfew.stop_from(step);
+            // Each rank passes news on, since not all are connected. What is no news stops there.
+            if self.first.as_ref().is_none_or(|earlier| step < earlier.1) {
+                // A rank that is lost after a failure has only left because of it.
+                let earlier = self.first.take().filter(|_| matches!(error, Error::Lost { .. }));
+                let error = earlier.map_or(error, |(error, _)| error);
+                self.cluster
+                    .iter()
+                    .for_each(|(_, raise)| raise(&Alarm::Failed(error.clone(), step)));
+                self.first = Some((error, step));
             }
         }
+    }
+
+    async fn failure_in(&mut self, event: Event) -> Option<(Error, u64)> {
+        let (rank, actor, cause, theirs) = match event {
+            Event::Lost { rank, actor, cause } => (rank, actor, cause, Vec::new()),
+            Event::Heard(_, Alarm::Failed(Error::Lost { rank, actor, cause, waits }, _)) => {
+                (rank, actor, cause, waits)
+            }
+            Event::Failed(error, step) | Event::Heard(_, Alarm::Failed(error, step)) => {
+                return Some((error, step));
+            }
+            Event::Heard(rank, Alarm::Pulse { beats, waits }) => {
+                return self.others.insert(rank, (beats, waits)).and(None);
+            }
+            Event::Clustered { is_hub, raise } => {
+                return self.cluster.replace((is_hub, raise)).and(None);
+            }
+            Event::Joined(actor, pulse) => {
+                self.watched.push((actor, pulse));
+                return None;
+            }
+            Event::Shutdown => return None,
+        };
+        // A wait shows only once it has taken a while.
+        if self.first.is_none() {
+            tokio::time::sleep(3 * GLANCE).await;
+        }
+        let waits = Some(self.waits()).filter(|own| !own.is_empty()).unwrap_or(theirs);
+        Some((Error::Lost { rank, actor, cause, waits }, 0))
+    }
+
+    /// The trainer's own wait says little, unless nobody else has one.
+    fn waits(&self) -> Vec<String> {
+        let of = |is_actor| {
+            self.watched
+                .iter()
+                .filter(move |own| own.0.is_some() == is_actor)
+                .filter_map(describe_wait)
+        };
+        let waits: Vec<_> = of(true).collect();
+        if waits.is_empty() { of(false).collect() } else { waits }
+    }
+
+    /// The whole job's beats and waits. Any rank but 0 sends its own there instead.
+    fn pulse(&self) -> Option<(u64, Vec<String>)> {
+        let (beats, mut waits) =
+            (self.watched.iter().map(|(_, pulse)| pulse.beats.load(Relaxed)).sum(), self.waits());
+        if let Some((false, raise)) = &self.cluster {
+            raise(&Alarm::Pulse { beats, waits });
+            return None;
+        }
+        for (rank, (_, theirs)) in &self.others {
+            waits.extend(theirs.iter().map(|wait| format!("on rank {rank}, {wait}")));
+        }
+        Some((beats + self.others.values().map(|own| own.0).sum::<u64>(), waits))
     }
 }
 

@@ -11,7 +11,7 @@ use std::time::{Duration, Instant};
 const POLL: Duration = Duration::from_micros(500);
 
 /// How often a blocked actor looks whether the job has ended.
-const GLANCE: Duration = Duration::from_millis(20);
+pub const GLANCE: Duration = Duration::from_millis(20);
 
 /// An actor's signs of life, on a cache line of their own.
 #[derive(Default)]

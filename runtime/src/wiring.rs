@@ -1,9 +1,10 @@
 //! Builds the actors of every replica, links them, and starts them.
 
+use crate::cluster::Cluster;
 use crate::gradient::{
     self, Council, Duty, GradientActor, Mailbox, Members, Owned, Replicas, Share,
 };
-use crate::link::{Port, link};
+use crate::link::{Channel, Contents, Link, Port};
 use crate::pipeline::PREFETCH;
 use crate::stage::{Command, Edges, Handover, Hosted, Inlet, Reader, Report, Stage};
 use crate::supervisor::Supervisor;
@@ -28,6 +29,10 @@ pub struct Wiring<'a> {
     pub topology: &'a Topology,
     pub layout: Layout,
     pub hardware: &'a Hardware,
+    /// With other processes, only this one's device is built.
+    pub cluster: Option<&'a Cluster>,
+    /// Whether each stage has a core to itself.
+    pub polls: bool,
 }
 
 /// The ends of a tie, by the holder that borrows the weight.
@@ -51,18 +56,20 @@ impl Wiring<'_> {
         if replicas > 1 && self.model.plan.parameters.iter().any(|own| own.wire.is_none()) {
             return Err(Error::Sections("there are replicas, but the plan reduces nothing".into()));
         }
-        let cores = std::thread::available_parallelism().map_or(1, usize::from);
-        let polls = stages * replicas * threads <= cores;
-        let mut reductions: Vec<_> =
-            (0..stages).map(|stage| self.link_replicas(stage).into_iter()).collect();
+        let mut reductions: Vec<_> = (0..stages).map(|stage| self.link_replicas(stage)).collect();
         let mut contacts = Vec::new();
-        for replica in 0..replicas {
+        for replica in (0..replicas)
+            .filter(|&replica| (0..stages).any(|stage| self.is_here(self.stage(replica, stage))))
+        {
             let mut sections = self.link_sections(replica);
             let mut ties = self.link_ties(replica);
             for (index, council) in self.link_councils(replica).into_iter().enumerate() {
+                if !self.is_here(self.stage(replica, index)) {
+                    continue;
+                }
                 let on_stage = |hosted: &mut Hosted| self.topology.placement[hosted.index] == index;
                 let hosted: Vec<_> = sections.extract_if(.., on_stage).collect();
-                let open = || self.hardware.device(replica * stages + index, threads);
+                let open = || self.hardware.device(contacts.len(), threads);
                 // With no replicas, the gradient actor borrows the stage's thread and its device.
                 let (mut device, mut second) = (open()?, (replicas > 1).then(open).transpose()?);
                 let weights = hosted.iter().map(|hosted| self.weights(&mut device, hosted.index));
@@ -73,7 +80,8 @@ impl Wiring<'_> {
                     self.duty(device, replica, hosted[members.section].index, members, &mut ties)
                 };
                 let duties = buckets.iter().map(duty).collect::<Result<_, _>>()?;
-                let updater = GradientActor::new(duties, reductions[index].next(), council);
+                let updater =
+                    GradientActor::new(duties, reductions[index].remove(&replica), council);
                 let handover = if let Some(device) = second {
                     let (mail, replies) = (bounded(buckets.len() + 1), bounded(buckets.len() + 1));
                     let mailbox =
@@ -98,7 +106,7 @@ impl Wiring<'_> {
                     memory: Default::default(),
                 };
                 let actor = self.stage(replica, index);
-                supervisor.spawn(actor, polls, stage, Stage::run)?;
+                supervisor.spawn(actor, self.polls, stage, Stage::run)?;
                 contacts.push(Contact { actor, commands: commands.0, reports: reports.1 });
             }
         }
@@ -106,7 +114,38 @@ impl Wiring<'_> {
     }
 
     fn stage(&self, replica: usize, stage: usize) -> Actor {
-        Actor { stage, replica: (self.layout.replicas > 1).then_some(replica), is_gradient: false }
+        self.layout.actor(replica * self.layout.stages + stage)
+    }
+
+    fn is_here(&self, actor: Actor) -> bool {
+        self.cluster.is_none_or(|cluster| cluster.device() == self.layout.device(actor))
+    }
+
+    /// The ports of those of two actors that are here, with room for `capacity` messages each way.
+    /// `key` tells it from any other link for the same value between their devices.
+    fn link(
+        &self,
+        value: &str,
+        key: impl std::fmt::Debug,
+        actors: [Actor; 2],
+        capacity: usize,
+    ) -> [Option<Port>; 2] {
+        let port = |end: usize, link: Box<dyn Link>| Port {
+            value: value.into(),
+            peer: actors[1 - end],
+            link,
+        };
+        match (actors.map(|actor| self.is_here(actor)), self.cluster) {
+            ([true, true], _) | (_, None) => {
+                let [first, second] = Channel::pair(capacity);
+                [Some(port(0, Box::new(first))), Some(port(1, Box::new(second)))]
+            }
+            (is_here, Some(cluster)) => [0, 1].map(|end| {
+                is_here[end].then(|| {
+                    port(end, Box::new(cluster.link(&format!("{value} {key:?}"), actors[1 - end])))
+                })
+            }),
+        }
     }
 
     fn updater(&self, replica: usize, stage: usize) -> Actor {
@@ -173,18 +212,23 @@ impl Wiring<'_> {
                 let inlet = match *origin {
                     Origin::Feed(_) => {
                         feeds_so_far[placement[to]] += 1;
-                        Inlet::Feed(feeds_so_far[placement[to]] - 1)
+                        Some(Inlet::Feed(feeds_so_far[placement[to]] - 1))
                     }
                     Origin::Sent { section: from, port } => {
                         let actors =
                             [from, to].map(|section| self.stage(replica, placement[section]));
-                        let (sending, receiving) =
-                            link(&format!("`{name}`"), actors, self.layout.microbatches.most());
-                        edges[from].outlets[port].push(Reader::new(sending, [from, to]));
-                        Inlet::Link(receiving)
+                        let [sending, receiving] = self.link(
+                            &format!("`{name}`"),
+                            [from, to],
+                            actors,
+                            self.layout.microbatches.most(),
+                        );
+                        edges[from].outlets[port]
+                            .extend(sending.map(|sending| Reader::new(sending, [from, to])));
+                        receiving.map(Inlet::Link)
                     }
                 };
-                edges[to].inlets.push(inlet);
+                edges[to].inlets.extend(inlet);
             }
         }
         edges
@@ -197,10 +241,10 @@ impl Wiring<'_> {
                 let spec = self.spec(borrower);
                 let actors = [holders[0], borrower]
                     .map(|(section, _)| self.updater(replica, self.topology.placement[section]));
-                let (owning, borrowing) =
-                    link(&format!("the tied weight `{}`", spec.name), actors, spec.uses.len() + 1);
-                ties.at_owner.insert(borrower, owning);
-                ties.at_borrower.insert(borrower, borrowing);
+                let value = format!("the tied weight `{}`", spec.name);
+                let [owning, borrowing] = self.link(&value, borrower, actors, spec.uses.len() + 1);
+                ties.at_owner.extend(owning.map(|port| (borrower, port)));
+                ties.at_borrower.extend(borrowing.map(|port| (borrower, port)));
             }
         }
         ties
@@ -216,8 +260,15 @@ impl Wiring<'_> {
     ) -> Result<Duty, Error> {
         let linked = "each tie is linked once";
         if members.is_borrowed {
+            let (number, port) =
+                (members.numbers[0], ties.at_borrower.remove(&(section, members.parameters[0])));
+            let mut uses =
+                self.topology.holders[number].iter().flat_map(|&holder| &self.spec(holder).uses);
+            let changes_few_rows = uses.all(|&usage| usage == Usage::Sparse)
+                && self.model.plan.parameters[number].update.keeps_idle_rows();
             return Ok(Duty::Borrow(
-                ties.at_borrower.remove(&(section, members.parameters[0])).expect(linked),
+                port.expect(linked),
+                if changes_few_rows { Contents::All } else { Contents::Blank },
             ));
         }
         let is_sharded = self.model.plan.reduction == Reduction::Sharded;
@@ -242,10 +293,19 @@ impl Wiring<'_> {
     /// For each stage of one replica.
     fn link_councils(&self, replica: usize) -> Vec<Option<Council>> {
         let spoke = |stage| {
-            link("the gradient norms", [0, stage].map(|stage| self.updater(replica, stage)), 1)
+            self.link(
+                "the gradient norms",
+                (),
+                [0, stage].map(|stage| self.updater(replica, stage)),
+                1,
+            )
         };
-        let (hub, spokes): (Vec<_>, Vec<_>) = (1..self.layout.stages).map(spoke).unzip();
-        let peers = [hub].into_iter().chain(spokes.into_iter().map(|port| vec![port]));
+        let (hub, spokes): (Vec<_>, Vec<_>) = (1..self.layout.stages)
+            .map(|stage| spoke(stage).into())
+            .unzip::<Option<Port>, Option<Port>, _, _>();
+        let peers = [hub.into_iter().flatten().collect()]
+            .into_iter()
+            .chain(spokes.into_iter().map(Vec::from_iter));
         let council =
             |(stage, peers)| Council::new(self.model.plan, self.share(replica), peers, stage == 0);
         peers.enumerate().map(council).collect()
@@ -256,7 +316,7 @@ impl Wiring<'_> {
     }
 
     /// For each replica of one stage, if gradients are reduced.
-    fn link_replicas(&self, stage: usize) -> Vec<Replicas> {
+    fn link_replicas(&self, stage: usize) -> HashMap<usize, Replicas> {
         let reduction = self.model.plan.reduction;
         let count = if reduction == Reduction::None { 0 } else { self.layout.replicas };
         let mut ports: Vec<Vec<Option<Port>>> = Vec::new();
@@ -265,9 +325,9 @@ impl Wiring<'_> {
             for (earlier, theirs) in ports.iter_mut().enumerate() {
                 // A replica can be one exchange ahead of another, and no more.
                 let actors = [earlier, later].map(|replica| self.updater(replica, stage));
-                let (first, second) = link("gradients", actors, 2);
-                theirs.push(Some(first));
-                own.push(Some(second));
+                let [first, second] = self.link("gradients", (), actors, 2);
+                theirs.push(first);
+                own.push(second);
             }
             own.push(None);
             ports.push(own);
@@ -275,7 +335,7 @@ impl Wiring<'_> {
         ports
             .into_iter()
             .enumerate()
-            .map(|(own, ports)| Replicas::new(own, ports, reduction == Reduction::Sharded))
+            .map(|(own, ports)| (own, Replicas::new(own, ports, reduction == Reduction::Sharded)))
             .collect()
     }
 }

@@ -14,6 +14,8 @@ pub enum Failure {
     Job(String),
     /// The job was sound, and failed.
     Run(String),
+    /// A launched command failed with this status.
+    Launched(u8, String),
 }
 
 impl Failure {
@@ -30,6 +32,7 @@ impl Failure {
         match self {
             Self::Job(message) => Self::Job(format!("{place}: {message}")),
             Self::Run(message) => Self::Run(format!("{place}: {message}")),
+            launched @ Self::Launched(..) => launched,
         }
     }
 
@@ -37,6 +40,7 @@ impl Failure {
         ExitCode::from(match self {
             Self::Job(_) => 2,
             Self::Run(_) => 1,
+            Self::Launched(status, _) => *status,
         })
     }
 }
@@ -58,7 +62,7 @@ impl From<Error> for Failure {
 /// One line, with any control character from a user's file shown rather than obeyed.
 impl fmt::Display for Failure {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let (Self::Job(message) | Self::Run(message)) = self;
+        let (Self::Job(message) | Self::Run(message) | Self::Launched(_, message)) = self;
         message.chars().try_for_each(|c| {
             if c.is_control() { write!(f, "{}", c.escape_debug()) } else { f.write_char(c) }
         })

@@ -136,7 +136,7 @@ impl Job {
         match &error {
             Error::Setting { name, cause, .. } => {
                 let key = all_keys().find(|key| key.rsplit('.').next() == Some(name));
-                self.settings.blame(key.as_deref().unwrap_or(name), cause)
+                key.map_or_else(|| error.clone().into(), |key| self.settings.blame(&key, cause))
             }
             Error::Model { cause, .. } => {
                 self.settings.blame("model", format!("it cannot be built: {cause}"))

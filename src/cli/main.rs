@@ -8,6 +8,8 @@ mod download;
 mod failure;
 mod job;
 mod language;
+#[cfg(unix)]
+mod launch;
 mod log;
 mod model;
 mod optimizer;
@@ -56,6 +58,9 @@ enum Command {
     },
     /// Continue a prompt with a language model
     Generate(language::generate::Request),
+    /// Run a command as several ranks on this machine
+    #[cfg(unix)]
+    Launch(launch::Request),
     /// Show the processor, the GPUs, their libraries and any cluster variables
     Doctor,
 }
@@ -80,14 +85,35 @@ struct ReportArgs {
 
 /// Writes a line of progress. A closed standard error is no reason to stop a job.
 fn note(line: impl std::fmt::Display) {
-    let _ = writeln!(std::io::stderr(), "{line}");
+    if is_first_rank() {
+        say(line);
+    }
+}
+
+/// In one write, so that the lines of ranks that share a terminal stay whole.
+fn say(line: impl std::fmt::Display) {
+    let _ = std::io::stderr().write_all(format!("{line}\n").as_bytes());
+}
+
+/// Only one process of a job reports and writes files. If the variables are wrong, each says so.
+fn is_first_rank() -> bool {
+    static IS_FIRST: std::sync::LazyLock<bool> = std::sync::LazyLock::new(|| {
+        !sternwheel::fleet::Role::from_env().is_ok_and(|role| role.worker_index() > 0)
+    });
+    *IS_FIRST
 }
 
 fn run(command: Command) -> Result<(), Failure> {
     let load = |args: JobArgs| job::Job::load(&args.job, &args.overrides);
     let result = match command {
+        Command::Train(args) if !is_first_rank() => return train::train(&load(args)?).map(drop),
+        Command::Eval(args) if !is_first_rank() => {
+            return commands::eval(&load(args.job)?, args.json).map(drop);
+        }
         Command::Train(args) => train::train(&load(args)?)?,
         Command::Eval(args) => commands::eval(&load(args.job)?, args.json)?,
+        #[cfg(unix)]
+        Command::Launch(request) => return launch::launch(&request),
         Command::Inspect(args) => commands::inspect(&load(args.job)?, args.json)?,
         Command::Init { preset } => commands::init(&preset)?,
         Command::Generate(request) => {
@@ -105,6 +131,6 @@ fn run(command: Command) -> Result<(), Failure> {
 
 fn main() -> ExitCode {
     let Err(failure) = run(Cli::parse().command) else { return ExitCode::SUCCESS };
-    note(format_args!("error: {failure}"));
+    say(format_args!("error: {failure}"));
     failure.exit_code()
 }

@@ -55,7 +55,9 @@ impl Progress {
     pub fn new(total: u64) -> Self {
         let style = ProgressStyle::with_template("{wide_bar} {pos}/{len}  {msg}")
             .expect("it is well formed");
-        let bar = ProgressBar::new(total).with_style(style).with_finish(ProgressFinish::AndClear);
+        let bar =
+            if crate::is_first_rank() { ProgressBar::new(total) } else { ProgressBar::hidden() };
+        let bar = bar.with_style(style).with_finish(ProgressFinish::AndClear);
         let (overall, recent) = Default::default();
         Self { bar, total, overall, recent, last_shown: Instant::now(), last_loss: None }
     }

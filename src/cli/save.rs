@@ -49,6 +49,9 @@ impl<'a> Saver<'a> {
         if !is_whole && adapter.is_none() {
             return Ok(());
         }
+        if trainer.rank() != 0 {
+            return Ok(trainer.weights_where(|_| false).map(drop)?);
+        }
         let trained =
             trainer.weights_where(|name| is_whole && self.base.is_none() || is_lora(name))?;
         let is_spoilt = |tensor: &Tensor| !tensor.as_slice::<f32>().iter().all(|x| x.is_finite());

@@ -57,6 +57,13 @@ enum PrecisionName {
     Bf16,
 }
 
+#[derive(Deserialize)]
+#[serde(rename_all = "lowercase")]
+enum LinkName {
+    Auto,
+    Tcp,
+}
+
 pub fn precision(settings: &mut Settings) -> Result<Precision, Failure> {
     Ok(match settings.get("train.precision")? {
         None | Some(PrecisionName::F32) => Precision::F32,
@@ -93,11 +100,20 @@ pub fn read(settings: &mut Settings) -> Result<Strategy, Failure> {
         }),
         "train.allow_tf32" => Strategy::allow_tf32,
     );
-    if let Some(seconds) = settings.get("parallel.stall_timeout_s")? {
-        let timeout = Duration::try_from_secs_f64(seconds);
-        strategy = strategy.stall_timeout(
-            timeout.map_err(|cause| settings.blame("parallel.stall_timeout_s", cause))?,
-        );
+    type Setter = fn(Strategy, Duration) -> Strategy;
+    let timeouts: [(_, Setter); 3] = [
+        ("parallel.stall_timeout_s", Strategy::stall_timeout),
+        ("parallel.peer_timeout_s", Strategy::peer_timeout),
+        ("parallel.startup_timeout_s", Strategy::startup_timeout),
+    ];
+    for (key, set) in timeouts {
+        if let Some(seconds) = settings.get(key)? {
+            strategy = set(
+                strategy,
+                Duration::try_from_secs_f64(seconds).map_err(|cause| settings.blame(key, cause))?,
+            );
+        }
     }
+    settings.get::<LinkName>("parallel.link")?;
     Ok(strategy)
 }

@@ -3,7 +3,7 @@
 use crate::commands::describe;
 use crate::failure::Failure;
 use crate::job::{Job, Spoilt};
-use crate::log::Event;
+use crate::log::{Event, Log};
 use crate::note;
 use crate::outputs;
 use crate::progress::Progress;
@@ -27,7 +27,7 @@ pub fn train(job: &Job) -> Result<String, Failure> {
             .blame("train.eval_every", "there is no held-out data; set `data.eval_path`"));
     }
     let saver = Saver::new(job, stored)?;
-    let mut log = outputs::prepare(job, &saver)?;
+    let mut log = if trainer.rank() == 0 { outputs::prepare(job, &saver)? } else { Log::none() };
     let total = job.steps(&training);
 
     job.data.announce();

@@ -1,6 +1,7 @@
 //! A program as people and scripts read it.
 
 use crate::{Program, Role, Source, ValueId};
+use std::collections::HashSet;
 use std::fmt;
 
 /// One op of any role.
@@ -49,14 +50,30 @@ impl fmt::Display for Role {
 
 impl fmt::Display for Program {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        for (_, value) in self.values() {
+        self.write_sections(f, |_| true)
+    }
+}
+
+impl Program {
+    /// Lists the ops of some sections, after the inputs and parameters that are not the others' alone.
+    pub fn write_sections(
+        &self,
+        f: &mut fmt::Formatter<'_>,
+        is_shown: impl Fn(usize) -> bool,
+    ) -> fmt::Result {
+        let (mut ops, others): (Vec<_>, Vec<_>) = list(self).partition(|op| is_shown(op.section));
+        let [read, elsewhere] = [&ops, &others]
+            .map(|ops| HashSet::<&ValueId>::from_iter(ops.iter().flat_map(|op| op.inputs)));
+        for (_, value) in
+            self.values().filter(|(id, _)| read.contains(id) || !elsewhere.contains(id))
+        {
             match value.source {
                 Source::Input => writeln!(f, "input      {}: {}", value.name, value.ty)?,
                 Source::Parameter(_) => writeln!(f, "parameter  {}: {}", value.name, value.ty)?,
                 _ => {}
             }
         }
-        let mut ops: Vec<_> = list(self).collect();
+
         ops.sort_by_key(|op| op.section);
         for section in ops.chunk_by(|a, b| a.section == b.section) {
             writeln!(f, "\nsection {}", section[0].section)?;

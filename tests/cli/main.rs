@@ -1,9 +1,11 @@
 //! The `sternwheel` binary, as scripts use it.
 
 mod bad_input;
+mod cluster;
 mod commands;
 mod gpu;
 mod hub;
 mod language;
 mod language_files;
+mod launch;
 mod support;

@@ -5,6 +5,8 @@ pub mod target;
 
 use serde_json::Value as Json;
 use std::path::{Path, PathBuf};
+use std::process::{Child, Command, Stdio};
+use std::time::{Duration, Instant};
 
 use sternwheel::{DType, Device, Tensor, Weights};
 
@@ -45,6 +47,43 @@ pub struct Finished {
     pub status: i32,
     pub stdout: String,
     pub stderr: String,
+}
+
+/// It is killed if it is dropped.
+pub struct Running {
+    child: Child,
+    streams: [tempfile::NamedTempFile; 2],
+}
+
+/// Every test's deadline: a hang becomes a failure.
+#[track_caller]
+pub fn wait_until(mut holds: impl FnMut() -> bool) {
+    let deadline = Instant::now() + Duration::from_secs(240);
+    while !holds() {
+        assert!(Instant::now() < deadline, "it never happened");
+        std::thread::sleep(Duration::from_millis(3));
+    }
+}
+
+impl Running {
+    pub fn signal(&self, name: &str) {
+        let kill = format!("kill -s {name} {}", self.child.id());
+        assert!(Command::new("sh").args(["-c", &kill]).status().unwrap().success());
+    }
+
+    pub fn finish(mut self) -> Finished {
+        wait_until(|| self.child.try_wait().unwrap().is_some());
+        let [stdout, stderr] =
+            self.streams.each_ref().map(|file| std::fs::read_to_string(file).unwrap());
+        Finished { status: self.child.wait().unwrap().code().unwrap_or(-1), stdout, stderr }
+    }
+}
+
+impl Drop for Running {
+    fn drop(&mut self) {
+        let _ = self.child.kill();
+        let _ = self.child.wait();
+    }
 }
 
 impl Folder {
@@ -114,9 +153,15 @@ impl Folder {
     }
 
     pub fn run_with(&self, variables: &[(&str, &str)], line: &str) -> Finished {
+        self.start(variables, line).finish()
+    }
+
+    /// `$SELF` is the binary.
+    pub fn start(&self, variables: &[(&str, &str)], line: &str) -> Running {
         let (mut command, root) = (target::program("sternwheel"), target::root());
         for word in line.split_whitespace() {
             let argument = word.replace('~', " ").replace("$ROOT", root.to_str().unwrap());
+            let argument = argument.replace("$SELF", command.get_program().to_str().unwrap());
             command.args(word.contains('=').then_some("--set")).arg(argument);
         }
         // On a GPU, the tests share the compiled kernels.
@@ -127,10 +172,13 @@ impl Folder {
             .env("HF_HUB_OFFLINE", "1")
             .env("HF_HOME", self.path("hf"))
             .env_remove("HF_HUB_CACHE");
-        let output = command.current_dir(&self.0).envs(variables.iter().copied()).output().unwrap();
-        let [stdout, stderr] =
-            [output.stdout, output.stderr].map(|bytes| String::from_utf8(bytes).unwrap());
-        Finished { status: output.status.code().unwrap(), stdout, stderr }
+        command.current_dir(&self.0).envs(variables.iter().copied());
+        let streams = [(); 2].map(|()| tempfile::NamedTempFile::new().unwrap());
+        command
+            .stdin(Stdio::null())
+            .stdout(streams[0].reopen().unwrap())
+            .stderr(streams[1].reopen().unwrap());
+        Running { child: command.spawn().unwrap(), streams }
     }
 
     #[track_caller]

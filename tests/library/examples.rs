@@ -75,3 +75,51 @@ fn the_gradient_examples_show_what_they_say() {
         "{output}"
     );
 }
+
+/// Each worker's five losses, under the variables that Paddle's test harness sets.
+fn of_two_workers(example: &str, args: &[&str]) -> [Vec<f64>; 2] {
+    let endpoints = target::free_endpoints(2);
+    let start = |rank: &str| {
+        let mut command = target::program(&format!("examples/{example}"));
+        command
+            .args(args)
+            .envs([("PADDLE_TRAINER_ID", rank), ("PADDLE_TRAINER_ENDPOINTS", &endpoints)]);
+        command.envs(
+            (example == "pipeline_mnist_one_device")
+                .then_some(("PADDLE_MANUAL_PIPELINE_STAGE", "0")),
+        );
+        command.stdout(std::process::Stdio::piped()).spawn().unwrap()
+    };
+    ["0", "1"].map(start).map(|worker| {
+        let output = worker.wait_with_output().unwrap();
+        assert!(output.status.success(), "{example}");
+        String::from_utf8(output.stdout)
+            .unwrap()
+            .lines()
+            .map(|line| line.parse().unwrap())
+            .collect()
+    })
+}
+
+#[test]
+fn two_worker_processes_match_one_process_of_one_stage() {
+    let (plain, amp): (&[_], &[_]) = (&["--paddle-test"], &["--paddle-test", "--amp"]);
+    for (example, workers, baseline, gap) in [
+        ("pipeline_mnist", plain, plain, 0.0),
+        ("pipeline_mnist", amp, amp, 0.0),
+        ("pipeline_mnist", amp, plain, 0.05),
+        ("pipeline_mnist_multi_device", plain, plain, 0.0),
+        ("pipeline_mnist_multi_device", amp, plain, 0.05),
+        ("pipeline_mnist_one_device", plain, plain, 1e-6),
+    ] {
+        let expected = output_of(example, &[baseline, &["--baseline"]].concat());
+        let [first, second] = of_two_workers(example, workers);
+        assert!(first == second && first.len() == 5, "{example}: {first:?} {second:?}");
+        for (found, expected) in first.iter().zip(expected.lines()) {
+            assert!(
+                (found - expected.parse::<f64>().unwrap()).abs() <= gap,
+                "{example}: {found}, not {expected}"
+            );
+        }
+    }
+}

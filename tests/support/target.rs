@@ -31,3 +31,10 @@ pub fn program(name: &str) -> Command {
     }
     command
 }
+
+/// Loopback endpoints that were free a moment ago, as Paddle lists them.
+pub fn free_endpoints(count: usize) -> String {
+    let listeners =
+        Vec::from_iter((0..count).map(|_| std::net::TcpListener::bind("127.0.0.1:0").unwrap()));
+    Vec::from_iter(listeners.iter().map(|own| own.local_addr().unwrap().to_string())).join(",")
+}

@@ -19,7 +19,7 @@ pub use replicas::Replicas;
 pub use scaler::Scaler;
 
 use crate::error::Halt;
-use crate::link::{Port, Tag};
+use crate::link::{Contents, Port, Tag};
 use crate::watch::Watch;
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -35,7 +35,7 @@ pub trait Desk {
 }
 
 /// What the gradient actors decided about a step. They all decide alike.
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, serde::Serialize, serde::Deserialize)]
 pub struct Decision {
     /// The global norm, unscaled and before clipping, if it is measured.
     pub gradient_norm: Option<f64>,
@@ -60,8 +60,9 @@ pub struct Update {
 /// What the actor does with one bucket.
 pub enum Duty {
     Own(Vec<Owned>),
-    /// The bucket is one tied weight, which goes to its owner and comes back updated.
-    Borrow(Port),
+    /// The bucket is one tied weight, which goes to its owner and comes back updated. The owner
+    /// needs its contents only if an update changes few of its rows.
+    Borrow(Port, Contents),
 }
 
 pub struct GradientActor {
@@ -126,13 +127,11 @@ impl GradientActor {
         for index in 0..self.duties.len() {
             let mut bucket = desk.take(call.device, index)?;
             match &self.duties[index] {
-                Duty::Borrow(owner) => {
+                Duty::Borrow(owner, contents) => {
                     let Parameter { value, gradients, rows } = bucket.remove(0);
                     lent.push((index, gradients.len(), rows));
-                    gradients
-                        .into_iter()
-                        .chain([value])
-                        .try_for_each(|tensor| call.send(owner, tensor))?;
+                    gradients.into_iter().try_for_each(|tensor| call.send(owner, tensor))?;
+                    owner.link.send(call.device, call.tag, value, *contents)?;
                 }
                 Duty::Own(members) => {
                     for (member, parameter) in members.iter().zip(&mut bucket) {
@@ -164,7 +163,7 @@ impl GradientActor {
             desk.give_back(call.device, index, bucket)?;
         }
         for (index, uses, rows) in lent {
-            let Duty::Borrow(owner) = &self.duties[index] else { unreachable!("it was lent") };
+            let Duty::Borrow(owner, _) = &self.duties[index] else { unreachable!("it was lent") };
             let gradients = (0..uses).map(|_| call.receive(owner)).collect::<Result<_, _>>()?;
             let bucket = vec![Parameter { gradients, value: call.receive(owner)?, rows }];
             desk.give_back(call.device, index, bucket)?;

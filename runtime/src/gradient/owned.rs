@@ -3,7 +3,7 @@
 use super::Call;
 use crate::error::Halt;
 use crate::layout::even_piece;
-use crate::link::Port;
+use crate::link::{Contents, Port};
 use std::collections::BTreeMap;
 use std::ops::Range;
 use sternwheel_kernels::{
@@ -277,11 +277,10 @@ impl Owned {
             let (source, target) = (Span::read(&parameter.value), Span::write(&mut copy));
             self.copy_changed(call, Span::read(&parameter.rows), (source, rows), (target, rows))?;
             let theirs = parameter.gradients.len() - uses..;
-            parameter
-                .gradients
-                .drain(theirs)
-                .chain([copy])
-                .try_for_each(|tensor| call.send(borrower, tensor))?;
+            for tensor in parameter.gradients.drain(theirs) {
+                borrower.link.send(call.device, call.tag, tensor, Contents::Blank)?;
+            }
+            call.send(borrower, copy)?;
         }
         Ok(())
     }

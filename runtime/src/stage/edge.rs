@@ -41,7 +41,7 @@ impl Inlet {
     ) -> Result<(), Halt> {
         match self {
             Self::Feed(feed) => order.buffers.feeds[*feed][microbatch] = tensor,
-            Self::Link(port) => port.send(device, tag(order, microbatch), tensor)?,
+            Self::Link(port) => port.link.release(device, tensor)?,
         }
         Ok(())
     }

@@ -6,6 +6,7 @@ use crate::Purpose;
 use crate::error::Halt;
 use crate::feeder::Order;
 use crate::schedule::{Action, Pass};
+use crate::stages::Totals;
 use crate::watch::Watch;
 use std::time::Instant;
 use sternwheel_kernels::{DType, Device, DeviceError, Tensor};
@@ -71,7 +72,8 @@ impl Stage {
         }
         let (round, finished) = (header.round, Instant::now());
         let sums = std::mem::take(&mut self.memory.ledger.totals);
-        Ok(Report { round, sums, decision, sent_bytes, busy, finished, buffers: order.buffers })
+        let totals = Totals { sums, decision, sent_bytes, busy: vec![busy] };
+        Ok(Report { round, totals, finished, buffers: order.buffers })
     }
 
     /// Gives each table this step's ids, and its sparse accumulators a row for each. They are

@@ -10,12 +10,13 @@ pub use handover::Handover;
 
 use crate::error::Halt;
 use crate::feeder::{Buffers, Order};
-use crate::gradient::{Decision, Master};
+use crate::gradient::Master;
+use crate::stages::Totals;
 use crate::watch::Watch;
 use crossbeam_channel::{Receiver, Sender};
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 use sternwheel_kernels::{DType, Device, Tensor};
 use sternwheel_stages::{Microbatch, Objective, Section, Weights};
 
@@ -32,12 +33,7 @@ pub enum Command {
 /// A stage's answer to an order.
 pub struct Report {
     pub round: u64,
-    /// For each term, the sum over this stage's microbatches in order.
-    pub sums: Vec<f64>,
-    pub decision: Decision,
-    pub sent_bytes: u64,
-    /// The time spent computing rather than waiting.
-    pub busy: Duration,
+    pub totals: Totals,
     pub finished: Instant,
     pub buffers: Buffers,
 }

@@ -1,0 +1,173 @@
+//! What ranks settle before they act: that all are making the same call, on the same batch.
+
+use super::{Cluster, Topic};
+use crate::error::Halt;
+use crate::gradient::Master;
+use crate::link::Link;
+use crate::watch::Watch;
+use crate::{Batch, Purpose};
+use serde::{Deserialize, Serialize};
+use std::collections::{BTreeMap, BTreeSet};
+use sternwheel_kernels::{Device, Tensor};
+use xxhash_rust::xxh3::xxh3_64;
+
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+pub enum Intent {
+    Start,
+    /// With each input's name, its type and shape, and the hash of its elements.
+    Run(Purpose, Vec<(String, String, u64)>),
+    /// A stream has no more batches.
+    End,
+    /// Its caller wants no more, which ends it on every rank.
+    Break,
+    ReadWeights,
+    /// What it was about to do cannot be done.
+    Refuse(String),
+}
+
+impl Intent {
+    pub fn run(purpose: Purpose, batch: &Batch) -> Self {
+        let describe = |(name, own): (&str, &Tensor)| {
+            (
+                format!("`{name}`"),
+                format!("{}{:?}", own.dtype(), own.shape()),
+                xxh3_64(own.as_bytes()),
+            )
+        };
+        let mut inputs: Vec<_> = batch.iter().map(describe).collect();
+        inputs.sort();
+        let lengths =
+            batch.lengths().unwrap_or_default().iter().flat_map(|&len| (len as u64).to_le_bytes());
+        inputs.push(("the lengths".into(), String::new(), xxh3_64(&lengths.collect::<Vec<_>>())));
+        Self::Run(purpose, inputs)
+    }
+
+    fn verb(&self) -> &'static str {
+        match self {
+            Self::Start => "starts",
+            Self::Run(Purpose::Train, _) => "trains on a batch",
+            Self::Run(Purpose::Evaluate, _) => "evaluates a batch",
+            Self::End | Self::Break | Self::Refuse(_) => "has no more batches",
+            Self::ReadWeights => "reads the weights",
+        }
+    }
+}
+
+/// Whether to go on, or why the call is refused on every rank.
+pub type Verdict = Result<bool, String>;
+
+impl Cluster {
+    pub fn agree(&self, watch: &Watch, steps: u64, intent: Intent) -> Result<Verdict, Halt> {
+        watch.begin_step(steps + 1);
+        let purpose = match intent {
+            Intent::Start => "to start".to_owned(),
+            _ => format!("to go on after step {steps}"),
+        };
+        self.decide(watch, Topic::Intents, &|| purpose.clone(), intent, |all| {
+            self.judge(steps, &all)
+        })
+    }
+
+    fn judge(&self, steps: u64, all: &[Intent]) -> Verdict {
+        let mut refusals = all.iter().enumerate().filter_map(|(rank, own)| {
+            if let Intent::Refuse(cause) = own { Some((rank, cause)) } else { None }
+        });
+        if let Some((rank, cause)) = refusals.next() {
+            return Err(if all.iter().all(|own| *own == all[0]) {
+                cause.clone()
+            } else {
+                format!("{}: {cause}", self.name(rank))
+            });
+        }
+        if all.contains(&Intent::Break) {
+            return Ok(false);
+        }
+        let Some(rank) = all.iter().position(|own| *own != all[0]) else {
+            return Ok(all[0] != Intent::End);
+        };
+        let other = self.name(rank);
+        Err(match (&all[0], &all[rank]) {
+            (Intent::Run(purpose, here), Intent::Run(same, there)) if purpose == same => {
+                let (here, there) = here
+                    .iter()
+                    .zip(there)
+                    .find(|(here, there)| here != there)
+                    .expect("both fit the model");
+                let how = if here.1 == there.1 {
+                    "has other values".into()
+                } else {
+                    format!("is {}, not {}", there.1, here.1)
+                };
+                format!(
+                    "after step {steps}, {other} has another batch than rank 0: {} {how}; every rank must be given the whole batch",
+                    here.0
+                )
+            }
+            (here, there) => {
+                format!("after step {steps}, rank 0 {}, but {other} {}", here.verb(), there.verb())
+            }
+        })
+    }
+
+    /// The names that every rank leaves out. Rank 0 also learns those of each.
+    pub fn unwanted(
+        &self,
+        watch: &Watch,
+        own: &BTreeSet<String>,
+    ) -> Result<(BTreeSet<String>, Vec<BTreeSet<String>>), Halt> {
+        let mut each = Vec::new();
+        let judge = |all: Vec<BTreeSet<String>>| {
+            each = all;
+            own.iter()
+                .filter(|name| each.iter().all(|left_out| left_out.contains(*name)))
+                .cloned()
+                .collect()
+        };
+        let shared = self.decide(
+            watch,
+            Topic::Weights,
+            &|| "to read the weights".into(),
+            own.clone(),
+            judge,
+        )?;
+        Ok((shared, each))
+    }
+
+    /// Sends whole weights, and then parts of masters, which replace parts of them.
+    pub fn send_weights(
+        &self,
+        rank: usize,
+        weights: BTreeMap<String, Tensor>,
+        masters: Vec<Master>,
+    ) {
+        let parts = weights.into_iter().map(|(name, values)| ((name, None), values));
+        let (places, tensors): (Vec<_>, Vec<_>) = parts
+            .chain(masters.into_iter().map(|own| ((own.name, Some(own.start)), own.values)))
+            .unzip();
+        self.send(rank, Topic::Weights, &places);
+        let link = self.remote(rank, Topic::Weights as u64);
+        tensors.into_iter().for_each(|tensor| link.give_away(tensor));
+    }
+
+    pub fn receive_weights(
+        &self,
+        watch: &Watch,
+        rank: usize,
+        weights: &mut BTreeMap<String, Tensor>,
+        masters: &mut Vec<Master>,
+    ) -> Result<(), Halt> {
+        let places: Vec<(String, Option<usize>)> =
+            self.receive(watch, rank, Topic::Weights, &|| "to send its weights".into())?;
+        let (link, host) =
+            (self.remote(rank, Topic::Weights as u64), &mut Device::cpu(1).map_err(Halt::failed)?);
+        for (name, start) in places {
+            let (_, values) =
+                link.receive(watch, host, &|| format!("`{name}` from {}", self.name(rank)))?;
+            match start {
+                Some(start) => masters.push(Master { name, start, values }),
+                None => drop(weights.insert(name, values)),
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,100 @@
+//! A two-way link for one named value between two actors, in one process or in two.
+//!
+//! Messages arrive in order, and a send never blocks. A link has only as many buffers as its
+//! actors made, and each that goes out comes back, or is replaced by a spare.
+
+mod channel;
+#[cfg(test)]
+mod conformance;
+mod remote;
+
+pub use channel::Channel;
+pub use remote::Remote;
+
+use crate::Actor;
+use crate::error::Halt;
+use crate::watch::Watch;
+use serde::{Deserialize, Serialize};
+use sternwheel_kernels::{Device, Tensor};
+
+/// Which message of a value this is.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Tag {
+    /// The run of a table that it belongs to. Evaluations count as well as training steps.
+    pub round: u64,
+    pub microbatch: Option<usize>,
+}
+
+/// What of a tensor the other end needs.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Contents {
+    All,
+    /// Only its shape: it is all zeros, or will be overwritten. It arrives as it is, or as zeros.
+    Blank,
+}
+
+/// One end of a way to carry tensors. `awaited` says what a wait is for.
+pub trait Link: Send {
+    fn send(
+        &self,
+        device: &mut Device,
+        tag: Tag,
+        tensor: Tensor,
+        contents: Contents,
+    ) -> Result<(), Halt>;
+
+    fn receive(
+        &self,
+        watch: &Watch,
+        device: &mut Device,
+        awaited: &dyn Fn() -> String,
+    ) -> Result<(Tag, Tensor), Halt>;
+
+    /// Says that a tensor that was received is finished with.
+    fn release(&self, device: &mut Device, tensor: Tensor) -> Result<(), Halt>;
+
+    /// Waits for such a release, and returns a buffer of any shape.
+    fn reclaim(
+        &self,
+        watch: &Watch,
+        device: &mut Device,
+        awaited: &dyn Fn() -> String,
+    ) -> Result<Tensor, Halt>;
+}
+
+/// A link, with the names that messages need.
+pub struct Port {
+    pub value: String,
+    pub peer: Actor,
+    pub link: Box<dyn Link>,
+}
+
+impl Port {
+    pub fn send(&self, device: &mut Device, tag: Tag, tensor: Tensor) -> Result<(), Halt> {
+        self.link.send(device, tag, tensor, Contents::All)
+    }
+
+    pub fn receive(
+        &self,
+        watch: &Watch,
+        device: &mut Device,
+        expected: Tag,
+    ) -> Result<Tensor, Halt> {
+        let (value, peer) = (&self.value, self.peer);
+        let (tag, tensor) = self.link.receive(watch, device, &|| match expected.microbatch {
+            Some(microbatch) => format!("{value} of microbatch {microbatch} from {peer}"),
+            None => format!("{value} from {peer}"),
+        })?;
+        if tag != expected {
+            return Err(Halt::Failed(format!("{peer} sent {value} as {tag:?}, not {expected:?}")));
+        }
+        Ok(tensor)
+    }
+
+    /// Takes back a buffer that the peer has finished with.
+    pub fn reclaim(&self, watch: &Watch, device: &mut Device) -> Result<Tensor, Halt> {
+        self.link.reclaim(watch, device, &|| {
+            format!("{} to finish with an earlier {}", self.peer, self.value)
+        })
+    }
+}

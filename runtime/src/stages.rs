@@ -1,0 +1,166 @@
+//! The pipeline's hold on its stage actors: those of this process, and through its cluster the rest.
+
+use crate::cluster::agreement::{Intent, Verdict};
+use crate::cluster::{Cluster, Topic};
+use crate::error::Halt;
+use crate::feeder::{Buffers, Header};
+use crate::stage::Command;
+use crate::watch::Watch;
+use crate::wiring::Contact;
+use crate::{Decision, Layout, Outcome};
+use crossbeam_channel::{Sender, bounded};
+use serde::{Deserialize, Serialize};
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::{Duration, Instant};
+use sternwheel_kernels::Tensor;
+
+/// What one device reports, or all of them together.
+#[derive(Default, Serialize, Deserialize)]
+pub struct Totals {
+    /// For each term, the sum over the microbatches in order.
+    pub sums: Vec<f64>,
+    pub decision: Decision,
+    pub sent_bytes: u64,
+    /// For each stage, the time spent computing rather than waiting.
+    pub busy: Vec<Duration>,
+}
+
+pub struct Stages {
+    pub contacts: Vec<Contact>,
+    pub layout: Layout,
+    pub watch: Watch,
+}
+
+impl Stages {
+    pub fn tell(&self, commands: impl Iterator<Item = Command>) -> Result<(), Halt> {
+        let mut pairs = self.contacts.iter().zip(commands);
+        pairs.try_for_each(|(contact, command)| {
+            contact.commands.send(command).map_err(|_| Halt::Stopped)
+        })
+    }
+
+    fn ask<T>(
+        &self,
+        contact: &Contact,
+        question: impl FnOnce(Sender<T>) -> Command,
+    ) -> Result<T, Halt> {
+        let (reply, answer) = bounded(1);
+        contact.commands.send(question(reply)).map_err(|_| Halt::Stopped)?;
+        self.watch.receive(&answer, || format!("the weights of {}", contact.actor))
+    }
+
+    /// In a cluster they go through rank 0, and each rank gets only those that it wants.
+    pub fn weights(
+        &self,
+        cluster: Option<&Cluster>,
+        left_out: BTreeSet<String>,
+    ) -> Result<BTreeMap<String, Tensor>, Halt> {
+        let (unwanted, each) = match cluster {
+            Some(cluster) => cluster.unwanted(&self.watch, &left_out)?,
+            None => (left_out.clone(), Vec::new()),
+        };
+        let (mut weights, mut masters) = (BTreeMap::new(), Vec::new());
+        for contact in &self.contacts {
+            if contact.actor.replica.unwrap_or(0) == 0 {
+                // A tied weight is copied once.
+                let others = unwanted.iter().chain(weights.keys()).cloned().collect();
+                weights.extend(self.ask(contact, |reply| Command::ReadWeights(others, reply))?);
+            }
+            // Sharded masters are spread over all the replicas. Whole ones are the same on each.
+            let is_news = |start: usize| start > 0 || contact.actor.replica.unwrap_or(0) == 0;
+            let own = self.ask(contact, Command::ReadMasters)?.into_iter();
+            masters.extend(
+                own.filter(|master| is_news(master.start) && !unwanted.contains(&master.name)),
+            );
+        }
+        if let Some(cluster) = cluster.filter(|cluster| cluster.rank != 0) {
+            cluster.send_weights(0, std::mem::take(&mut weights), masters);
+            return cluster
+                .receive_weights(&self.watch, 0, &mut weights, &mut Vec::new())
+                .map(|()| weights);
+        }
+        let others = || {
+            cluster
+                .into_iter()
+                .flat_map(|cluster| (1..cluster.devices.len()).map(move |rank| (cluster, rank)))
+        };
+        others().try_for_each(|(cluster, rank)| {
+            cluster.receive_weights(&self.watch, rank, &mut weights, &mut masters)
+        })?;
+        masters.iter().for_each(|master| master.write_into(&mut weights));
+        for (cluster, rank) in others() {
+            let wanted = weights.iter().filter(|(name, _)| !each[rank].contains(*name));
+            cluster.send_weights(
+                rank,
+                wanted.map(|(name, own)| (name.clone(), own.clone())).collect(),
+                Vec::new(),
+            );
+        }
+        weights.retain(|name, _| !left_out.contains(name));
+        Ok(weights)
+    }
+
+    /// Waits for every stage's report, on every rank.
+    pub fn collect(
+        &self,
+        cluster: Option<&Cluster>,
+        header: &Header,
+    ) -> Result<(Outcome, Vec<Buffers>), Halt> {
+        self.watch.begin_step(header.step);
+        let (mut reports, mut buffers, mut finished) = (Vec::new(), Vec::new(), None);
+        let purpose = || format!("to finish step {}", header.step);
+        for Contact { actor, reports: inbox, .. } in &self.contacts {
+            let report = loop {
+                let report = self.watch.receive(inbox, || format!("{actor} {}", purpose()))?;
+                if report.round == header.round {
+                    break report;
+                }
+            };
+            finished = finished.max(Some(report.finished));
+            reports.push((self.layout.device(*actor), report.totals));
+            buffers.push(report.buffers);
+        }
+        let Totals { sums, decision, sent_bytes, busy } = match cluster {
+            None => self.add_up(reports),
+            Some(cluster) => {
+                cluster.decide(&self.watch, Topic::Reports, &purpose, reports.remove(0), |all| {
+                    self.add_up(all)
+                })?
+            }
+        };
+        let (&Header { step, rate, samples, .. }, counts) = (header, header.counts.clone());
+        let finished = finished.filter(|_| cluster.is_none()).unwrap_or_else(Instant::now);
+        Ok((
+            Outcome { step, rate, samples, sums, counts, decision, sent_bytes, busy, finished },
+            buffers,
+        ))
+    }
+
+    /// In the order of the devices, whichever ranks they are on.
+    fn add_up(&self, mut reports: Vec<(usize, Totals)>) -> Totals {
+        reports.sort_by_key(|(device, _)| *device);
+        let Layout { stages, replicas, .. } = self.layout;
+        let mut total = Totals {
+            sums: vec![0.0; reports[0].1.sums.len()],
+            busy: vec![Duration::ZERO; stages],
+            ..Totals::default()
+        };
+        for (device, report) in reports {
+            total.sums.iter_mut().zip(report.sums).for_each(|(total, sum)| *total += sum);
+            total.busy[device % stages] += report.busy.iter().sum::<Duration>() / replicas as u32;
+            (total.decision, total.sent_bytes) =
+                (report.decision, total.sent_bytes + report.sent_bytes);
+        }
+        total
+    }
+}
+
+/// The ranks' verdict on what this one is about to do. Alone, it has nobody to ask.
+pub fn agree(
+    cluster: Option<&Cluster>,
+    watch: &Watch,
+    steps: u64,
+    intent: impl FnOnce() -> Intent,
+) -> Result<Verdict, Halt> {
+    cluster.map_or(Ok(Ok(true)), |cluster| cluster.agree(watch, steps, intent()))
+}

@@ -1,0 +1,193 @@
+//! `launch`: runs a command as several ranks on this machine, with torchrun's variables.
+
+use crate::download::hex;
+use crate::failure::Failure;
+use rustix::process::{Pid, Signal, kill_process_group};
+use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
+use signal_hook::iterator::Signals;
+use std::ffi::OsString;
+use std::io::{self, BufRead, BufReader, Read, Write};
+use std::net::TcpListener;
+use std::os::unix::process::{CommandExt, ExitStatusExt};
+use std::process::{Child, Command, ExitStatus, Stdio};
+use std::sync::{Arc, Mutex};
+use std::thread::{self, JoinHandle};
+use std::time::{Duration, Instant};
+
+/// After one rank fails, how long the others have to end by themselves, and then after SIGTERM.
+const GRACE: Duration = Duration::from_secs(2);
+/// A longer line is passed on in pieces.
+const MAX_LINE_BYTES: u64 = 1 << 20;
+
+/// Kills the groups that it has been told of when its input closes, as that does even if `launch`
+/// itself is killed.
+const WARDEN: &str = r#"groups=$(cat); kill -s KILL -- $groups"#;
+
+#[derive(clap::Args)]
+pub struct Request {
+    /// How many ranks to start
+    #[arg(long, value_parser = clap::value_parser!(u16).range(1..=256))]
+    procs: u16,
+    /// The program and its arguments, after --
+    #[arg(required = true, trailing_var_arg = true)]
+    command: Vec<OsString>,
+}
+
+struct Rank {
+    child: Child,
+    relays: [JoinHandle<()>; 2],
+    /// The last line of its standard error that starts an error, or else the last of all.
+    last_words: Arc<Mutex<String>>,
+}
+
+fn relay(from: impl Read, label: &str, mut to: impl Write, last_words: Option<&Mutex<String>>) {
+    let (mut from, mut line) = (BufReader::new(from), Vec::new());
+    while from.by_ref().take(MAX_LINE_BYTES).read_until(b'\n', &mut line).is_ok_and(|len| len > 0) {
+        let text = line.strip_suffix(b"\n").unwrap_or(&line);
+        // Reading goes on with nobody to write to, or the rank would block.
+        let _ = to.write_all(&[label.as_bytes(), text, b"\n"].concat());
+        let is_error = |text: &[u8]| text.to_ascii_lowercase().starts_with(b"error");
+        if let Some(Ok(mut words)) = last_words.map(Mutex::lock)
+            && (is_error(text) || !text.trim_ascii().is_empty() && !is_error(words.as_bytes()))
+        {
+            *words = String::from_utf8_lossy(text).into();
+        }
+        line.clear();
+    }
+}
+
+impl Rank {
+    fn start(request: &Request, rank: u16, port: u16, secret: &str) -> io::Result<Self> {
+        let numbers = [
+            ("RANK", rank),
+            ("LOCAL_RANK", rank),
+            ("WORLD_SIZE", request.procs),
+            ("LOCAL_WORLD_SIZE", request.procs),
+            ("MASTER_PORT", port),
+        ];
+        let mut command = Command::new(&request.command[0]);
+        for outer in [
+            "PADDLE_TRAINER_ENDPOINTS",
+            "PADDLE_TRAINER_ID",
+            "STERNWHEEL_PORT",
+            "TORCHELASTIC_USE_AGENT_STORE",
+        ] {
+            command.env_remove(outer);
+        }
+        command
+            .args(&request.command[1..])
+            .envs(numbers.map(|(name, number)| (name, number.to_string())));
+        command.envs([("MASTER_ADDR", "127.0.0.1"), ("STERNWHEEL_SECRET", secret)]);
+        // In a group of its own, it gets each signal once, and so does whatever it starts.
+        let mut child = command
+            .stdin(Stdio::null())
+            .stdout(Stdio::piped())
+            .stderr(Stdio::piped())
+            .process_group(0)
+            .spawn()?;
+        let (out, err) =
+            (child.stdout.take().expect("it is piped"), child.stderr.take().expect("it is piped"));
+        let (label, last_words) =
+            (move || format!("[rank {rank}] "), Arc::<Mutex<String>>::default());
+        let words = last_words.clone();
+        let relays = [
+            thread::spawn(move || relay(out, &label(), io::stdout(), None)),
+            thread::spawn(move || relay(err, &label(), io::stderr(), Some(&words))),
+        ];
+        Ok(Self { child, relays, last_words })
+    }
+
+    fn signal(&self, signal: Signal) {
+        // The group may have ended.
+        let _ = kill_process_group(Pid::from_child(&self.child), signal);
+    }
+}
+
+pub fn launch(request: &Request) -> Result<(), Failure> {
+    let failed = |cause: io::Error| Failure::Run(format!("cannot launch: {cause}"));
+    let mut signals = Signals::new([SIGHUP, SIGINT, SIGTERM]).map_err(failed)?;
+    let port =
+        TcpListener::bind("127.0.0.1:0").and_then(|free| free.local_addr()).map_err(failed)?.port();
+    let mut secret = [0; 32];
+    getrandom::fill(&mut secret).map_err(|cause| failed(io::Error::other(cause)))?;
+    let mut warden = Command::new("/bin/sh");
+    warden
+        .args(["-c", WARDEN])
+        .stdin(Stdio::piped())
+        .stdout(Stdio::null())
+        .stderr(Stdio::null())
+        .process_group(0);
+    let (mut warden, mut ranks) = (warden.spawn().map_err(failed)?, Vec::new());
+    let ended = (0..request.procs).try_for_each(|rank| {
+        let started = Rank::start(request, rank, port, &hex(&secret));
+        ranks.push(started.map_err(|cause| {
+            Failure::Job(format!("cannot run {:?}: {cause}", request.command[0]))
+        })?);
+        writeln!(
+            warden.stdin.as_ref().expect("it is piped"),
+            "-{}",
+            ranks[usize::from(rank)].child.id()
+        )
+        .map_err(failed)
+    });
+    let ended = ended.and_then(|()| supervise(&mut ranks, &mut signals).map_err(failed));
+    warden.wait().map_err(failed)?;
+    // Something that left its group may hold the pipes open for ever.
+    let deadline = Instant::now() + GRACE;
+    while ranks.iter().flat_map(|rank| &rank.relays).any(|relay| !relay.is_finished())
+        && Instant::now() < deadline
+    {
+        thread::sleep(Duration::from_millis(2));
+    }
+    first_cause(&ranks, ended?).map_or(Ok(()), Err)
+}
+
+/// Returns when all have ended, with those that failed unprompted by `launch`, earliest first.
+fn supervise(ranks: &mut [Rank], signals: &mut Signals) -> io::Result<Vec<(usize, ExitStatus)>> {
+    let (mut running, mut failures) = (Vec::from_iter(0..ranks.len()), Vec::new());
+    let (mut measures, mut deadline) = ([Signal::TERM, Signal::KILL].into_iter(), None);
+    while !running.is_empty() {
+        thread::sleep(Duration::from_millis(5));
+        let mut due: Vec<_> = signals.pending().filter_map(Signal::from_named_raw).collect();
+        if deadline.is_some_and(|deadline| Instant::now() > deadline) {
+            due.extend(measures.next());
+            deadline = Some(Instant::now() + GRACE);
+        }
+        for rank in std::mem::take(&mut running) {
+            match ranks[rank].child.try_wait()? {
+                None => {
+                    due.iter().for_each(|&signal| ranks[rank].signal(signal));
+                    running.push(rank);
+                }
+                Some(status) if !status.success() && measures.len() == 2 => {
+                    failures.push((rank, status));
+                    deadline = deadline.or(Some(Instant::now() + GRACE));
+                }
+                Some(_) => {}
+            }
+        }
+    }
+    Ok(failures)
+}
+
+/// A rank that only reports the loss of another may well end before that one has.
+fn first_cause(ranks: &[Rank], failures: Vec<(usize, ExitStatus)>) -> Option<Failure> {
+    let words =
+        |rank: usize| ranks[rank].last_words.lock().map_or(String::new(), |words| words.clone());
+    let (rank, status) =
+        failures.into_iter().min_by_key(|&(rank, _)| words(rank).contains("lost rank "))?;
+    Some(match (status.code(), status.signal().unwrap_or(0)) {
+        (Some(code), _) if words(rank).is_empty() => {
+            Failure::Launched(code as u8, format!("rank {rank} exited with status {code}"))
+        }
+        (Some(code), _) => Failure::Launched(
+            code as u8,
+            format!("rank {rank}: {}", words(rank).trim_start_matches("error: ")),
+        ),
+        (None, signal) => {
+            let name = signal_hook::low_level::signal_name(signal)
+                .map_or(format!("signal {signal}"), Into::into);
+            Failure::Launched(128 + signal as u8, format!("rank {rank} was ended by {name}"))
+        }
+    })
+}

@@ -1,0 +1,64 @@
+//! What the processes of a job compare when they meet.
+
+use crate::Strategy;
+use crate::program::Compiled;
+use sha2::{Digest, Sha256};
+use sternwheel_runtime::{Hardware, Terms};
+
+/// For what is too long to show.
+fn digest(text: String) -> String {
+    format!(
+        "hash {}",
+        String::from_iter(Sha256::digest(text)[..8].iter().map(|byte| format!("{byte:02x}")))
+    )
+}
+
+/// Those that explain a difference best come first.
+pub fn terms(
+    Compiled { program, plan, layout, .. }: &Compiled,
+    strategy: &Strategy,
+    hardware: &Hardware,
+    seed: u64,
+) -> Terms {
+    let device = if let Hardware::Cuda { allows_tf32, .. } = hardware {
+        format!("cuda, with allow_tf32 {allows_tf32}")
+    } else {
+        "cpu".into()
+    };
+    let settings = [
+        ("sternwheel's version", env!("CARGO_PKG_VERSION").into()),
+        ("the device", device),
+        ("stages", layout.stages.to_string()),
+        ("microbatches", format!("{:?}", layout.microbatches)),
+        ("the schedule", format!("{:?}", strategy.schedule)),
+        ("the precision", format!("{:?}", strategy.precision)),
+        ("recompute", format!("{:?}", strategy.recompute)),
+        ("the seed", seed.to_string()),
+        ("the learning rate", format!("{:?}", plan.rate)),
+        ("clip_norm", format!("{:?}", plan.clip_norm)),
+        ("loss scaling", format!("{:?}", plan.loss_scaling)),
+        ("the reduction", format!("{:?}", plan.reduction)),
+    ];
+    let parameters =
+        program.parameters().map(|(_, value)| (format!("`{}`", value.name), value.ty.to_string()));
+    let updates = plan.parameters.iter().map(|own| {
+        (format!("the update of `{}`", own.name), format!("{:?} over {:?}", own.update, own.wire))
+    });
+    let sources = program.parameters().map(|(_, value)| value.source);
+    let rest = [
+        ("the initialisers", digest(format!("{:?}", Vec::from_iter(sources)))),
+        ("the loss", format!("{:?}", program.objective().loss.parts)),
+        (
+            "the ops or their cut, which `inspect` lists",
+            digest(format!("{program} {:?}", program.nodes())),
+        ),
+    ];
+    let named = |(name, value): (&str, String)| (name.to_owned(), value);
+    settings
+        .into_iter()
+        .map(named)
+        .chain(parameters)
+        .chain(updates)
+        .chain(rest.map(named))
+        .collect()
+}

@@ -1,0 +1,293 @@
+//! One job as several processes on loopback.
+
+use crate::support::*;
+use std::io::Write;
+use std::net::{TcpListener, TcpStream};
+use sternwheel::{Tensor, Weights};
+
+const ENDLESS: &str = "train job.toml parallel.stages=2 train.steps=100000000 output.log=log.jsonl";
+
+fn start_rank(
+    folder: &Folder,
+    endpoints: &str,
+    rank: usize,
+    more: &[(&str, &str)],
+    line: &str,
+) -> Running {
+    let rank = rank.to_string();
+    folder.start(
+        &[&[("PADDLE_TRAINER_ENDPOINTS", endpoints), ("PADDLE_TRAINER_ID", &rank)], more].concat(),
+        line,
+    )
+}
+
+/// A rank for each command line, the last one first.
+fn start_ranks(folder: &Folder, lines: &[&str]) -> Vec<Running> {
+    let endpoints = target::free_endpoints(lines.len());
+    let mut ranks = Vec::from_iter(
+        lines
+            .iter()
+            .enumerate()
+            .rev()
+            .map(|(rank, line)| start_rank(folder, &endpoints, rank, &[], line)),
+    );
+    ranks.reverse();
+    ranks
+}
+
+#[track_caller]
+fn assert_all_refused(ranks: Vec<Running>, status: i32, words: &[&str]) {
+    ranks.into_iter().for_each(|rank| assert_refused(&rank.finish(), status, words));
+}
+
+fn wait_for_steps(folder: &Folder) {
+    wait_until(|| folder.path("log.jsonl").metadata().is_ok_and(|about| about.len() > 500));
+}
+
+/// The losses, the norms and the weights.
+fn result(folder: &Folder) -> (Vec<String>, Weights) {
+    let lines = folder
+        .log()
+        .into_iter()
+        .map(|line| format!("{} {} {}", line["event"], line["loss"], line["grad_norm"]));
+    let result = (lines.collect(), folder.weights("out"));
+    std::fs::remove_file(folder.path("out")).unwrap();
+    result
+}
+
+#[track_caller]
+fn assert_processes_match_threads(folder: &Folder, [stages, replicas]: [usize; 2], job: &str) {
+    let job = format!(
+        "train job.toml parallel.stages={stages} output.log=log.jsonl output.weights=out {job}"
+    );
+    let alone = folder.succeed(&format!("{job} parallel.replicas={replicas}"));
+    let expected = result(folder);
+    let launched = folder.succeed(&format!("launch --procs {} -- $SELF {job}", stages * replicas));
+    assert!(result(folder) == expected, "{job}");
+    assert_eq!(
+        launched.stdout.lines().count(),
+        alone.stdout.lines().count(),
+        "only rank 0 reports"
+    );
+}
+
+#[test]
+fn processes_give_the_bits_of_threads() {
+    let folder = Folder::new();
+    let job = "train.steps=9 train.eval_every=4 data.eval_path=data.safetensors";
+    assert_processes_match_threads(&folder, [2, 2], job);
+    assert_processes_match_threads(
+        &folder,
+        [3, 1],
+        &format!("{job} parallel.schedule=gpipe optimizer.clip_norm=0.1"),
+    );
+    // The short last batch leaves a replica with no samples.
+    assert_processes_match_threads(
+        &folder,
+        [2, 3],
+        &format!("{job} data.batch_size=49 parallel.allreduce=fp16 optimizer.clip_norm=0.1"),
+    );
+    assert_processes_match_threads(
+        &folder,
+        [1, 2],
+        &format!("{job} parallel.shard_optimizer=true train.precision=fp16"),
+    );
+
+    let ids = Vec::from_iter((0..120).map(|at| at * at % 37));
+    let labels =
+        Tensor::new(&[40], &Vec::from_iter(ids.iter().step_by(3).map(|id| id % 2))).unwrap();
+    folder.write_tensors(
+        "data.safetensors",
+        [("ids", Tensor::new::<i64>(&[40, 3], &ids).unwrap()), ("label", labels)],
+    );
+    assert_processes_match_threads(
+        &folder,
+        [2, 2],
+        "model.kind=embedding-mlp model.rows=37 model.width=4 optimizer.kind=adagrad train.epochs=2",
+    );
+}
+
+#[test]
+fn a_tied_head_and_ragged_lines_cross_processes_unchanged() {
+    let folder = Folder::with_language_models();
+    let job =
+        "model.dropout=0.1 optimizer.kind=adamw optimizer.lr=0.01 data.batch_size=3 train.steps=5";
+    assert_processes_match_threads(
+        &folder,
+        [2, 2],
+        &format!("{job} optimizer.clip_norm=0.5 parallel.shard_optimizer=true"),
+    );
+    assert_processes_match_threads(
+        &folder,
+        [3, 1],
+        &format!("{job} train.precision=bf16 parallel.recompute=block"),
+    );
+}
+
+#[test]
+fn stages_may_be_assigned_by_hand_if_none_is_left_out() {
+    const MANUAL: &str = "PADDLE_MANUAL_PIPELINE_STAGE";
+    let (folder, job) = (
+        Folder::new(),
+        "train job.toml parallel.stages=2 optimizer.clip_norm=0.1 output.log=log.jsonl output.weights=out",
+    );
+    let assigned =
+        |stages: &[&str]| {
+            let endpoints = target::free_endpoints(stages.len());
+            Vec::from_iter(stages.iter().enumerate().map(|(rank, stage)| {
+                start_rank(&folder, &endpoints, rank, &[(MANUAL, stage)], job)
+            }))
+        };
+    folder.succeed(&format!("{job} parallel.replicas=2"));
+    let expected = result(&folder);
+    for stages in [["1", "0", "1", "0"], ["1", "1", "0", "0"]] {
+        assigned(&stages)
+            .into_iter()
+            .map(Running::finish)
+            .for_each(|rank| assert_eq!(rank.status, 0, "{}", rank.stderr));
+        assert!(result(&folder) == expected);
+    }
+    assert_all_refused(assigned(&["0", "0"]), 1, &["no rank runs stage 1"]);
+    assert_refused(&folder.run_with(&[(MANUAL, "0")], job), 2, &["no rank runs stage 1"]);
+    assert_eq!(folder.run_with(&[(MANUAL, "0")], "train job.toml").status, 0);
+    let listing = folder.run_with(&[(MANUAL, "1")], "inspect job.toml parallel.stages=2").stdout;
+    assert!(
+        listing.contains("section 1")
+            && !listing.contains("section 0")
+            && !listing.contains("layers.0.weight"),
+        "{listing}"
+    );
+}
+
+#[test]
+fn ranks_that_differ_are_told_how_before_any_update() {
+    let folder = Folder::new();
+    let job = "train job.toml output.log=log.jsonl";
+    folder.write_tensors(
+        "other.safetensors",
+        [("x", zeros(&[100, 3])), ("label", Tensor::new(&[100], &[0i64; 100]).unwrap())],
+    );
+    for (change, status, words) in [
+        (
+            "model.hidden=[32]",
+            1,
+            "`layers.0.weight`: f32[16, 3] on rank 0, but f32[32, 3] on rank 1",
+        ),
+        ("train.seed=1", 1, "the seed: 0 on rank 0, but 1 on rank 1"),
+        ("model.activation=relu", 1, "the ops or their cut"),
+        (
+            "data.path=other.safetensors",
+            2,
+            "rank 1 (stage 0 of replica 1) has another batch than rank 0: `label` has other values",
+        ),
+        ("data.batch_size=8", 2, "`label` is i64[8], not i64[16]"),
+    ] {
+        assert_all_refused(
+            start_ranks(&folder, &[job, &format!("{job} {change}")]),
+            status,
+            &[words],
+        );
+        assert!(!folder.path("log.jsonl").exists() || folder.log().is_empty());
+    }
+    let shorter = start_ranks(&folder, &[job, &format!("{job} train.steps=3")]);
+    assert_all_refused(
+        shorter,
+        2,
+        &["after step 3, rank 0 trains on a batch, but rank 1 (stage 0 of replica 1) has no more"],
+    );
+    let uneven = format!("{job} parallel.stages=2");
+    assert_all_refused(
+        start_ranks(&folder, &[&uneven[..]; 3]),
+        2,
+        &["`parallel.stages`", "3 processes"],
+    );
+}
+
+#[test]
+fn a_failure_on_one_rank_is_what_every_rank_reports() {
+    let folder = Folder::new();
+    let diverging = "train job.toml parallel.stages=3 model.activation=relu optimizer.kind=sgd optimizer.lr=1e30";
+    assert_all_refused(
+        start_ranks(&folder, &[diverging; 3]),
+        1,
+        &["step 2, stage 2: the loss of microbatch"],
+    );
+    // Only rank 0 looks at the outputs, and by then the ranks have met.
+    let mut ranks = start_ranks(&folder, &["train job.toml output.log=job.toml"; 2]);
+    assert_refused(&ranks.remove(0).finish(), 2, &["the job uses that file"]);
+    assert_all_refused(ranks, 1, &["lost rank 0 (stage 0 of replica 0): it left the job"]);
+}
+
+#[test]
+fn a_rank_that_is_killed_or_frozen_is_named_by_all_the_others() {
+    for (victim, signal, words) in [
+        (0, "KILL", "its connection closed"),
+        (3, "KILL", "its connection closed"),
+        (0, "STOP", "silent for 3s"),
+        (2, "STOP", "silent for 3s"),
+    ] {
+        let (folder, job) = (Folder::new(), format!("{ENDLESS} parallel.peer_timeout_s=3"));
+        let mut ranks = start_ranks(&folder, &[&job[..]; 4]);
+        wait_for_steps(&folder);
+        let lost = ranks.remove(victim);
+        lost.signal(signal);
+        let name = format!("lost rank {victim} (stage {} of replica {})", victim % 2, victim / 2);
+        assert_all_refused(ranks, 1, &[&name, words, "waits for"]);
+    }
+}
+
+#[test]
+fn a_stall_with_everyone_alive_shows_who_waits_and_is_no_lost_peer() {
+    let folder = Folder::new();
+    // Opening a pipe that nobody reads holds rank 0 up, after the ranks have met.
+    assert!(
+        std::process::Command::new("mkfifo").arg(folder.path("pipe")).status().unwrap().success()
+    );
+    let job = "train job.toml parallel.stages=2 output.log=pipe parallel.peer_timeout_s=2 parallel.stall_timeout_s=5";
+    let stalled = start_ranks(&folder, &[job; 2]);
+    let [_first, second] = stalled.try_into().ok().unwrap();
+    assert_refused(
+        &second.finish(),
+        1,
+        &["no progress for 5s", "on rank 1, the trainer waits for rank 0 (stage 0) to go on"],
+    );
+}
+
+#[test]
+fn a_meeting_that_cannot_happen_is_explained_on_every_rank() {
+    let (folder, job) = (Folder::new(), "train job.toml parallel.startup_timeout_s=2");
+    let taken = TcpListener::bind("127.0.0.1:0").unwrap();
+    let address = taken.local_addr().unwrap().to_string();
+    let endpoints = format!("{address},{}", target::free_endpoints(1));
+    let [first, second] = [0, 1].map(|rank| start_rank(&folder, &endpoints, rank, &[], job));
+    assert_refused(&first.finish(), 1, &[&format!("rank 0 cannot listen on {address}")]);
+    assert_refused(&second.finish(), 1, &[&format!("rank 1 cannot join rank 0 at {address}")]);
+
+    let alone = start_rank(&folder, &target::free_endpoints(3), 0, &[], job);
+    assert_refused(&alone.finish(), 1, &["rank 0 is still waiting for ranks 1, 2"]);
+}
+
+#[test]
+fn a_stray_silent_or_wrong_caller_disturbs_nothing() {
+    let (folder, endpoints) = (Folder::new(), target::free_endpoints(2));
+    let start = |endpoints: &str, rank, secret| {
+        start_rank(&folder, endpoints, rank, &[("STERNWHEEL_SECRET", secret)], "train job.toml")
+    };
+    let (first, address) = (start(&endpoints, 0, "paddle"), endpoints.split(',').next().unwrap());
+    wait_until(|| TcpStream::connect(address).is_ok());
+    let mut strays = [(); 3].map(|()| TcpStream::connect(address).unwrap());
+    strays[1]
+        .write_all(b"GET / HTTP/1.1\r\nHost: localhost\r\nUser-Agent: a port scanner\r\n\r\n")
+        .unwrap();
+    strays[2].write_all(&[&b"sternwheel\x01\x00"[..], &[0xff; 100]].concat()).unwrap();
+    assert_refused(&start(&endpoints, 1, "oar").finish(), 1, &["another STERNWHEEL_SECRET"]);
+    let larger = format!("{endpoints},{}", target::free_endpoints(1));
+    assert_refused(
+        &start(&larger, 2, "paddle").finish(),
+        1,
+        &["its job has 3 ranks, and that of rank 0 has 2"],
+    );
+    for rank in [start(&endpoints, 1, "paddle"), first].map(Running::finish) {
+        assert!(rank.status == 0 && !rank.stderr.contains("paddle"), "{}", rank.stderr);
+    }
+}
