@@ -127,6 +127,7 @@ impl<'a> Panels<'a> {
 impl<'a> Right<'a> {
     /// The part from this depth and column on. The column must start a panel.
     pub fn from(self, depth: usize, column: usize) -> Self {
+        assert!(column.is_multiple_of(PANEL));
         match self {
             Self::Rows(data, stride) => Self::Rows(&data[depth * stride + column..], stride),
             Self::Columns(data, stride) => Self::Columns(&data[column * stride + depth..], stride),
@@ -251,7 +252,7 @@ impl Multiply<'_> {
         let (width, depth) = (output.columns, self.depth);
         let share = width
             .div_ceil(width.div_ceil(BLOCK_COLUMNS))
-            .next_multiple_of(tile::max_columns::<S>());
+            .next_multiple_of(tile::max_columns::<S>().max(PANEL));
 
         let is_large = depth * (output.rows + width) + output.rows * width >= CACHED_FLOATS;
         let mut lookahead = is_large.then(Lookahead::new);
