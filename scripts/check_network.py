@@ -52,7 +52,12 @@ class Jobs:
     def command(self, settings: list[str]) -> list[str]:
         self.log.unlink(missing_ok=True)
         outputs = [f"output.log={self.log}", f"output.weights={self.weights}"]
-        return [self.binary, "train", "mnist", *(f"--set={own}" for own in JOB + outputs + settings)]
+        return [
+            self.binary,
+            "train",
+            "mnist",
+            *(f"--set={own}" for own in JOB + outputs + settings),
+        ]
 
     def start(self, *settings: str, size: int = HOSTS) -> list[Rank]:
         command = self.command(list(settings))
@@ -94,11 +99,15 @@ def check_secret(jobs: Jobs) -> None:
     bare = {name: value for name, value in os.environ.items() if name != "STERNWHEEL_SECRET"}
     variables = {**bare, "MASTER_ADDR": "10.77.0.1", "WORLD_SIZE": "2", "RANK": "0"}
     command = ["ip", "netns", "exec", f"{PREFIX}-0", *jobs.command([])]
-    ended = subprocess.run(command, env=variables, capture_output=True, text=True, timeout=60, check=False)
+    ended = subprocess.run(
+        command, env=variables, capture_output=True, text=True, timeout=60, check=False
+    )
     require(ended.returncode == 1 and "STERNWHEEL_SECRET" in ended.stderr, "a secret is required")
 
 
-def check_loss(jobs: Jobs, what: str, victim: int, harm: Callable[[Rank], None], limit: float) -> None:
+def check_loss(
+    jobs: Jobs, what: str, victim: int, harm: Callable[[Rank], None], limit: float
+) -> None:
     ranks, deadline = jobs.start("train.steps=1000000"), time.monotonic() + 60
     while not (jobs.log.exists() and jobs.log.stat().st_size) and time.monotonic() < deadline:
         time.sleep(0.05)
@@ -108,20 +117,34 @@ def check_loss(jobs: Jobs, what: str, victim: int, harm: Callable[[Rank], None],
     took = time.monotonic() - started
     ranks[victim].kill()
     ranks[victim].communicate()
-    is_named = all(rank.returncode == 1 for rank in others) and all(f"lost rank {victim} " in own for own in said)
-    require(is_named and took < limit, f"{what} of rank {victim} ends the rest in {took:.2f} s: {said[0]}")
+    is_named = all(rank.returncode == 1 for rank in others) and all(
+        f"lost rank {victim} " in own for own in said
+    )
+    require(
+        is_named and took < limit,
+        f"{what} of rank {victim} ends the rest in {took:.2f} s: {said[0]}",
+    )
 
 
 def check_losses(jobs: Jobs) -> None:
     for victim in range(HOSTS):
         check_loss(jobs, "SIGKILL", victim, lambda rank: rank.kill(), 2)
     for victim in (0, 3):
-        check_loss(jobs, "SIGSTOP", victim, lambda rank: rank.send_signal(signal.SIGSTOP), PEER_TIMEOUT_S + 2)
+        check_loss(
+            jobs,
+            "SIGSTOP",
+            victim,
+            lambda rank: rank.send_signal(signal.SIGSTOP),
+            PEER_TIMEOUT_S + 2,
+        )
 
     def cut_off(_: Rank) -> None:
         inside(2, "nft add table inet cut")
         for hook in ("input", "output"):
-            inside(2, f"nft add chain inet cut {hook} {{ type filter hook {hook} priority 0 ; policy drop ; }}")
+            inside(
+                2,
+                f"nft add chain inet cut {hook} {{ type filter hook {hook} priority 0 ; policy drop ; }}",
+            )
 
     check_loss(jobs, "a partition", 2, cut_off, PEER_TIMEOUT_S + 2)
     inside(2, "nft delete table inet cut")
@@ -159,7 +182,11 @@ def main() -> None:
         jobs = Jobs(args.binary, Path(folder))
         try:
             build_network()
-            for check in [compare_wires] if args.wires else [check_training, check_secret, check_losses, check_slow_step]:
+            for check in (
+                [compare_wires]
+                if args.wires
+                else [check_training, check_secret, check_losses, check_slow_step]
+            ):
                 check(jobs)
         finally:
             for rank in jobs.started:
