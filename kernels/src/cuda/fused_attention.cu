@@ -242,8 +242,9 @@ template <int LEN> struct Warp {
                     scores[block][element] = power_of_two(fmaf(scores[block][element], scale, -tiles.notes[stage][0][query]));
                     pulls[block][element] = scores[block][element] * (pulls[block][element] - tiles.notes[stage][1][query]);
                 }
+                collect(of_keys, pulls, stage, 0);
                 if (drops) UNROLLED(block, LEN / 8) FOR_LANES(element) scores[block][element] = thinned(scores[block][element], bits, block, element);
-                collect(of_values, scores, stage, 1), collect(of_keys, pulls, stage, 0);
+                collect(of_values, scores, stage, 1);
             }
             head = next_head, position = next;
         }
