@@ -112,10 +112,12 @@ subprocess.run(sys.argv[1:], check=True, stdout=subprocess.DEVNULL)
 print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)"""
 
 
-def run_ours(binary: str, workload: str, settings: list[str], folder: Path) -> Run:
+def run_ours(binary: str, workload: str, settings: list[str], folder: Path, procs: int = 1) -> Run:
     log = folder / "log.jsonl"
     overrides = [f"--set={setting}" for setting in [*settings, f"output.log={log}"]]
     train = [binary, "train", str(HERE / "jobs" / f"{workload}.toml"), *overrides]
+    if procs > 1:
+        train = [binary, "launch", f"--procs={procs}", "--", *train]
     peak_kib = int(output_of([sys.executable, "-S", "-c", PEAK_KIB, *train]))
     lines = [json.loads(line) for line in log.read_text().splitlines()]
     steps = [line for line in lines if line["event"] == "step"]
@@ -178,6 +180,20 @@ def compare_on_gpu(args: argparse.Namespace, workload: str, folder: Path) -> Non
         print(f"  {name:28} {min(runs):9.3f} ms a step, {baseline / min(runs):.2f}x")
 
 
+def compare_processes(args: argparse.Namespace, workload: str, folder: Path) -> None:
+    job = [*WORKLOADS[workload](folder), *OUR_LAYOUTS["2 stages"], CPU]
+    rounds = [
+        [run_ours(args.binary, workload, job, folder, procs) for procs in (1, 2)]
+        + [run_peer(workload, PEER_LAYOUTS["2 stages"])]
+        for _ in range(args.rounds)
+    ]
+    threads, processes, peer = (min(runs).step_ms for runs in zip(*rounds, strict=True))
+    print(
+        f"{workload}: two processes take {processes:.3f} ms a step, {processes / threads:.2f} of two"
+        f" threads' time; against PyTorch's pipeline: {peer / processes:.2f}x"
+    )
+
+
 def compare_heights(args: argparse.Namespace, folder: Path) -> None:
     tables = [
         [*sparse_embed_data(folder, rows), *OUR_LAYOUTS["2 stages"], CPU] for rows in (10**6, 10**7)
@@ -215,6 +231,9 @@ def main() -> None:
     parser.add_argument("--all-layouts", action="store_true", help="not only two stages with 1F1B")
     parser.add_argument("--heights", action="store_true", help="instead, compare two table sizes")
     parser.add_argument("--recompute", action="store_true", help="instead, weigh activations")
+    parser.add_argument(
+        "--processes", action="store_true", help="instead, a process for each stage"
+    )
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--binary", default=str(HERE.parent / "target/release/sternwheel"))
     args = parser.parse_args()
@@ -230,7 +249,8 @@ def main() -> None:
         for workload in args.workloads or (
             CPU_WORKLOADS if args.device == "cpu" else GPU_WORKLOADS
         ):
-            (compare if args.device == "cpu" else compare_on_gpu)(args, workload, Path(folder))
+            on_cpu = compare_processes if args.processes else compare
+            (on_cpu if args.device == "cpu" else compare_on_gpu)(args, workload, Path(folder))
 
 
 if __name__ == "__main__":
