@@ -54,7 +54,7 @@ pub use report::{Evaluation, Metrics, Step};
 pub use sternwheel_kernels::{DType, Element, Tensor, TensorError};
 pub use sternwheel_runtime::{Batch, Gradient};
 pub use sternwheel_stages::{Init, Role};
-pub use strategy::{Recompute, Schedule, Strategy};
+pub use strategy::{Link, Recompute, Schedule, Strategy};
 pub use tensor_file::TensorFile;
 pub use trainer::Trainer;
 pub use updater::{Update, Updater};

@@ -3,7 +3,9 @@
 use crate::error::require;
 use crate::{DType, Device, Error, Precision, Result};
 use std::time::Duration;
-use sternwheel_runtime::{Layout, MAX_MICROBATCHES, Microbatches, World, environment, schedule};
+use sternwheel_runtime::{
+    Carrier, Layout, MAX_MICROBATCHES, Microbatches, World, environment, schedule,
+};
 use sternwheel_stages::{Cut, Reduction};
 
 /// The most devices, which is stages times replicas, and the most threads on them together.
@@ -33,10 +35,27 @@ pub enum Recompute {
     Block,
 }
 
+/// What carries tensors between the processes of a job. Within one process they need no link.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Link {
+    /// The first of NCCL, MPI and TCP that every process can use. A [`Trainer`](crate::Trainer)'s
+    /// `Display` says which it took.
+    #[default]
+    Auto,
+    /// Plain sockets. A GPU's tensors go through the host.
+    Tcp,
+    /// The system's MPI, through the host. It needs the `mpi` feature, and a job that `mpirun` started.
+    Mpi,
+    /// From GPU to GPU. Replicas are summed in the allreduce's own type and in NCCL's order, so their
+    /// rounding differs from that of the other links.
+    Nccl,
+}
+
 /// How a program is spread over devices.
 ///
-/// Only the device, TF32, the microbatches, the replica count, the precision and the allreduce's type
-/// affect rounding. Everything else here changes speed and memory, and no bit of the result.
+/// Only the device, TF32, the microbatches, the replica count, the precision, the allreduce's type and
+/// NCCL's sums affect rounding. Everything else here changes speed and memory, and no bit of the result.
 ///
 /// ```
 /// use sternwheel::{Schedule, Strategy};
@@ -56,6 +75,7 @@ pub struct Strategy {
     peer_timeout: Option<Duration>,
     startup_timeout: Option<Duration>,
     is_alone: bool,
+    link: Link,
     pub(crate) precision: Precision,
     wire: DType,
     is_sharded: bool,
@@ -77,6 +97,7 @@ impl Default for Strategy {
             peer_timeout: None,
             startup_timeout: None,
             is_alone: false,
+            link: Link::Auto,
             precision: Precision::F32,
             wire: DType::F32,
             is_sharded: false,
@@ -154,7 +175,7 @@ impl Strategy {
     }
 
     /// The type in which `f32` gradients cross between replicas. They are summed in `f32` whatever
-    /// it is. As in Paddle, they are rounded to it even if there is only one replica.
+    /// it is, except by [NCCL](Link::Nccl). As in Paddle, they are rounded to it even if there is only one replica.
     pub fn allreduce(self, wire: DType) -> Self {
         Self { wire, ..self }
     }
@@ -172,6 +193,11 @@ impl Strategy {
     /// How long a step may go with no stage finishing any pass. The default is ten minutes.
     pub fn stall_timeout(self, stall_timeout: Duration) -> Self {
         Self { stall_timeout, ..self }
+    }
+
+    /// What carries tensors between processes.
+    pub fn link(self, link: Link) -> Self {
+        Self { link, ..self }
     }
 
     /// The silence after which another process counts as lost. The default is ten seconds. A slow step
@@ -205,6 +231,12 @@ impl Strategy {
                 self.startup_timeout,
                 world.startup_timeout,
             )?,
+            carrier: match self.link {
+                Link::Auto => None,
+                Link::Tcp => Some(Carrier::Tcp),
+                Link::Mpi => Some(Carrier::Mpi),
+                Link::Nccl => Some(Carrier::Nccl),
+            },
             ..world
         })
     }

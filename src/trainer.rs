@@ -198,8 +198,8 @@ impl fmt::Display for Trainer {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.devices.fmt(f)?;
         let [rank, size] = self.ranks;
-        self.pipeline.place().map_or(Ok(()), |place| {
-            write!(f, "; rank {rank} of {size} processes runs {place}, linked by TCP")
+        self.pipeline.place().map_or(Ok(()), |(place, link)| {
+            write!(f, "; rank {rank} of {size} processes runs {place}, linked by {link}")
         })
     }
 }

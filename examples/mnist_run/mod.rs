@@ -42,6 +42,7 @@ impl Setting {
 
     /// Prints Paddle's five losses one to a line, or trains properly and prints the accuracy.
     pub fn run(self, mut trainer: Trainer, paddle_batch: usize) -> Result<()> {
+        eprintln!("Training on {trainer}");
         let (training, test) = Dataset::mnist_sample();
         let batches = self.pick(
             training.batches(64).shuffled(0).epochs(4),

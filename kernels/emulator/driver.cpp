@@ -1,6 +1,7 @@
 // A libcuda.so.1 whose GPUs are the host, and stricter than real ones.
 //
 // - Work runs as late as it may: when the host waits for it, or for work that follows it by an event.
+//   Only a transfer between processes starts by itself, and it holds up all that follows it.
 // - Two streams that touch one allocation with no event between them are refused.
 // - A GPU refuses the host's pointers, and the other GPU's.
 // - New memory is NaN, and ends at a guard page.
@@ -13,6 +14,7 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <chrono>
 #include <cstdio>
 #include <cstdlib>
@@ -23,6 +25,7 @@
 #include <mutex>
 #include <set>
 #include <string>
+#include <thread>
 
 enum Status { OK, INVALID_VALUE = 1, OUT_OF_MEMORY = 2, NO_DEVICE = 100, NOT_FOUND = 500, NOT_READY = 600, ILLEGAL_ADDRESS = 700 };
 
@@ -81,6 +84,8 @@ static std::recursive_mutex mutex;
 static std::map<int, Context> contexts;
 static std::map<uint64_t, Allocation> allocations;
 static thread_local std::vector<Context*> current;
+// The places in their streams of the blocking work that has not ended. Its threads may outlive main.
+static auto& blocking = *new std::set<std::pair<Stream*, uint64_t>>;
 
 static struct Counts : std::map<std::string, long> {
     ~Counts() {
@@ -117,8 +122,18 @@ static void run_until(Stream* stream, uint64_t end) {
     for (; stream->done < end; stream->done++, stream->pending.pop_front()) stream->pending.front()();
 }
 
+static bool is_blocked(Clock& clock) {
+    return std::any_of(blocking.begin(), blocking.end(), [&](auto own) { return clock.count(own.first) && own.second <= clock[own.first]; });
+}
+
+// The caller holds the mutex once.
+static void outlast_blocking_work(Clock& clock) {
+    while (is_blocked(clock)) mutex.unlock(), usleep(100), mutex.lock();
+}
+
 // Waits for a stream are always counted, and others only if there was work to wait for.
-static int host_waits(const Clock& clock, bool is_for_stream = false) {
+static int host_waits(Clock clock, bool is_for_stream = false) {
+    outlast_blocking_work(clock);
     bool blocks = false;
     for (auto [stream, end] : clock) {
         blocks |= stream->done < end;
@@ -148,6 +163,24 @@ int enqueue(Stream* stream, const char* what, const std::vector<Range>& touched,
     stream->pending.push_back(std::move(work));
     stream->context->streams.insert(stream);
     count(what);
+    return OK;
+}
+
+int enqueue_blocking(Stream* stream, const char* what, const std::vector<Range>& touched, std::function<void()> work) {
+    LOCK;
+    Clock before = stream->clock;
+    if (int status = enqueue(stream, what, touched, [] {})) return status;
+    auto place = blocking.emplace(stream, stream->clock[stream]).first;
+    std::thread([=]() mutable {
+        {
+            LOCK;
+            outlast_blocking_work(before);
+            for (auto [other, end] : before) run_until(other, end);
+        }
+        work();
+        LOCK;
+        blocking.erase(place);
+    }).detach();
     return OK;
 }
 
@@ -196,6 +229,7 @@ int cuInit(unsigned) {
 int cuDriverGetVersion(int* version) { return *version = setting("EMULATED_CUDA", 13000), OK; }
 int cuDeviceGet(int* device, int ordinal) { return *device = ordinal, ordinal < setting("EMULATED_GPUS", 2) ? OK : INVALID_VALUE; }
 int cuDeviceGetName(char* name, int room, int) { return snprintf(name, room, "Emulated GPU"), OK; }
+int cuDeviceGetUuid_v2(char* uuid, int device) { return memset(uuid, device, 16), OK; }
 int cuDeviceTotalMem_v2(size_t* bytes, int) { return *bytes = CAPACITY, OK; }
 int cuDeviceCanAccessPeer(int* can, int, int) { return *can = 1, OK; }
 int cuCtxEnablePeerAccess(Context*, unsigned) { return OK; }
@@ -218,8 +252,10 @@ int cuCtxPopCurrent_v2(Context** context) { return *context = current.back(), cu
 
 int cuCtxSynchronize() {
     IN_CONTEXT;
-    for (Stream* stream : current.back()->streams) host_waits(stream->clock);
-    return current.back()->streams.clear(), OK;
+    Clock all;
+    for (Stream* stream : current.back()->streams) all[stream] = stream->clock[stream];
+    host_waits(all);
+    return std::erase_if(current.back()->streams, [](Stream* own) { return own->seen == own->clock[own]; }), OK;
 }
 
 int cuMemGetInfo_v2(size_t* free, size_t* total) {
@@ -260,6 +296,11 @@ int cuStreamDestroy_v2(Stream*) { return OK; }
 int cuStreamSynchronize(Stream* stream) {
     ON_STREAM(stream);
     return host_waits(stream->clock, true);
+}
+
+int cuStreamQuery(Stream* stream) {
+    ON_STREAM(stream);
+    return is_blocked(stream->clock) ? NOT_READY : host_waits(stream->clock);
 }
 
 int cuEventCreate(Event** event, unsigned flags) {

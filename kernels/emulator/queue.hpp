@@ -1,4 +1,4 @@
-// What the emulated cuBLASLt needs of the emulated driver.
+// What the emulated cuBLASLt and NCCL need of the emulated driver.
 
 #include <cstdint>
 #include <functional>
@@ -14,6 +14,9 @@ struct Range {
 
 // Returns 0, or says what is wrong and returns a driver's error.
 int enqueue(Stream* stream, const char* what, const std::vector<Range>& touched, std::function<void()> work);
+
+// The same for work that waits for other GPUs. It starts as early as it may, on a thread of its own.
+int enqueue_blocking(Stream* stream, const char* what, const std::vector<Range>& touched, std::function<void()> work);
 
 // Counts something, for the file that EMULATOR_COUNTS names.
 void count(const char* what);

@@ -61,7 +61,7 @@ impl Device {
         matches!(self.0, Backend::Cpu(..))
     }
 
-    fn on_gpu(&mut self, work: impl FnOnce(&mut Cuda) -> Result) -> Result {
+    pub(crate) fn on_gpu(&mut self, work: impl FnOnce(&mut Cuda) -> Result) -> Result {
         if let Backend::Cuda(cuda) = &mut self.0 { work(cuda) } else { Ok(()) }
     }
 
@@ -138,6 +138,17 @@ impl Device {
             Backend::Cpu(_, busy) => Ok(mem::take(busy)),
             Backend::Cuda(cuda) => cuda.wait(),
         }
+    }
+
+    /// Whether all its work is done. It does not block.
+    pub fn is_idle(&self) -> Result<bool> {
+        if let Backend::Cuda(cuda) = &self.0 { cuda.stream.is_idle() } else { Ok(true) }
+    }
+
+    /// Whether resizing a tensor to this many bytes would allocate on a GPU, which waits for all of it.
+    pub fn would_grow(&self, tensor: &mut Tensor, bytes: usize) -> bool {
+        !self.is_cpu()
+            && tensor.gpu_memory().and_then(|own| own.home()).map_or(0, |home| home.bytes) < bytes
     }
 
     /// Gives a tensor, which is empty or this device's, a type and a shape. Memory only grows.

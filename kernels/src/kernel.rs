@@ -82,8 +82,10 @@ pub enum Kernel {
     Rows(RowMove),
     /// `rows, ids → table`: zeros, plus each row at its id.
     ScatterRows { height: usize, width: usize },
-    /// `x → scale · x in 16 bits, scale`, where the scale is the power of two that brings the
-    /// largest element into 2¹⁴..2¹⁵, or as near as an `f32` allows.
+    /// `x → its largest magnitude` in `f32`, which is NaN if an element is.
+    Largest,
+    /// `x, [a bound on its magnitudes] → scale · x in 16 bits, scale`, where the scale is the power of
+    /// two that brings the bound, or else the largest element, into 2¹⁴..2¹⁵, or as near as an `f32` allows.
     Compress,
     /// `compressed, scale → x`
     Decompress(Store),

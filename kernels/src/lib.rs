@@ -35,7 +35,7 @@ mod walk;
 
 pub use cache::{cache_folder, map_cached};
 pub use cpu::InstructionSet;
-pub use cuda::{Gpu, Unit, compile_kernels, gpu_report};
+pub use cuda::{Communicator, Gpu, Nccl, Transfer, Unit, compile_kernels, gpu_report};
 pub use device::{Device, Launch, Ready};
 pub use dtype::{DType, Element};
 pub use error::{DeviceError, Stray};

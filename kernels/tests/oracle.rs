@@ -334,6 +334,8 @@ fn compression_brings_any_magnitude_into_range() {
                 bench.between(len, -size, size),
                 [Tensor::zeros(dtype, &[len]), vector(&[0.0f32])],
             );
+            bench.check_into(&Kernel::Largest, std::slice::from_ref(&x), &outputs[1..]);
+            bench.check_into(&Kernel::Compress, &[x.clone(), vector(&[3.0 * size])], &outputs);
             bench.check_into(&Kernel::Compress, &[x], &outputs);
             let inputs = [bench.floats(len).cast(dtype), vector(&[0.25f32])];
             bench.check(Kernel::Decompress(Store::Set), &inputs, len);
@@ -343,6 +345,8 @@ fn compression_brings_any_magnitude_into_range() {
             vector(&[1.0, f32::INFINITY, f32::NAN]),
             [Tensor::zeros(dtype, &[3]), vector(&[0.0f32])],
         );
+        let top = launch(&mut device(), &Kernel::Largest, std::slice::from_ref(&x), &outputs[1..]);
+        assert!(top[0].to_f32()[0].is_nan());
         let sent = launch(&mut device(), &Kernel::Compress, &[x], &outputs)[0].to_f32();
         assert!(sent[..2] == [1.0, f32::INFINITY] && sent[2].is_nan());
     }
@@ -477,6 +481,7 @@ fn long_sums_rows_and_lists() {
         );
         bench.check(Kernel::Norm, &x, 1);
         bench.check_into(&Kernel::Compress, &x, &[x[0].cast(DType::F16), vector(&[0.0f32])]);
+        bench.check_into(&Kernel::Largest, &x, &[vector(&[0.0f32])]);
     }
     for classes in [300, 2050] {
         let inputs = [bench.between(2 * classes, -9.0, 9.0), vector(&[299i64, 7]), bench.floats(2)];

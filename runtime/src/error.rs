@@ -12,15 +12,28 @@ pub struct Actor {
     pub stage: usize,
     /// Its copy of the pipeline, if there are several.
     pub replica: Option<usize>,
-    /// Whether it is the stage's gradient actor.
-    pub is_gradient: bool,
+    /// Which of its device's actors it is.
+    pub role: Role,
+}
+
+/// What an actor does for its device.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Role {
+    /// It runs the sections.
+    Stage,
+    /// It reduces and updates.
+    Gradient,
+    /// It drives MPI or NCCL.
+    Link,
 }
 
 impl fmt::Display for Actor {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        if self.is_gradient {
-            f.write_str("the gradient actor of ")?;
-        }
+        f.write_str(match self.role {
+            Role::Stage => "",
+            Role::Gradient => "the gradient actor of ",
+            Role::Link => "the link actor of ",
+        })?;
         write!(f, "stage {}", self.stage)?;
         self.replica.map_or(Ok(()), |replica| write!(f, " of replica {replica}"))
     }

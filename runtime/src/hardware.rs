@@ -18,6 +18,10 @@ pub enum Hardware {
 }
 
 impl Hardware {
+    pub(crate) fn first_gpu(&self) -> Option<&Gpu> {
+        if let Self::Cuda { gpus, .. } = self { gpus.first() } else { None }
+    }
+
     /// A handle for one more actor at one of this process's devices: threads of its own, or streams.
     pub(crate) fn device(&self, index: usize, threads: usize) -> Result<Device, Error> {
         match self {

@@ -1,5 +1,6 @@
 //! How many devices there are, and how a batch is divided among them.
 
+use crate::error::Role;
 use crate::schedule::Schedule;
 use crate::{Actor, Error};
 use std::ops::Range;
@@ -77,7 +78,7 @@ impl Layout {
         Actor {
             stage: device % self.stages,
             replica: (self.replicas > 1).then_some(device / self.stages),
-            is_gradient: false,
+            role: Role::Stage,
         }
     }
 

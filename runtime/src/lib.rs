@@ -32,8 +32,8 @@ mod watch;
 mod wiring;
 
 pub use batch::Batch;
-pub use cluster::{Misread, Terms, Variables, World, environment, seat};
-pub use error::{Actor, Error};
+pub use cluster::{Carrier, Choice, Misread, Terms, Variables, World, environment, seat};
+pub use error::{Actor, Error, Role};
 pub use feeder::Purpose;
 pub use gradient::Decision;
 pub use hardware::Hardware;

@@ -2,9 +2,10 @@
 
 use crate::batch::Bound;
 use crate::cluster::agreement::{Intent, Verdict};
-use crate::cluster::{Cluster, Terms, World};
+use crate::cluster::{Choice, Cluster, Terms, World};
 use crate::error::Halt;
 use crate::feeder::{Buffers, Feeder, Purpose};
+use crate::link::Engine;
 use crate::stage::Command;
 use crate::stages::{Stages, agree};
 use crate::supervisor::Supervisor;
@@ -75,6 +76,7 @@ pub struct Pipeline {
     supervisor: Supervisor,
     /// For the feeder's waits on other ranks.
     feeding: Watch,
+    choice: Option<Choice>,
     // Dropped last, so that the other ranks hear of a failure before they see this one leave.
     cluster: Option<Cluster>,
 }
@@ -85,6 +87,10 @@ fn go_on(verdict: Verdict) -> Result<(), Error> {
         true => Ok(()),
         false => Err(Error::Batch("another rank has ended a run of batches instead".into())),
     }
+}
+
+fn cause_of_halt(supervisor: &mut Supervisor) -> Error {
+    supervisor.conclude().cloned().expect("an actor only stops after a failure has been reported")
 }
 
 fn intent(purpose: Purpose, batch: &Batch, objective: &Objective) -> Intent {
@@ -115,15 +121,29 @@ impl Pipeline {
         let polls =
             neighbours * layout.threads <= thread::available_parallelism().map_or(1, usize::from);
         let mut supervisor = Supervisor::start(layout.stall_timeout, world.is_some())?;
-        let join = |(world, terms)| Cluster::join(world, layout, terms, supervisor.events.clone());
-        let cluster = world.map(join).transpose()?;
+        let (watch, feeding) = (supervisor.watch(None, false), supervisor.watch(None, false));
+        let join = |(world, terms)| {
+            let cluster = Cluster::join(world, layout, terms, supervisor.events.clone())?;
+            let linked =
+                cluster.choose_carrier(&watch, world, hardware).and_then(|choice| match choice {
+                    Ok(choice) => Ok(Engine::new(&cluster, &watch, choice.carrier, hardware)?
+                        .map(|engine| (choice, engine))),
+                    Err(refusal) => Ok(Err(refusal)),
+                });
+            Ok::<_, Error>((
+                cluster,
+                linked.map_err(|_| cause_of_halt(&mut supervisor))?.map_err(Error::Start)?,
+            ))
+        };
+        let (cluster, linked) = world.map(join).transpose()?.unzip();
+        let (choice, engine) = linked.unzip();
         let wiring = Wiring {
             model,
             objective,
             topology,
             layout,
             hardware,
-            cluster: cluster.as_ref(),
+            cluster: cluster.as_ref().zip(engine.as_ref()),
             polls,
         };
         let started = wiring.start(&mut supervisor).and_then(|contacts| {
@@ -132,7 +152,6 @@ impl Pipeline {
             };
             Ok((contacts.iter().enumerate().map(device).collect::<Result<_, Error>>()?, contacts))
         });
-        let (watch, feeding) = (supervisor.watch(None, false), supervisor.watch(None, false));
         let own = || {
             started.as_ref().map_or_else(
                 |error| Intent::Refuse(error.to_string().replace("cannot start: ", "")),
@@ -153,15 +172,24 @@ impl Pipeline {
             stages: Stages { contacts, layout, watch },
             supervisor,
             feeding,
+            choice,
             cluster,
         };
         verdict.map_err(|_| this.failure())?.map_err(Error::Start)?;
+        if let Some((engine, (place, _))) = engine.zip(this.place()) {
+            let reached = engine.start(place, &mut this.supervisor)?;
+            let reached = this.stages.watch.receive(&reached, || "its link actor to start".into());
+            reached.map_err(|_| match this.failure() {
+                Error::Failed { actor, cause, .. } => Error::Start(format!("{actor}: {cause}")),
+                error => error,
+            })?;
+        }
         Ok(this)
     }
 
-    /// This process's stage and replica, if it is one of several.
-    pub fn place(&self) -> Option<crate::Actor> {
-        Some(self.stages.layout.actor(self.cluster.as_ref()?.device()))
+    /// This process's stage and replica and what links it, if it is one of several.
+    pub fn place(&self) -> Option<(crate::Actor, &Choice)> {
+        Some((self.cluster.as_ref()?.place(), self.choice.as_ref()?))
     }
 
     /// How many training steps there have been.
@@ -295,8 +323,12 @@ impl Pipeline {
 
     /// Why a stage stopped answering. Closing the mailboxes ends the idle ones.
     fn failure(&mut self) -> Error {
-        let cause = self.supervisor.conclude().cloned();
+        #[cfg(feature = "mpi")]
+        if self.choice.as_ref().is_some_and(|own| own.carrier == crate::Carrier::Mpi) {
+            crate::link::mpi::abandon();
+        }
+        let cause = cause_of_halt(&mut self.supervisor);
         self.stages.contacts.clear();
-        cause.expect("an actor only stops after a failure has been reported")
+        cause
     }
 }

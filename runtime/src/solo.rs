@@ -1,7 +1,7 @@
 //! A gradient actor's work with no pipeline around it, for callers that compute their own
 //! gradients. It runs on the caller's thread.
 
-use crate::error::Halt;
+use crate::error::{Halt, Role};
 use crate::feeder::distinct_ids;
 use crate::gradient::{Bucket, Call, Council, Decision, Desk, Duty, GradientActor, Owned, Share};
 use crate::link::Tag;
@@ -148,7 +148,7 @@ impl Solo {
             let mut update = self.actor.step(call, rate, &mut self.parameters)?;
             update.fault.take().map_or(Ok(update), |what| Err(Halt::NonFinite(what)))
         };
-        let actor = Actor { stage: 0, replica: None, is_gradient: false };
+        let actor = Actor { stage: 0, replica: None, role: Role::Stage };
         let update = run()
             .map_err(|halt| halt.into_error(step, actor).expect("nothing else can stop it"))?;
         self.steps = step;

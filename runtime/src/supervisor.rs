@@ -1,6 +1,6 @@
 //! Starts the actors, keeps the first failure, notices a stall, and stops everything.
 
-use crate::error::Halt;
+use crate::error::{Halt, Role};
 use crate::watch::{Curfew, GLANCE, Pulse, Watch};
 use crate::{Actor, Error};
 use crossbeam_channel::{Receiver, Sender};
@@ -98,8 +98,12 @@ impl Supervisor {
     ) -> Result<(), Error> {
         let (watch, events) = (self.watch(Some(actor), polls), self.events.clone());
         let alive = self.running.0.clone();
-        let name =
-            format!("sw-{}-{}", if actor.is_gradient { "grad" } else { "stage" }, actor.stage);
+        let role = match actor.role {
+            Role::Stage => "stage",
+            Role::Gradient => "grad",
+            Role::Link => "link",
+        };
+        let name = format!("sw-{role}-{}", actor.stage);
         let thread = thread::Builder::new().name(name).spawn(move || {
             let ending = catch_unwind(AssertUnwindSafe(|| run(&mut state, &watch)));
             let step = watch.pulse.step.load(Relaxed);

@@ -13,6 +13,15 @@ const POLL: Duration = Duration::from_micros(500);
 /// How often a blocked actor looks whether the job has ended.
 pub const GLANCE: Duration = Duration::from_millis(20);
 
+/// Pauses between two tries, for a small part of the time that they have been in vain.
+pub fn back_off(in_vain: Duration) {
+    if in_vain < POLL {
+        std::thread::yield_now()
+    } else {
+        std::thread::sleep((in_vain / 32).min(Duration::from_millis(1)))
+    }
+}
+
 /// An actor's signs of life, on a cache line of their own.
 #[derive(Default)]
 #[repr(align(128))]
@@ -56,7 +65,8 @@ impl Watch {
         self.check()
     }
 
-    fn check(&self) -> Result<(), Halt> {
+    /// Ends the actor if the job has ended.
+    pub fn check(&self) -> Result<(), Halt> {
         if self.pulse.step.load(Relaxed) >= self.curfew.0.load(Relaxed) {
             Err(Halt::Stopped)
         } else {
@@ -78,6 +88,26 @@ impl Watch {
                 }
                 result => return result.ok(),
             }
+        }
+    }
+
+    /// Waits for something that cannot wake a thread, by trying again and again.
+    pub fn until<T>(
+        &self,
+        mut attempt: impl FnMut() -> Result<Option<T>, Halt>,
+        awaited: impl Fn() -> String,
+    ) -> Result<T, Halt> {
+        let started = Instant::now();
+        loop {
+            if let Some(result) = attempt().transpose() {
+                *self.pulse.awaited.lock() = None;
+                return result;
+            }
+            if started.elapsed() > GLANCE {
+                self.check()?;
+                self.pulse.awaited.lock().get_or_insert_with(&awaited);
+            }
+            back_off(started.elapsed());
         }
     }
 

@@ -1,16 +1,20 @@
 //! Builds the actors of every replica, links them, and starts them.
 
 use crate::cluster::Cluster;
+use crate::error::Role;
 use crate::gradient::{
-    self, Council, Duty, GradientActor, Mailbox, Members, Owned, Replicas, Share,
+    self, Collective, Council, Duty, Exchange, GradientActor, Mailbox, Members, Owned, Replicas,
+    Share,
 };
-use crate::link::{Channel, Contents, Link, Port};
+use crate::link::nccl::{Counts, Courier};
+use crate::link::{Channel, Contents, Engine, Link, Port, Traffic};
 use crate::pipeline::PREFETCH;
 use crate::stage::{Command, Edges, Handover, Hosted, Inlet, Reader, Report, Stage};
 use crate::supervisor::Supervisor;
 use crate::topology::{Direction, Holder, Origin, Topology};
 use crate::{Actor, Error, Hardware, Layout, Model};
 use crossbeam_channel::{Receiver, Sender, bounded};
+use std::cell::RefMut;
 use std::collections::HashMap;
 use std::sync::Arc;
 use sternwheel_kernels::{DType, Device, Tensor};
@@ -30,7 +34,7 @@ pub struct Wiring<'a> {
     pub layout: Layout,
     pub hardware: &'a Hardware,
     /// With other processes, only this one's device is built.
-    pub cluster: Option<&'a Cluster>,
+    pub cluster: Option<(&'a Cluster, &'a Engine)>,
     /// Whether each stage has a core to itself.
     pub polls: bool,
 }
@@ -79,7 +83,13 @@ impl Wiring<'_> {
                     let device = second.as_mut().unwrap_or(&mut device);
                     self.duty(device, replica, hosted[members.section].index, members, &mut ties)
                 };
-                let duties = buckets.iter().map(duty).collect::<Result<_, _>>()?;
+                let duties = buckets.iter().map(duty).collect::<Result<Vec<_>, _>>()?;
+                let dispatch = self.courier().map(|mut courier| {
+                    courier.dispatch(match replicas {
+                        1 => Counts::default(),
+                        _ => Collective::counts(&duties, self.is_sharded(), council.as_ref()),
+                    })
+                });
                 let updater =
                     GradientActor::new(duties, reductions[index].remove(&replica), council);
                 let handover = if let Some(device) = second {
@@ -102,6 +112,7 @@ impl Wiring<'_> {
                     hosted,
                     weights,
                     handover,
+                    dispatch,
                     loss_scale: self.model.plan.loss_scaling.map(|scaling| scaling.initial),
                     memory: Default::default(),
                 };
@@ -118,18 +129,19 @@ impl Wiring<'_> {
     }
 
     fn is_here(&self, actor: Actor) -> bool {
-        self.cluster.is_none_or(|cluster| cluster.device() == self.layout.device(actor))
+        self.cluster.is_none_or(|(cluster, _)| cluster.device() == self.layout.device(actor))
     }
 
-    /// The ports of those of two actors that are here, with room for `capacity` messages each way.
-    /// `key` tells it from any other link for the same value between their devices.
-    fn link(
-        &self,
-        value: &str,
-        key: impl std::fmt::Debug,
-        actors: [Actor; 2],
-        capacity: usize,
-    ) -> [Option<Port>; 2] {
+    fn courier(&self) -> Option<RefMut<'_, Courier>> {
+        Some(self.cluster?.1.courier()?.borrow_mut())
+    }
+
+    fn is_sharded(&self) -> bool {
+        self.model.plan.reduction == Reduction::Sharded
+    }
+
+    /// The ports of those of two actors that are here.
+    fn link(&self, value: &str, traffic: Traffic, actors: [Actor; 2]) -> [Option<Port>; 2] {
         let port = |end: usize, link: Box<dyn Link>| Port {
             value: value.into(),
             peer: actors[1 - end],
@@ -137,19 +149,25 @@ impl Wiring<'_> {
         };
         match (actors.map(|actor| self.is_here(actor)), self.cluster) {
             ([true, true], _) | (_, None) => {
-                let [first, second] = Channel::pair(capacity);
+                let [first, second] = Channel::pair(match traffic {
+                    Traffic::Edge(_) => self.layout.microbatches.most(),
+                    Traffic::Tie { tensors, .. } => tensors,
+                    Traffic::Norms => 1,
+                    Traffic::Gradients => Exchange::IN_FLIGHT,
+                });
                 [Some(port(0, Box::new(first))), Some(port(1, Box::new(second)))]
             }
-            (is_here, Some(cluster)) => [0, 1].map(|end| {
+            (is_here, Some((cluster, engine))) => [0, 1].map(|end| {
                 is_here[end].then(|| {
-                    port(end, Box::new(cluster.link(&format!("{value} {key:?}"), actors[1 - end])))
+                    port(end, engine.link(cluster, value, traffic, end == 0, actors[1 - end]))
                 })
             }),
         }
     }
 
     fn updater(&self, replica: usize, stage: usize) -> Actor {
-        Actor { is_gradient: self.layout.replicas > 1, ..self.stage(replica, stage) }
+        let role = if self.layout.replicas > 1 { Role::Gradient } else { Role::Stage };
+        Actor { role, ..self.stage(replica, stage) }
     }
 
     fn spec(&self, (section, index): Holder) -> &ParameterSpec {
@@ -217,12 +235,8 @@ impl Wiring<'_> {
                     Origin::Sent { section: from, port } => {
                         let actors =
                             [from, to].map(|section| self.stage(replica, placement[section]));
-                        let [sending, receiving] = self.link(
-                            &format!("`{name}`"),
-                            [from, to],
-                            actors,
-                            self.layout.microbatches.most(),
-                        );
+                        let [sending, receiving] =
+                            self.link(&format!("`{name}`"), Traffic::Edge([from, to]), actors);
                         edges[from].outlets[port]
                             .extend(sending.map(|sending| Reader::new(sending, [from, to])));
                         receiving.map(Inlet::Link)
@@ -242,7 +256,11 @@ impl Wiring<'_> {
                 let actors = [holders[0], borrower]
                     .map(|(section, _)| self.updater(replica, self.topology.placement[section]));
                 let value = format!("the tied weight `{}`", spec.name);
-                let [owning, borrowing] = self.link(&value, borrower, actors, spec.uses.len() + 1);
+                let [owning, borrowing] = self.link(
+                    &value,
+                    Traffic::Tie { borrower, tensors: spec.uses.len() + 1 },
+                    actors,
+                );
                 ties.at_owner.extend(owning.map(|port| (borrower, port)));
                 ties.at_borrower.extend(borrowing.map(|port| (borrower, port)));
             }
@@ -271,8 +289,7 @@ impl Wiring<'_> {
                 if changes_few_rows { Contents::All } else { Contents::Blank },
             ));
         }
-        let is_sharded = self.model.plan.reduction == Reduction::Sharded;
-        let share = if is_sharded { self.share(replica) } else { Share::WHOLE };
+        let share = if self.is_sharded() { self.share(replica) } else { Share::WHOLE };
         let own = |&number: &usize| {
             let (plan, holders) =
                 (&self.model.plan.parameters[number], &self.topology.holders[number]);
@@ -295,13 +312,14 @@ impl Wiring<'_> {
         let spoke = |stage| {
             self.link(
                 "the gradient norms",
-                (),
+                Traffic::Norms,
                 [0, stage].map(|stage| self.updater(replica, stage)),
-                1,
             )
         };
         let (hub, spokes): (Vec<_>, Vec<_>) = (1..self.layout.stages)
-            .map(|stage| spoke(stage).into())
+            .map(|stage| {
+                if Council::is_needed(self.model.plan) { spoke(stage).into() } else { (None, None) }
+            })
             .unzip::<Option<Port>, Option<Port>, _, _>();
         let peers = [hub.into_iter().flatten().collect()]
             .into_iter()
@@ -316,16 +334,31 @@ impl Wiring<'_> {
     }
 
     /// For each replica of one stage, if gradients are reduced.
-    fn link_replicas(&self, stage: usize) -> HashMap<usize, Replicas> {
+    fn link_replicas(&self, stage: usize) -> HashMap<usize, Box<dyn Replicas>> {
         let reduction = self.model.plan.reduction;
         let count = if reduction == Reduction::None { 0 } else { self.layout.replicas };
+        if let Some(((cluster, _), mut courier)) =
+            self.cluster.zip(self.courier()).filter(|_| count > 1)
+        {
+            let Actor { stage: own, replica, .. } = cluster.place();
+            let mut collective = |replica| -> (_, Box<dyn Replicas>) {
+                (
+                    replica,
+                    Box::new(Collective::new(
+                        courier.collectives(),
+                        self.share(replica),
+                        self.is_sharded(),
+                    )),
+                )
+            };
+            return replica.filter(|_| own == stage).map(&mut collective).into_iter().collect();
+        }
         let mut ports: Vec<Vec<Option<Port>>> = Vec::new();
         for later in 0..count {
             let mut own = Vec::new();
             for (earlier, theirs) in ports.iter_mut().enumerate() {
-                // A replica can be one exchange ahead of another, and no more.
                 let actors = [earlier, later].map(|replica| self.updater(replica, stage));
-                let [first, second] = self.link("gradients", (), actors, 2);
+                let [first, second] = self.link("gradients", Traffic::Gradients, actors);
                 theirs.push(first);
                 own.push(second);
             }
@@ -335,7 +368,7 @@ impl Wiring<'_> {
         ports
             .into_iter()
             .enumerate()
-            .map(|(own, ports)| (own, Replicas::new(own, ports, reduction == Reduction::Sharded)))
+            .map(|(own, ports)| (own, Box::new(Exchange::new(own, ports, self.is_sharded())) as _))
             .collect()
     }
 }

@@ -35,6 +35,9 @@ pub fn report() -> String {
         ("Processor".into(), format!("{family} with {instructions}; usable cores: {cores}")),
     ];
     lines.extend(gpu_report());
+    let mpi =
+        if cfg!(feature = "mpi") { "built in" } else { "not built in; that is the `mpi` feature" };
+    lines.push(("MPI".into(), mpi.into()));
     let shown = |name| Some(format!("{name}={:?}", std::env::var_os(name)?));
     let set: Vec<_> = VARIABLES.into_iter().filter_map(shown).collect();
     let cluster =

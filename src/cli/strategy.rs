@@ -4,7 +4,7 @@ use crate::failure::Failure;
 use crate::settings::{Settings, apply};
 use serde::Deserialize;
 use std::time::Duration;
-use sternwheel::{DType, Device, Precision, Recompute, Schedule, Strategy};
+use sternwheel::{DType, Device, Link, Precision, Recompute, Schedule, Strategy};
 
 #[derive(Deserialize)]
 enum ScheduleName {
@@ -62,6 +62,8 @@ enum PrecisionName {
 enum LinkName {
     Auto,
     Tcp,
+    Mpi,
+    Nccl,
 }
 
 pub fn precision(settings: &mut Settings) -> Result<Precision, Failure> {
@@ -98,6 +100,12 @@ pub fn read(settings: &mut Settings) -> Result<Strategy, Failure> {
             WireName::Fp16 => DType::F16,
             WireName::Bf16 => DType::BF16,
         }),
+        "parallel.link" => |own: Strategy, name| own.link(match name {
+            LinkName::Auto => Link::Auto,
+            LinkName::Tcp => Link::Tcp,
+            LinkName::Mpi => Link::Mpi,
+            LinkName::Nccl => Link::Nccl,
+        }),
         "train.allow_tf32" => Strategy::allow_tf32,
     );
     type Setter = fn(Strategy, Duration) -> Strategy;
@@ -114,6 +122,5 @@ pub fn read(settings: &mut Settings) -> Result<Strategy, Failure> {
             );
         }
     }
-    settings.get::<LinkName>("parallel.link")?;
     Ok(strategy)
 }

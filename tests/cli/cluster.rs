@@ -5,9 +5,10 @@ use std::io::Write;
 use std::net::{TcpListener, TcpStream};
 use sternwheel::{Tensor, Weights};
 
-const ENDLESS: &str = "train job.toml parallel.stages=2 train.steps=100000000 output.log=log.jsonl";
+pub const ENDLESS: &str =
+    "train job.toml parallel.stages=2 train.steps=100000000 output.log=log.jsonl";
 
-fn start_rank(
+pub fn start_rank(
     folder: &Folder,
     endpoints: &str,
     rank: usize,
@@ -36,16 +37,16 @@ fn start_ranks(folder: &Folder, lines: &[&str]) -> Vec<Running> {
 }
 
 #[track_caller]
-fn assert_all_refused(ranks: Vec<Running>, status: i32, words: &[&str]) {
+pub fn assert_all_refused(ranks: Vec<Running>, status: i32, words: &[&str]) {
     ranks.into_iter().for_each(|rank| assert_refused(&rank.finish(), status, words));
 }
 
-fn wait_for_steps(folder: &Folder) {
+pub fn wait_for_steps(folder: &Folder) {
     wait_until(|| folder.path("log.jsonl").metadata().is_ok_and(|about| about.len() > 500));
 }
 
 /// The losses, the norms and the weights.
-fn result(folder: &Folder) -> (Vec<String>, Weights) {
+pub fn result(folder: &Folder) -> (Vec<String>, Weights) {
     let lines = folder
         .log()
         .into_iter()
@@ -55,6 +56,20 @@ fn result(folder: &Folder) -> (Vec<String>, Weights) {
     result
 }
 
+pub const SPARSE: &str =
+    "model.kind=embedding-mlp model.rows=37 model.width=4 optimizer.kind=adagrad train.epochs=2";
+
+/// Replaces the data with what [`SPARSE`] reads.
+pub fn write_ids(folder: &Folder) {
+    let ids = Vec::from_iter((0..120).map(|at| at * at % 37));
+    let labels =
+        Tensor::new(&[40], &Vec::from_iter(ids.iter().step_by(3).map(|id| id % 2))).unwrap();
+    folder.write_tensors(
+        "data.safetensors",
+        [("ids", Tensor::new::<i64>(&[40, 3], &ids).unwrap()), ("label", labels)],
+    );
+}
+
 #[track_caller]
 fn assert_processes_match_threads(folder: &Folder, [stages, replicas]: [usize; 2], job: &str) {
     let job = format!(
@@ -62,7 +77,8 @@ fn assert_processes_match_threads(folder: &Folder, [stages, replicas]: [usize; 2
     );
     let alone = folder.succeed(&format!("{job} parallel.replicas={replicas}"));
     let expected = result(folder);
-    let launched = folder.succeed(&format!("launch --procs {} -- $SELF {job}", stages * replicas));
+    let launched = folder
+        .succeed(&format!("launch --procs {} -- $SELF {job} parallel.link=tcp", stages * replicas));
     assert!(result(folder) == expected, "{job}");
     assert_eq!(
         launched.stdout.lines().count(),
@@ -93,18 +109,8 @@ fn processes_give_the_bits_of_threads() {
         &format!("{job} parallel.shard_optimizer=true train.precision=fp16"),
     );
 
-    let ids = Vec::from_iter((0..120).map(|at| at * at % 37));
-    let labels =
-        Tensor::new(&[40], &Vec::from_iter(ids.iter().step_by(3).map(|id| id % 2))).unwrap();
-    folder.write_tensors(
-        "data.safetensors",
-        [("ids", Tensor::new::<i64>(&[40, 3], &ids).unwrap()), ("label", labels)],
-    );
-    assert_processes_match_threads(
-        &folder,
-        [2, 2],
-        "model.kind=embedding-mlp model.rows=37 model.width=4 optimizer.kind=adagrad train.epochs=2",
-    );
+    write_ids(&folder);
+    assert_processes_match_threads(&folder, [2, 2], SPARSE);
 }
 
 #[test]
@@ -174,6 +180,7 @@ fn ranks_that_differ_are_told_how_before_any_update() {
             "`layers.0.weight`: f32[16, 3] on rank 0, but f32[32, 3] on rank 1",
         ),
         ("train.seed=1", 1, "the seed: 0 on rank 0, but 1 on rank 1"),
+        ("parallel.link=tcp", 1, "the link: auto on rank 0, but TCP on rank 1"),
         ("model.activation=relu", 1, "the ops or their cut"),
         (
             "data.path=other.safetensors",
@@ -201,6 +208,34 @@ fn ranks_that_differ_are_told_how_before_any_update() {
         2,
         &["`parallel.stages`", "3 processes"],
     );
+}
+
+#[test]
+fn a_link_that_the_ranks_lack_is_refused_with_the_reason() {
+    let folder = Folder::new();
+    for (link, words) in [
+        ("nccl", "cannot be NCCL: on rank 0, the job runs on the CPU"),
+        ("mpi", "cannot be MPI: on rank 0"),
+    ] {
+        let job = format!("train job.toml parallel.device=cpu parallel.link={link}");
+        assert_all_refused(start_ranks(&folder, &[&job[..]; 2]), 1, &[words]);
+    }
+}
+
+#[test]
+#[cfg(target_os = "linux")]
+fn a_rank_holds_only_its_own_stages_weights() {
+    // Four layers of 36 MiB, each of which also has a gradient and a packed copy or two.
+    let job = "train job.toml model.hidden=[3072,3072,3072,3072,3072] optimizer.kind=sgd optimizer.lr=0 \
+               parallel.device=cpu parallel.stages=4 parallel.microbatches=1 train.steps=100000 output.log=log.jsonl";
+    let [whole, part] = [1, 4].map(|size| {
+        let folder = Folder::new();
+        let ranks = start_ranks(&folder, &vec![job; size]);
+        wait_for_steps(&folder);
+        ranks.iter().map(Running::peak_kib).max().unwrap()
+    });
+    // Even for a moment, the other three layers alone would be another fifth of the whole.
+    assert!(part < whole / 3, "{part} KiB of {whole}");
 }
 
 #[test]

@@ -8,4 +8,7 @@ mod hub;
 mod language;
 mod language_files;
 mod launch;
+#[cfg(feature = "mpi")]
+mod mpi;
+mod nccl;
 mod support;

@@ -71,6 +71,12 @@ impl Running {
         assert!(Command::new("sh").args(["-c", &kill]).status().unwrap().success());
     }
 
+    #[cfg(target_os = "linux")]
+    pub fn peak_kib(&self) -> usize {
+        let status = std::fs::read_to_string(format!("/proc/{}/status", self.child.id())).unwrap();
+        status.split("VmHWM:").nth(1).unwrap().split_whitespace().next().unwrap().parse().unwrap()
+    }
+
     pub fn finish(mut self) -> Finished {
         wait_until(|| self.child.try_wait().unwrap().is_some());
         let [stdout, stderr] =
@@ -158,10 +164,20 @@ impl Folder {
 
     /// `$SELF` is the binary.
     pub fn start(&self, variables: &[(&str, &str)], line: &str) -> Running {
-        let (mut command, root) = (target::program("sternwheel"), target::root());
+        self.start_as(target::program("sternwheel"), variables, line)
+    }
+
+    /// The same with another program, such as a launcher.
+    pub fn start_as(
+        &self,
+        mut command: Command,
+        variables: &[(&str, &str)],
+        line: &str,
+    ) -> Running {
+        let (own, root) = (target::program("sternwheel"), target::root());
         for word in line.split_whitespace() {
             let argument = word.replace('~', " ").replace("$ROOT", root.to_str().unwrap());
-            let argument = argument.replace("$SELF", command.get_program().to_str().unwrap());
+            let argument = argument.replace("$SELF", own.get_program().to_str().unwrap());
             command.args(word.contains('=').then_some("--set")).arg(argument);
         }
         // On a GPU, the tests share the compiled kernels.

@@ -1,6 +1,7 @@
 //! The examples, as built programs, against Paddle's own runs of its three pipeline tests.
 
 use crate::support::target;
+use std::process::Stdio;
 
 fn output_of(example: &str, args: &[&str]) -> String {
     let output = target::program(&format!("examples/{example}")).args(args).output();
@@ -76,11 +77,15 @@ fn the_gradient_examples_show_what_they_say() {
     );
 }
 
-/// Each worker's five losses, under the variables that Paddle's test harness sets.
+/// Each worker's five losses, under the variables that Paddle's test harness sets. GPUs are linked by NCCL.
 fn of_two_workers(example: &str, args: &[&str]) -> [Vec<f64>; 2] {
     let endpoints = target::free_endpoints(2);
+    let is_on_gpus = target::device() == sternwheel::Device::Cuda;
     let start = |rank: &str| {
         let mut command = target::program(&format!("examples/{example}"));
+        if is_on_gpus {
+            command.envs(target::for_nccl(rank.parse().unwrap(), 2));
+        }
         command
             .args(args)
             .envs([("PADDLE_TRAINER_ID", rank), ("PADDLE_TRAINER_ENDPOINTS", &endpoints)]);
@@ -88,11 +93,16 @@ fn of_two_workers(example: &str, args: &[&str]) -> [Vec<f64>; 2] {
             (example == "pipeline_mnist_one_device")
                 .then_some(("PADDLE_MANUAL_PIPELINE_STAGE", "0")),
         );
-        command.stdout(std::process::Stdio::piped()).spawn().unwrap()
+        command.stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap()
     };
     ["0", "1"].map(start).map(|worker| {
         let output = worker.wait_with_output().unwrap();
-        assert!(output.status.success(), "{example}");
+        let (said, link) =
+            (String::from_utf8(output.stderr).unwrap(), if is_on_gpus { "NCCL" } else { "TCP" });
+        assert!(
+            output.status.success() && said.contains(&format!("linked by {link}")),
+            "{example}: {said}"
+        );
         String::from_utf8(output.stdout)
             .unwrap()
             .lines()

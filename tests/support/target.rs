@@ -38,3 +38,20 @@ pub fn free_endpoints(count: usize) -> String {
         Vec::from_iter((0..count).map(|_| std::net::TcpListener::bind("127.0.0.1:0").unwrap()));
     Vec::from_iter(listeners.iter().map(|own| own.local_addr().unwrap().to_string())).join(",")
 }
+
+/// The variables that let NCCL link one of this many local ranks, on loopback alone. It allows two on
+/// one GPU only if they claim to be on different machines.
+pub fn for_nccl(rank: usize, ranks: usize) -> Vec<(&'static str, String)> {
+    static GPUS: std::sync::OnceLock<usize> = std::sync::OnceLock::new();
+    let gpus = *GPUS.get_or_init(|| {
+        let report = program("sternwheel").arg("doctor").output().unwrap().stdout;
+        String::from_utf8(report).unwrap().lines().filter(|line| line.starts_with("GPU ")).count()
+    });
+    let host = format!("host-{}", if ranks > gpus { rank } else { 0 });
+    vec![
+        ("FLAGS_selected_gpus", (rank % gpus).to_string()),
+        ("NCCL_HOSTID", host),
+        ("NCCL_SOCKET_IFNAME", "lo".into()),
+        ("NCCL_IB_DISABLE", "1".into()),
+    ]
+}

@@ -73,8 +73,11 @@ impl Cpu {
             }
             Kernel::Rows(rows) => return rows::run(team.arch(), rows, inputs, &mut outputs[0]),
             Kernel::Compress => {
-                let scale =
-                    wire::compress(team.arch(), cast_slice(inputs[0].bytes), &mut outputs[0]);
+                let (x, bound) = (
+                    cast_slice(inputs[0].bytes),
+                    inputs.get(1).map(|own| *bytemuck::from_bytes(own.bytes)),
+                );
+                let scale = wire::compress(team.arch(), x, bound, &mut outputs[0]);
                 outputs[1].bytes.copy_from_slice(&scale.to_ne_bytes());
             }
             &Kernel::Decompress(store) => {
@@ -195,6 +198,7 @@ fn arithmetic(
                 head::run(team, head, [x(0), x(1)], labels, seed, head.gradients_among(outputs))?;
         }
         Kernel::Dropout(dropout) => dropout::run(team, dropout, x(0), counters(1), y),
+        Kernel::Largest => y[0] = wire::largest(team.arch(), x(0)),
         Kernel::Norm => y[0] = reduce::norm(team.arch(), x(0)),
         Kernel::Softmax { classes } => scores::softmax(team, classes, x(0), y),
         Kernel::SoftmaxGradient { classes } => {

@@ -10,11 +10,14 @@ use pulp::Arch;
 /// Elements converted at a time, so that they stay in the first-level cache.
 const STRETCH: usize = 1024;
 
-/// The power of two that puts the largest element in 2¹⁴..2¹⁵, near the top of `f16`'s range.
-#[inline(always)]
-fn scale_for(x: &[f32]) -> f32 {
+pub fn largest(arch: Arch, x: &[f32]) -> f32 {
     // As integers, magnitudes keep their order and NaN is the largest.
-    let exponent = x.iter().fold(0, |top, x| top.max(x.to_bits() & 0x7fff_ffff)) >> 23;
+    f32::from_bits(vectorized!(arch, x.iter().fold(0, |top, x| top.max(x.to_bits() & 0x7fff_ffff))))
+}
+
+/// The power of two that puts a magnitude in 2¹⁴..2¹⁵, near the top of `f16`'s range.
+fn scale_for(bound: f32) -> f32 {
+    let exponent = bound.abs().to_bits() >> 23;
     // Infinity and NaN must arrive as they are, to be seen by every replica.
     if exponent == 0xff {
         1.0
@@ -24,9 +27,10 @@ fn scale_for(x: &[f32]) -> f32 {
 }
 
 /// Returns the scale.
-pub fn compress(arch: Arch, x: &[f32], y: &mut Output) -> f32 {
+pub fn compress(arch: Arch, x: &[f32], bound: Option<f32>, y: &mut Output) -> f32 {
     assert_eq!(x.len() * 2, y.bytes.len());
-    let (scale, mut scaled) = (vectorized!(arch, scale_for(x)), [0.0; STRETCH]);
+    let (scale, mut scaled) =
+        (scale_for(bound.unwrap_or_else(|| largest(arch, x))), [0.0; STRETCH]);
     for (x, bytes) in x.chunks(STRETCH).zip(y.bytes.chunks_mut(2 * STRETCH)) {
         vectorized!(arch, scaled.iter_mut().zip(x).for_each(|(scaled, x)| *scaled = x * scale));
         let scaled = Input { dtype: DType::F32, bytes: cast_slice(&scaled[..x.len()]) };

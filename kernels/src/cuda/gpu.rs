@@ -100,6 +100,11 @@ impl Gpu {
         self.0.context.ordinal
     }
 
+    /// Tells it from every other GPU, on any machine.
+    pub fn uuid(&self) -> [u8; 16] {
+        self.model().uuid
+    }
+
     pub(super) fn model(&self) -> &Model {
         &self.0.model
     }

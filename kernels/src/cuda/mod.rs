@@ -3,6 +3,7 @@
 
 mod attention;
 mod cast;
+mod communicator;
 mod compile;
 mod conv;
 mod dropout;
@@ -29,11 +30,13 @@ mod transfer;
 mod vendor;
 mod wire;
 
+pub use communicator::{Communicator, Transfer};
 pub use compile::{Unit, compile_kernels};
 pub use gpu::Gpu;
 pub use memory::GpuMemory;
 pub use report::gpu_report;
 pub use vendor::driver::{Event, Timing};
+pub use vendor::nccl::Nccl;
 
 use crate::{DeviceError, Kernel, Launch, Span};
 use launch::Buffer;
@@ -175,7 +178,8 @@ impl Cuda {
             Kernel::Accuracy { classes } => scores::accuracy(self, classes, x[0], x[1], y),
             Kernel::Rows(ref moved) => rows::run(self, moved, [x[0], x[1]], optional(2), y),
             Kernel::ScatterRows { width, .. } => rows::scatter(self, width, [x[0], x[1]], y),
-            Kernel::Compress => wire::compress(self, x[0], y, self.buffer(outputs[1])),
+            Kernel::Compress => wire::compress(self, x[0], optional(1), y, self.buffer(outputs[1])),
+            Kernel::Largest => wire::largest(self, x[0], y),
             Kernel::Decompress(store) => wire::decompress(self, x[0], x[1], store, y),
             Kernel::GradientFactor { clip_norm } => {
                 optimizer::gradient_factor(self, clip_norm, x[0], x[1], y)

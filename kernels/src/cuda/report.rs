@@ -5,19 +5,20 @@ use super::vendor::cublas::CublasLt;
 use super::vendor::driver::Driver;
 use super::vendor::libraries::Found;
 use super::vendor::nvrtc::Nvrtc;
-use super::{Gpu, Result, compile};
+use super::{Gpu, Nccl, Result, compile};
 use crate::{Activation, DType, Device, DeviceError, Kernel, Product, Span, Tensor};
 
 /// A subject and a finding for each line. Every GPU is tried with a small product.
 pub fn gpu_report() -> Vec<(String, String)> {
     let driver = start_driver();
     let newest = driver.as_ref().map_or(i32::MAX, |driver| driver.version[0]);
-    let place = |found: Found| format!("{found}, from {:?}", found.path);
+    let place = |found: &Found| format!("{found}, from {:?}", found.path);
     let runs = |Driver { version: [major, minor], .. }| format!("runs CUDA {major}.{minor}");
     let mut findings = vec![
         ("Driver".into(), driver.clone().map(runs)),
-        ("NVRTC".into(), Nvrtc::load(newest).map(|nvrtc| place(nvrtc.found))),
-        ("cuBLASLt".into(), CublasLt::load(newest).map(|cublas| place(cublas.found))),
+        ("NVRTC".into(), Nvrtc::load(newest).map(|nvrtc| place(&nvrtc.found))),
+        ("cuBLASLt".into(), CublasLt::load(newest).map(|cublas| place(&cublas.found))),
+        ("NCCL".into(), Nccl::load().map(|nccl| place(nccl.found()))),
     ];
     if let Ok(driver) = driver {
         findings.extend((0..driver.gpus).map(|at| (format!("GPU {at}"), describe(driver, at))));

@@ -19,7 +19,7 @@ KERNEL largest_parts(Buffer x, Word len, unsigned* parts) {
 
 KERNEL compress(Buffer x, Word len, const unsigned* parts, Word count, Buffer y, float* scale) {
     unsigned top = 0;
-    FOR_THREADS(at, count) top = larger_bits(top, parts[at]);
+    FOR_THREADS(at, count) top = larger_bits(top, parts[at] & 0x7fffffff);
     unsigned exponent = block_largest(top) >> 23;
     // Infinity and NaN must arrive as they are, to be seen by every replica.
     float factor = exponent == 0xff ? 1.0f : __uint_as_float((127 + 14 + 127 - larger_bits(exponent, 15)) << 23);

@@ -20,7 +20,7 @@ pub fn run(kernel: &Kernel, inputs: &[&[f64]], outputs: &mut [Vec<f64>]) {
         Kernel::Update(update) => return optimizer::update(update, inputs, outputs),
         Kernel::Head(head) => return transformer::head(*head, inputs, outputs),
         Kernel::Compress => {
-            let top = inputs[0].iter().fold(0.0, |top: f64, x| top.max(x.abs()));
+            let top = inputs.get(1).map_or_else(|| largest(inputs[0]), |bound| bound[0]);
             let scale = (14.0 - top.log2().floor()).min(126.0).exp2();
             outputs[0] = inputs[0].iter().map(|x| x * scale).collect();
             return outputs[1][0] = scale;
@@ -111,6 +111,7 @@ pub fn run(kernel: &Kernel, inputs: &[&[f64]], outputs: &mut [Vec<f64>]) {
             transformer::attend(sizes, inputs[0], Some(inputs[1]), inputs.get(3).copied(), y)
         }
         Kernel::Dropout(dropout) => transformer::drop_out(dropout, inputs, y),
+        Kernel::Largest => y[0] = largest(inputs[0]),
         Kernel::Norm => y[0] = inputs[0].iter().map(|x| x * x).sum::<f64>().sqrt(),
         Kernel::GradientFactor { clip_norm } => {
             y[0] = optimizer::gradient_factor(clip_norm, inputs[0], inputs[1][0]);
@@ -126,6 +127,10 @@ pub fn run(kernel: &Kernel, inputs: &[&[f64]], outputs: &mut [Vec<f64>]) {
         }
         Kernel::Update(_) | Kernel::Head(_) | Kernel::Compress => unreachable!("it returned above"),
     }
+}
+
+fn largest(x: &[f64]) -> f64 {
+    x.iter().map(|x| x.abs()).max_by(f64::total_cmp).unwrap_or(0.0)
 }
 
 /// The position along each axis of element `at` in a row-major array.

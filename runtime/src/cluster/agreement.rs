@@ -3,7 +3,7 @@
 use super::{Cluster, Topic};
 use crate::error::Halt;
 use crate::gradient::Master;
-use crate::link::Link;
+use crate::link::{Link, Remote};
 use crate::watch::Watch;
 use crate::{Batch, Purpose};
 use serde::{Deserialize, Serialize};
@@ -145,7 +145,7 @@ impl Cluster {
             .chain(masters.into_iter().map(|own| ((own.name, Some(own.start)), own.values)))
             .unzip();
         self.send(rank, Topic::Weights, &places);
-        let link = self.remote(rank, Topic::Weights as u64);
+        let link = Remote::new(self.way(rank), Topic::Weights as u64);
         tensors.into_iter().for_each(|tensor| link.give_away(tensor));
     }
 
@@ -158,8 +158,10 @@ impl Cluster {
     ) -> Result<(), Halt> {
         let places: Vec<(String, Option<usize>)> =
             self.receive(watch, rank, Topic::Weights, &|| "to send its weights".into())?;
-        let (link, host) =
-            (self.remote(rank, Topic::Weights as u64), &mut Device::cpu(1).map_err(Halt::failed)?);
+        let (link, host) = (
+            Remote::new(self.way(rank), Topic::Weights as u64),
+            &mut Device::cpu(1).map_err(Halt::failed)?,
+        );
         for (name, start) in places {
             let (_, values) =
                 link.receive(watch, host, &|| format!("`{name}` from {}", self.name(rank)))?;

@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 use std::io::{self, Read, Write};
 use sternwheel_kernels::DType;
 
-const MAX_HEAD_BYTES: usize = 1024;
+pub const MAX_HEAD_BYTES: usize = 1024;
 const MAX_NOTE_BYTES: usize = 64 << 20;
 /// That of the largest parameter, with room for a message's scales.
 const MAX_TENSOR_BYTES: usize = 33 << 30;
@@ -28,6 +28,8 @@ pub enum Head {
     Blank(LineId, Form),
     /// A tensor has been finished with.
     Credit(LineId),
+    /// The tensor comes by NCCL.
+    Announcement(LineId, Form),
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -84,7 +86,7 @@ impl Head {
             Self::Note(_, bytes) if bytes > MAX_NOTE_BYTES => {
                 Err(malformed(format!("the limit for a note is {MAX_NOTE_BYTES} bytes")))
             }
-            Self::Tensor(_, form) | Self::Blank(_, form)
+            Self::Tensor(_, form) | Self::Blank(_, form) | Self::Announcement(_, form)
                 if form.bytes().is_none_or(|bytes| bytes > MAX_TENSOR_BYTES) =>
             {
                 Err(malformed(format!(
@@ -141,7 +143,7 @@ mod tests {
             }
             match Head::read(&mut &bytes[..]) {
                 Ok(Head::Note(_, len)) => assert!(len <= MAX_NOTE_BYTES),
-                Ok(Head::Tensor(_, form) | Head::Blank(_, form)) => {
+                Ok(Head::Tensor(_, form) | Head::Blank(_, form) | Head::Announcement(_, form)) => {
                     let elements: f64 = form.shape.iter().map(|&len| len as f64).product();
                     assert!(elements * form.dtype().size() as f64 <= MAX_TENSOR_BYTES as f64);
                     accepted += 1;

@@ -4,22 +4,25 @@
 //! of it, and tells them all the verdict. Tensors go straight between the ranks that trade them.
 
 pub mod agreement;
+mod carrier;
 mod door;
 pub mod frame;
+pub mod line;
 mod meeting;
 pub mod peer;
 mod world;
 
+pub use carrier::{Carrier, Choice};
 pub use meeting::Terms;
 pub use world::{Misread, Variables, World, environment, seat};
 
 use crate::error::Halt;
-use crate::link::Remote;
 use crate::supervisor::{Alarm, Event, Events};
 use crate::watch::Watch;
 use crate::{Actor, Error, Layout};
 use frame::{Head, LineId, decode, encode};
-use peer::{ALARMS, Arrival, News, Parcel, Peer};
+use line::{Arrival, Parcel, Way};
+use peer::{ALARMS, News, Peer};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use std::collections::BTreeMap;
@@ -41,7 +44,7 @@ pub struct Cluster {
     pub rank: usize,
     /// Of each rank.
     pub devices: Vec<usize>,
-    layout: Layout,
+    pub layout: Layout,
     peers: BTreeMap<usize, Peer>,
     events: Events,
     /// Whether a call is under way, in which other ranks may be owed something.
@@ -56,6 +59,7 @@ impl Cluster {
         events: Events,
     ) -> Result<Self, Error> {
         terms.push(("peer_timeout_s".into(), format!("{:?}", world.peer_timeout)));
+        terms.push(("the link".into(), world.carrier.map_or("auto".into(), |own| own.to_string())));
         let meeting::Met { devices, streams } =
             meeting::meet(world, layout.stages, terms).map_err(Error::Start)?;
         let (rank, mut peers) = (world.rank, BTreeMap::new());
@@ -76,14 +80,13 @@ impl Cluster {
                 Peer::start(stream, world.peer_timeout, tell).map_err(Error::start)?,
             );
         }
-        let outboxes: Vec<_> =
-            peers.iter().map(|(&rank, peer)| (rank, peer.outbox.clone())).collect();
+        let ways: Vec<_> = peers.iter().map(|(&rank, peer)| (rank, peer.way.clone())).collect();
         let raise = move |alarm: &Alarm| {
             // Only rank 0 judges whether the job has stalled.
-            for (_, outbox) in
-                outboxes.iter().filter(|own| own.0 == 0 || !matches!(alarm, Alarm::Pulse { .. }))
+            for (_, way) in
+                ways.iter().filter(|own| own.0 == 0 || !matches!(alarm, Alarm::Pulse { .. }))
             {
-                let _ = outbox.send(Parcel::Note(ALARMS, encode(alarm)));
+                way.post(Parcel::Note(ALARMS, encode(alarm)));
             }
         };
         let _ = events.send(Event::Clustered { is_hub: rank == 0, raise: Box::new(raise) });
@@ -100,19 +103,25 @@ impl Cluster {
         format!("rank {rank} ({})", self.layout.actor(self.devices[rank]))
     }
 
-    /// One end of the link of this name to another device's rank.
-    pub fn link(&self, name: &str, peer: Actor) -> Remote {
-        let rank = self
-            .devices
-            .iter()
-            .position(|&device| device == self.layout.device(peer))
-            .expect("every device has a rank");
-        self.remote(rank, xxhash_rust::xxh3::xxh3_64(name.as_bytes()) | 1 << 63)
+    /// This process's stage actor.
+    pub fn place(&self) -> Actor {
+        self.layout.actor(self.device())
     }
 
-    pub fn remote(&self, rank: usize, line: LineId) -> Remote {
-        let peer = &self.peers[&rank];
-        Remote::new(peer.line(line), peer.outbox.clone())
+    pub fn rank_of(&self, actor: Actor) -> usize {
+        let rank = self.devices.iter().position(|&device| device == self.layout.device(actor));
+        rank.expect("every device has a rank")
+    }
+
+    /// The connection to a rank.
+    pub fn way(&self, rank: usize) -> &Way {
+        &self.peers[&rank].way
+    }
+
+    /// Those that this one is connected to.
+    #[cfg(feature = "mpi")]
+    pub fn neighbours(&self) -> impl Iterator<Item = usize> {
+        self.peers.keys().copied()
     }
 
     pub fn set_busy(&self, is_busy: bool) {
@@ -120,8 +129,7 @@ impl Cluster {
     }
 
     pub fn send(&self, rank: usize, topic: Topic, note: &impl Serialize) {
-        // A rank that is lost has been reported by its reader.
-        let _ = self.peers[&rank].outbox.send(Parcel::Note(topic as LineId, encode(note)));
+        self.way(rank).post(Parcel::Note(topic as LineId, encode(note)));
     }
 
     /// `purpose` completes "waits for rank 1".
@@ -132,7 +140,7 @@ impl Cluster {
         topic: Topic,
         purpose: &dyn Fn() -> String,
     ) -> Result<T, Halt> {
-        let line = self.peers[&rank].line(topic as LineId);
+        let line = self.way(rank).lines.get(topic as LineId);
         let cause =
             match watch.receive(&line.inbox, || format!("{} {}", self.name(rank), purpose()))? {
                 Arrival::Note(bytes) => match decode(&bytes) {
@@ -174,9 +182,7 @@ impl Cluster {
 impl Drop for Cluster {
     fn drop(&mut self) {
         if !self.is_busy.load(Relaxed) {
-            self.peers
-                .values()
-                .for_each(|peer| drop(peer.outbox.send(Parcel::Bare(Head::Goodbye))));
+            self.peers.values().for_each(|peer| peer.way.post(Parcel::Bare(Head::Goodbye)));
             let deadline = Instant::now() + LINGER;
             self.peers.values().for_each(|peer| peer.linger(deadline));
         }

@@ -1,69 +1,19 @@
 //! The connection to one other rank. A thread writes it and a thread reads it, so transfers overlap
 //! computing, and heartbeats go on however long a step takes.
-//!
-//! Many lines share it. The reader never waits for a line's actor, so no line holds another up. What
-//! bounds their queues is that a link has only so many buffers.
 
-use super::frame::{Form, Head, LineId, read_payload};
-use crossbeam_channel::{Receiver, RecvTimeoutError, Sender, unbounded};
-use parking_lot::Mutex;
-use std::collections::HashMap;
+use super::frame::{Head, LineId, read_payload};
+use super::line::{Arrival, Lines, Parcel, Way};
+use crossbeam_channel::{Receiver, RecvTimeoutError};
 use std::io::{self, BufReader, BufWriter, ErrorKind, Read, Write};
 use std::net::{Shutdown, TcpStream};
-use std::sync::Arc;
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
-use sternwheel_kernels::Tensor;
 
 /// The line whose notes go straight to the supervisor.
 pub const ALARMS: LineId = 0;
 /// Silence is counted in this many parts of the timeout, and not by the clock, which runs on while
 /// a process is suspended.
 const PARTS: u32 = 8;
-
-pub enum Arrival {
-    Note(Vec<u8>),
-    Tensor(Form, Tensor),
-    Blank(Form),
-    Credit,
-    /// The rank has said goodbye.
-    Left,
-}
-
-pub enum Parcel {
-    Bare(Head),
-    Note(LineId, Vec<u8>),
-    /// Once it is written, the tensor joins the spares of any line that comes with it.
-    Tensor(Head, Tensor, Option<Arc<Line>>),
-}
-
-pub struct Line {
-    pub id: LineId,
-    deliver: Sender<Arrival>,
-    pub inbox: Receiver<Arrival>,
-    /// On the host. Tensors arrive straight in these.
-    pub spares: Mutex<Vec<Tensor>>,
-}
-
-#[derive(Default)]
-struct Lines {
-    by_id: HashMap<LineId, Arc<Line>>,
-    has_left: bool,
-}
-
-impl Lines {
-    /// A fast rank may write on a line before this one has asked for it.
-    fn get(&mut self, id: LineId) -> Arc<Line> {
-        let line = self.by_id.entry(id).or_insert_with(|| {
-            let (deliver, inbox) = unbounded();
-            if self.has_left {
-                let _ = deliver.send(Arrival::Left);
-            }
-            Arc::new(Line { id, deliver, inbox, spares: Mutex::default() })
-        });
-        line.clone()
-    }
-}
 
 /// What a reader has to tell the supervisor.
 pub enum News {
@@ -73,8 +23,7 @@ pub enum News {
 }
 
 pub struct Peer {
-    pub outbox: Sender<Parcel>,
-    lines: Arc<Mutex<Lines>>,
+    pub way: Way,
     stream: TcpStream,
     threads: Vec<JoinHandle<()>>,
 }
@@ -88,17 +37,17 @@ impl Peer {
         let part = (timeout / PARTS).max(Duration::from_millis(1));
         stream.set_read_timeout(Some(part))?;
         stream.set_write_timeout(None)?;
-        let ((outbox, parcels), lines) = (unbounded(), Arc::<Mutex<Lines>>::default());
+        let (way, parcels) = Way::new();
         let (writing, reading) = (stream.try_clone()?, Patient(stream.try_clone()?));
-        let (replies, shared) = (outbox.clone(), lines.clone());
+        let shared = way.clone();
         // A failure to write shows in the reader too.
         let writer = thread::Builder::new()
             .name("sw-send".into())
             .spawn(move || drop(write(writing, &parcels, part)))?;
-        let mut this = Self { outbox, lines, stream, threads: vec![writer] };
+        let mut this = Self { way, stream, threads: vec![writer] };
         this.threads.push(thread::Builder::new().name("sw-receive".into()).spawn(
-            move || match read(reading, &shared, &tell) {
-                Ok(()) => drop(replies.send(Parcel::Bare(Head::Goodbye))),
+            move || match read(reading, &shared.lines, &tell) {
+                Ok(()) => shared.post(Parcel::Bare(Head::Goodbye)),
                 Err(cause) => tell(News::Lost(match cause.kind() {
                     ErrorKind::WouldBlock | ErrorKind::TimedOut => {
                         format!("it was silent for {timeout:?}")
@@ -113,10 +62,6 @@ impl Peer {
         Ok(this)
     }
 
-    pub fn line(&self, id: LineId) -> Arc<Line> {
-        self.lines.lock().get(id)
-    }
-
     /// Waits for the answer to a goodbye. Closing sooner could reset the connection, and lose what
     /// the other rank has not read yet.
     pub fn linger(&self, deadline: Instant) {
@@ -129,7 +74,7 @@ impl Peer {
 impl Drop for Peer {
     fn drop(&mut self) {
         let _ = self.stream.shutdown(Shutdown::Both);
-        let _ = self.outbox.send(Parcel::Bare(Head::Goodbye));
+        self.way.post(Parcel::Bare(Head::Goodbye));
         self.threads.drain(..).for_each(|thread| drop(thread.join()));
     }
 }
@@ -174,15 +119,13 @@ impl Read for Patient {
 }
 
 /// Returns at the other rank's goodbye.
-fn read(stream: Patient, lines: &Mutex<Lines>, tell: &impl Fn(News)) -> io::Result<()> {
+fn read(stream: Patient, lines: &Lines, tell: &impl Fn(News)) -> io::Result<()> {
     let mut from = BufReader::new(stream);
     loop {
         let (id, arrival) = match Head::read(&mut from)? {
             Head::Heartbeat => continue,
             Head::Goodbye => {
-                let mut lines = lines.lock();
-                lines.has_left = true;
-                lines.by_id.values().for_each(|line| drop(line.deliver.send(Arrival::Left)));
+                lines.close();
                 return Ok(());
             }
             Head::Note(ALARMS, len) => {
@@ -192,16 +135,13 @@ fn read(stream: Patient, lines: &Mutex<Lines>, tell: &impl Fn(News)) -> io::Resu
             Head::Note(id, len) => (id, Arrival::Note(read_payload(&mut from, len)?)),
             Head::Credit(id) => (id, Arrival::Credit),
             Head::Blank(id, form) => (id, Arrival::Blank(form)),
+            Head::Announcement(id, form) => (id, Arrival::Announcement(form)),
             Head::Tensor(id, form) => {
-                let line = lines.lock().get(id);
-                let mut tensor = line.spares.lock().pop().unwrap_or_default();
-                tensor
-                    .resize(form.dtype(), &form.shape)
-                    .map_err(|cause| io::Error::other(format!("this rank has {cause}")))?;
+                let mut tensor = lines.get(id).buffer(&form)?;
                 from.read_exact(tensor.as_mut_bytes())?;
                 (id, Arrival::Tensor(form, tensor))
             }
         };
-        let _ = lines.lock().get(id).deliver.send(arrival);
+        lines.get(id).deliver(arrival);
     }
 }

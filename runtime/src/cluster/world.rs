@@ -1,5 +1,6 @@
 //! This process's place in a job of several, as its launcher describes it.
 
+use super::Carrier;
 use std::time::Duration;
 use xxhash_rust::xxh3::xxh3_64;
 
@@ -41,6 +42,8 @@ pub struct World {
     pub stage: Option<usize>,
     /// What each must prove that it knows.
     pub secret: Option<String>,
+    /// What carries tensors between them, if not the best that they all have.
+    pub carrier: Option<Carrier>,
     /// The silence after which another counts as lost.
     pub peer_timeout: Duration,
     /// How long they may take to meet.
@@ -101,6 +104,7 @@ impl World {
             endpoint: None,
             stage: number(variables, MANUAL_STAGE)?,
             secret: variables("STERNWHEEL_SECRET"),
+            carrier: None,
             peer_timeout: Duration::from_secs(10),
             startup_timeout: Duration::from_secs(300),
         };

@@ -20,14 +20,19 @@ pub struct Council {
     parameters: usize,
     /// On stage 0 every other stage; elsewhere stage 0.
     peers: Vec<Port>,
-    is_hub: bool,
+    /// Whether this is stage 0, which alone merges with the other replicas.
+    pub is_hub: bool,
 }
 
 impl Council {
+    pub fn is_needed(plan: &UpdatePlan) -> bool {
+        plan.clip_norm.is_some() || plan.loss_scaling.is_some()
+    }
+
     /// `None` if the plan has nothing to decide.
     pub fn new(plan: &UpdatePlan, replica: Share, peers: Vec<Port>, is_hub: bool) -> Option<Self> {
         let (clip_norm, scaler) = (plan.clip_norm, plan.loss_scaling.map(Scaler::new));
-        (clip_norm.is_some() || scaler.is_some()).then(|| {
+        Self::is_needed(plan).then(|| {
             let (norms, parameters) = (Tensor::default(), plan.parameters.len());
             Self { clip_norm, scaler, replica, norms, parameters, peers, is_hub }
         })
@@ -65,7 +70,7 @@ impl Council {
     pub fn decide(
         &mut self,
         call: &mut Call,
-        replicas: Option<&mut Replicas>,
+        replicas: Option<&mut Box<dyn Replicas>>,
         loss_scale: Span,
         factor: Span,
     ) -> Result<(), Halt> {
@@ -109,7 +114,7 @@ impl Council {
     fn share_norms(
         &mut self,
         call: &mut Call,
-        replicas: Option<&mut Replicas>,
+        replicas: Option<&mut Box<dyn Replicas>>,
     ) -> Result<(), Halt> {
         if !self.is_hub {
             call.send(&self.peers[0], mem::take(&mut self.norms))?;

@@ -5,17 +5,20 @@
 //! arrive in. Every sum runs in program or replica order, so the layout changes no bit.
 
 mod buckets;
+mod collective;
 mod council;
+mod exchange;
 mod mailbox;
+mod message;
 mod owned;
-mod replicas;
 mod scaler;
 
 pub use buckets::{Bucket, Members, plan_buckets};
+pub use collective::Collective;
 pub use council::Council;
+pub use exchange::Exchange;
 pub use mailbox::{Mail, Mailbox, Reply};
 pub use owned::{Master, Owned, Share};
-pub use replicas::Replicas;
 pub use scaler::Scaler;
 
 use crate::error::Halt;
@@ -32,6 +35,26 @@ use sternwheel_stages::Parameter;
 pub trait Desk {
     fn take(&mut self, device: &mut Device, index: usize) -> Result<Bucket, Halt>;
     fn give_back(&mut self, device: &mut Device, index: usize, bucket: Bucket) -> Result<(), Halt>;
+}
+
+/// The same stage of the other replicas.
+pub trait Replicas: Send {
+    /// Leaves the sum in each gradient or, if sharded, in this replica's piece of it. Every backward
+    /// pass starts from the whole batch's count, so the sum is already the mean.
+    fn sum(&mut self, call: &mut Call, members: &[Owned], bucket: &mut Bucket) -> Result<(), Halt>;
+
+    /// After a sharded update, gives every replica the pieces that the others updated.
+    fn gather_weights(
+        &mut self,
+        call: &mut Call,
+        members: &[Owned],
+        bucket: &mut Bucket,
+    ) -> Result<(), Halt>;
+
+    /// Adds up a small `f32` tensor in which each element is zero on all replicas but one.
+    fn merge(&mut self, call: &mut Call, tensor: &mut Tensor) -> Result<(), Halt>;
+
+    fn take_sent_bytes(&mut self) -> u64;
 }
 
 /// What the gradient actors decided about a step. They all decide alike.
@@ -67,7 +90,7 @@ pub enum Duty {
 
 pub struct GradientActor {
     pub duties: Vec<Duty>,
-    replicas: Option<Replicas>,
+    replicas: Option<Box<dyn Replicas>>,
     council: Option<Council>,
     /// How many updates there have been, not counting skipped ones.
     updates: u64,
@@ -106,7 +129,11 @@ impl Call<'_> {
 }
 
 impl GradientActor {
-    pub fn new(duties: Vec<Duty>, replicas: Option<Replicas>, council: Option<Council>) -> Self {
+    pub fn new(
+        duties: Vec<Duty>,
+        replicas: Option<Box<dyn Replicas>>,
+        council: Option<Council>,
+    ) -> Self {
         let (scalars, widened) = Default::default();
         Self { duties, replicas, council, updates: 0, scalars, widened }
     }
@@ -174,7 +201,7 @@ impl GradientActor {
             None => Default::default(),
         };
         self.updates += u64::from(!decision.skipped);
-        let sent_bytes = self.replicas.as_mut().map_or(0, Replicas::take_sent_bytes);
+        let sent_bytes = self.replicas.as_mut().map_or(0, |own| own.take_sent_bytes());
         Ok(Update { decision, fault, next_loss_scale: self.loss_scale(), busy, sent_bytes })
     }
 

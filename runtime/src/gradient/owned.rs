@@ -130,6 +130,15 @@ impl Owned {
         Ok(this)
     }
 
+    /// Only a lone replica has gradients that are not reduced, and `f32` leaves them as they are.
+    pub fn wire(&self) -> DType {
+        self.plan.wire.unwrap_or(DType::F32)
+    }
+
+    pub fn is_compressed(&self) -> bool {
+        self.wire() != DType::F32
+    }
+
     /// The use whose accumulator takes the sum: the first dense one, if there is one.
     fn total_index(&self) -> usize {
         self.uses.iter().position(|&usage| usage == Usage::Dense).unwrap_or(0)

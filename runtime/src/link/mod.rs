@@ -6,13 +6,19 @@
 mod channel;
 #[cfg(test)]
 mod conformance;
+mod engine;
+#[cfg(feature = "mpi")]
+pub mod mpi;
+pub mod nccl;
 mod remote;
 
 pub use channel::Channel;
+pub use engine::Engine;
 pub use remote::Remote;
 
 use crate::Actor;
 use crate::error::Halt;
+use crate::topology::Holder;
 use crate::watch::Watch;
 use serde::{Deserialize, Serialize};
 use sternwheel_kernels::{Device, Tensor};
@@ -31,6 +37,19 @@ pub enum Contents {
     All,
     /// Only its shape: it is all zeros, or will be overwritten. It arrives as it is, or as zeros.
     Blank,
+}
+
+/// What a link between a first and a second actor carries in a step.
+#[derive(Clone, Copy, Serialize)]
+pub enum Traffic {
+    /// A value of each microbatch, from one section at the first to another at the second.
+    Edge([usize; 2]),
+    /// This many accumulators and copies of a tied weight, from a borrower to its owner and back.
+    Tie { borrower: Holder, tensors: usize },
+    /// From a stage to stage 0, which is the first, and back.
+    Norms,
+    /// Both ways between two replicas.
+    Gradients,
 }
 
 /// One end of a way to carry tensors. `awaited` says what a wait is for.

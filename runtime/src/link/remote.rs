@@ -1,21 +1,20 @@
-//! The link to an actor of another process, as one line of the connection to its rank.
+//! The link to an actor of another process, as one line of the way to its rank, over TCP or MPI.
 //!
 //! A tensor that has been written out is kept, for the next one to arrive in. A GPU's tensors go
 //! through the host, so sending one waits for its stream.
 
 use super::{Contents, Link, Tag};
-use crate::cluster::frame::{Form, Head};
-use crate::cluster::peer::{Arrival, Line, Parcel};
+use crate::cluster::frame::{Form, Head, LineId};
+use crate::cluster::line::{Arrival, Line, Parcel, Way};
 use crate::error::Halt;
 use crate::watch::Watch;
-use crossbeam_channel::Sender;
 use std::cell::{Cell, RefCell};
 use std::sync::Arc;
 use sternwheel_kernels::{DType, Device, Kernel, Span, Tensor};
 
 pub struct Remote {
     line: Arc<Line>,
-    outbox: Sender<Parcel>,
+    way: Way,
     /// Spares on a GPU. Those on the host are the line's.
     on_gpu: RefCell<Vec<Tensor>>,
     /// No spare holds anything but zeros beyond this many bytes.
@@ -23,19 +22,19 @@ pub struct Remote {
 }
 
 impl Remote {
-    pub fn new(line: Arc<Line>, outbox: Sender<Parcel>) -> Self {
-        Self { line, outbox, on_gpu: RefCell::default(), largest: Cell::new(0) }
-    }
-
-    /// A rank that is lost has been reported by its connection's reader.
-    fn post(&self, parcel: Parcel) {
-        let _ = self.outbox.send(parcel);
+    pub fn new(way: &Way, id: LineId) -> Self {
+        Self {
+            line: way.lines.get(id),
+            way: way.clone(),
+            on_gpu: RefCell::default(),
+            largest: Cell::new(0),
+        }
     }
 
     /// Sends a tensor of the host, and keeps no spare.
     pub fn give_away(&self, tensor: Tensor) {
         let form = Form::new(Tag::default(), tensor.dtype(), tensor.shape());
-        self.post(Parcel::Tensor(Head::Tensor(self.line.id, form), tensor, None));
+        self.way.post(Parcel::Tensor(Head::Tensor(self.line.id, form), tensor, None));
     }
 
     fn keep(&self, device: &Device, tensor: Tensor) {
@@ -54,16 +53,6 @@ impl Remote {
     fn measure(&self, tensor: &Tensor) {
         self.largest.set(self.largest.get().max(Span::read(tensor).bytes()));
     }
-
-    fn arrival(&self, watch: &Watch, awaited: &dyn Fn() -> String) -> Result<Arrival, Halt> {
-        loop {
-            // A rank leaves with something owed only after a failure, of which the supervisor hears.
-            match watch.receive(&self.line.inbox, awaited)? {
-                Arrival::Left => {}
-                arrival => return Ok(arrival),
-            }
-        }
-    }
 }
 
 impl Link for Remote {
@@ -78,11 +67,11 @@ impl Link for Remote {
         self.measure(&tensor);
         if contents == Contents::Blank {
             self.keep(device, tensor);
-            self.post(Parcel::Bare(Head::Blank(id, form)));
+            self.way.post(Parcel::Bare(Head::Blank(id, form)));
         } else if device.is_cpu() {
-            self.post(Parcel::Tensor(Head::Tensor(id, form), tensor, Some(self.line.clone())));
+            self.way.post(Parcel::Tensor(Head::Tensor(id, form), tensor, Some(self.line.clone())));
         } else {
-            self.post(Parcel::Tensor(Head::Tensor(id, form), device.fetch(&tensor)?, None));
+            self.way.post(Parcel::Tensor(Head::Tensor(id, form), device.fetch(&tensor)?, None));
             self.keep(device, tensor);
         }
         Ok(())
@@ -94,7 +83,7 @@ impl Link for Remote {
         device: &mut Device,
         awaited: &dyn Fn() -> String,
     ) -> Result<(Tag, Tensor), Halt> {
-        let (form, tensor) = match self.arrival(watch, awaited)? {
+        let (form, tensor) = match self.line.next(watch, awaited)? {
             Arrival::Tensor(form, tensor) if device.is_cpu() => (form, tensor),
             Arrival::Tensor(form, host) => {
                 let mut tensor = self.spare(device);
@@ -124,7 +113,7 @@ impl Link for Remote {
 
     fn release(&self, device: &mut Device, tensor: Tensor) -> Result<(), Halt> {
         self.keep(device, tensor);
-        self.post(Parcel::Bare(Head::Credit(self.line.id)));
+        self.way.post(Parcel::Bare(Head::Credit(self.line.id)));
         Ok(())
     }
 
@@ -134,9 +123,6 @@ impl Link for Remote {
         device: &mut Device,
         awaited: &dyn Fn() -> String,
     ) -> Result<Tensor, Halt> {
-        match self.arrival(watch, awaited)? {
-            Arrival::Credit => Ok(self.spare(device)),
-            _ => Err(Halt::Failed(format!("something else came while waiting for {}", awaited()))),
-        }
+        self.line.credit(watch, awaited).map(|()| self.spare(device))
     }
 }

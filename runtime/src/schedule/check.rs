@@ -91,9 +91,14 @@ impl Checked {
         peak(&self.ticks[section].forward, &self.ticks[section].finished)
     }
 
+    /// The tick at which one section sends each microbatch's values to another.
+    pub fn sent(&self, from: usize, to: usize) -> &[usize] {
+        if from < to { &self.ticks[from].forward } else { &self.ticks[from].backward }
+    }
+
     /// How many buffers one section needs for a value that it sends to another.
     pub fn buffers(&self, from: usize, to: usize) -> usize {
-        let sent = if from < to { &self.ticks[from].forward } else { &self.ticks[from].backward };
+        let sent = self.sent(from, to);
         // One spare, because real actions do not take equal times.
         (peak(sent, &self.ticks[to].finished) + 1).min(sent.len())
     }

@@ -34,6 +34,7 @@ impl Stage {
     pub(super) fn interpret(&mut self, watch: &Watch, mut order: Order) -> Result<Report, Halt> {
         let (header, table) = (order.header.clone(), order.table.clone());
         watch.begin_step(header.step);
+        self.dispatch.iter().try_for_each(|own| own.begin_step(&order))?;
         self.device.follow(&order.ready)?;
         let (terms, microbatches) = (self.objective.terms.len(), order.buffers.microbatches.len());
         self.memory.ledger.open(&mut self.device, terms, microbatches)?;
@@ -61,6 +62,7 @@ impl Stage {
             .then(|| self.handover.finish_step(watch, &header, &mut self.device, &mut self.weights))
             .transpose()?;
         let busy = update.as_ref().map_or_else(|| self.device.wait(), |update| Ok(update.busy))?;
+        self.dispatch.iter().try_for_each(|own| own.finish_step(watch))?;
         // A loss that is not finite is reported ahead of the gradients that it spoilt.
         self.memory.ledger.settle(finite)?;
         let (mut decision, mut sent_bytes) = Default::default();

@@ -11,6 +11,7 @@ pub use handover::Handover;
 use crate::error::Halt;
 use crate::feeder::{Buffers, Order};
 use crate::gradient::Master;
+use crate::link::nccl::Dispatch;
 use crate::stages::Totals;
 use crate::watch::Watch;
 use crossbeam_channel::{Receiver, Sender};
@@ -59,6 +60,8 @@ pub struct Stage {
     /// For each hosted section.
     pub weights: Vec<Weights>,
     pub handover: Handover,
+    /// If its links are NCCL's.
+    pub dispatch: Option<Dispatch>,
     /// What the next loss is multiplied by, if losses are scaled.
     pub loss_scale: Option<f32>,
     pub memory: interpreter::Memory,

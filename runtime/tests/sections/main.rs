@@ -3,5 +3,6 @@
 mod failures;
 mod optimizers;
 mod overlap;
+mod ranks;
 mod scripted;
 mod training;

@@ -143,6 +143,15 @@ pub fn start(
     optimizer: &Optimizer,
     layout: Layout,
 ) -> Result<Pipeline, Error> {
+    start_among(sections, optimizer, layout, None)
+}
+
+pub fn start_among(
+    sections: &dyn Fn() -> Vec<Box<dyn Section>>,
+    optimizer: &Optimizer,
+    layout: Layout,
+    world: Option<&World>,
+) -> Result<Pipeline, Error> {
     let feed = |name: &str| Feed {
         name: name.into(),
         ty: Type::new(DType::F32, [Dim::Batch]),
@@ -161,7 +170,12 @@ pub fn start(
     let initial = &|spec: &ParameterSpec| {
         Ok(Tensor::new(&spec.shape, &vec![1.0f32; spec.shape.iter().product()])?)
     };
-    Pipeline::start(&Model { objective, plan, sections, initial }, layout, &Hardware::Cpu)
+    Pipeline::start_among(
+        &Model { objective, plan, sections, initial },
+        layout,
+        &Hardware::Cpu,
+        world.map(|world| (world, Terms::new())),
+    )
 }
 
 pub fn well_behaved() -> Hook {

@@ -11,11 +11,11 @@ use sternwheel_stages::*;
 
 const X: [f32; 6] = [0.5, -1.0, 2.0, 1.5, -0.25, 1.0];
 
-fn tripling() -> Batch {
+pub fn tripling() -> Batch {
     batch(&X, &X.map(|x| 3.0 * x))
 }
 
-fn train(sections: usize, layout: Layout, hook: &Hook, steps: usize) -> (Vec<f64>, Vec<f32>) {
+pub fn train(sections: usize, layout: Layout, hook: &Hook, steps: usize) -> (Vec<f64>, Vec<f32>) {
     let mut pipeline = start(&|| chain(sections, hook), &sgd(0.02), layout).unwrap();
     let losses =
         (0..steps).map(|_| pipeline.run(Train, &tripling()).unwrap().sums[0] / 6.0).collect();
@@ -38,7 +38,7 @@ fn two_hand_written_sections_follow_plain_gradient_descent() {
 }
 
 /// Two sections a stage, in a V, with every weight pass postponed to the end.
-fn postponing_v(stages: usize, microbatches: usize) -> Table {
+pub fn postponing_v(stages: usize, microbatches: usize) -> Table {
     let row = |down: usize| {
         let up = 2 * stages - 1 - down;
         let (forward, input, weight) = (Pass::Forward, Pass::InputGradient, Pass::WeightGradient);
@@ -88,7 +88,7 @@ fn only_the_last_microbatch_has_a_gradient_and_the_reduction_waits_for_it() {
     }
 }
 
-struct Repeat(Batch, usize);
+pub struct Repeat(pub Batch, pub usize);
 
 impl Source for Repeat {
     fn next_batch(&mut self) -> Option<&Batch> {

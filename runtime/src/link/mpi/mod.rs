@@ -1,0 +1,159 @@
+//! The link actor for MPI. It carries the frames of [`Remote`](super::Remote) links in place of TCP.
+//!
+//! MPI cannot wake a thread, and moves data only while it is called, so the actor polls.
+
+mod binding;
+
+pub use binding::abandon;
+
+use crate::cluster::frame::{Form, Head};
+use crate::cluster::line::{Arrival, Line, Parcel, Way};
+use crate::cluster::{Carrier, World, environment};
+use crate::error::Halt;
+use crate::watch::{GLANCE, Watch, back_off};
+use binding::{Communicator, Pending};
+use crossbeam_channel::{Receiver, Sender};
+use std::collections::{BTreeMap, VecDeque};
+use std::sync::Arc;
+use std::time::Instant;
+use sternwheel_kernels::Tensor;
+
+/// Starting MPI under any launcher but its own may end the process, so that is checked first.
+pub fn is_usable(world: &World) -> Result<(), String> {
+    let size = if binding::is_open_mpi() { "OMPI_COMM_WORLD_SIZE" } else { "PMI_SIZE" };
+    // Whether the library speaks this PMIx is for the user to say.
+    let is_vouched_for = world.carrier == Some(Carrier::Mpi) && environment("PMIX_RANK").is_some();
+    if environment(size) == Some(world.size.to_string()) || is_vouched_for {
+        return Ok(());
+    }
+    Err(format!(
+        "the job was not started by the `mpirun` of the MPI that it was built with, which sets {size}"
+    ))
+}
+
+/// What is on its way to and from one rank, oldest first.
+#[derive(Default)]
+struct Underway {
+    leaving: VecDeque<(Pending, Option<Arc<Line>>)>,
+    arriving: VecDeque<(Arc<Line>, Coming)>,
+}
+
+enum Coming {
+    Tensor(Form, Pending),
+    Bare(Arrival),
+}
+
+pub struct Post {
+    rank: usize,
+    size: usize,
+    peers: BTreeMap<usize, (Way, Receiver<Parcel>)>,
+}
+
+impl Post {
+    pub fn new(rank: usize, size: usize, peers: impl Iterator<Item = usize>) -> Self {
+        Self { rank, size, peers: peers.map(|peer| (peer, Way::new())).collect() }
+    }
+
+    pub fn way(&self, rank: usize) -> &Way {
+        &self.peers[&rank].0
+    }
+
+    pub fn run(&mut self, watch: &Watch, reached: &Sender<()>) -> Result<(), Halt> {
+        let communicator = Communicator::open(watch, self.rank, self.size)?;
+        let _ = reached.send(());
+        let mut underway =
+            BTreeMap::from_iter(self.peers.keys().map(|&rank| (rank, Underway::default())));
+        let mut last_move = Instant::now();
+        // The last credits get a moment to arrive, so that MPI ends with nothing unread.
+        while watch.check().is_ok() || last_move.elapsed() < GLANCE {
+            let mut moved = false;
+            while let Some((rank, head)) = communicator.next_head()? {
+                let (Some(own), Some((way, _))) = (underway.get_mut(&rank), self.peers.get(&rank))
+                else {
+                    return Err(Halt::Failed(format!("rank {rank} sent a frame, but is no peer")));
+                };
+                own.expect(&communicator, rank, way, &head)?;
+            }
+            for ((&rank, own), (_, parcels)) in underway.iter_mut().zip(self.peers.values()) {
+                for parcel in parcels.try_iter() {
+                    own.send(&communicator, rank, parcel)?;
+                }
+                moved |= own.advance()?;
+            }
+            let is_busy = underway.values().any(|own| own.leaving.len() + own.arriving.len() > 0);
+            if moved {
+                last_move = Instant::now();
+            }
+            back_off(if is_busy {
+                last_move.elapsed().min(GLANCE / 20)
+            } else {
+                last_move.elapsed()
+            });
+        }
+        communicator.close();
+        Ok(())
+    }
+}
+
+impl Underway {
+    fn send(
+        &mut self,
+        communicator: &Communicator,
+        rank: usize,
+        parcel: Parcel,
+    ) -> Result<(), Halt> {
+        let (head, tensor, line) = match parcel {
+            Parcel::Bare(head) => (head, Tensor::default(), None),
+            Parcel::Tensor(head, tensor, line) => (head, tensor, line),
+            Parcel::Note(..) => unreachable!("links send no notes"),
+        };
+        let mut bytes = Vec::new();
+        head.write(&mut bytes, &[]).map_err(Halt::failed)?;
+        self.leaving.push_back((communicator.send(rank, bytes, tensor)?, line));
+        Ok(())
+    }
+
+    fn expect(
+        &mut self,
+        communicator: &Communicator,
+        rank: usize,
+        way: &Way,
+        mut head: &[u8],
+    ) -> Result<(), Halt> {
+        let (id, coming) = match Head::read(&mut head).map_err(Halt::failed)? {
+            Head::Credit(id) => (id, Coming::Bare(Arrival::Credit)),
+            Head::Blank(id, form) => (id, Coming::Bare(Arrival::Blank(form))),
+            Head::Tensor(id, form) => {
+                let buffer = way.lines.get(id).buffer(&form).map_err(Halt::failed)?;
+                (id, Coming::Tensor(form, communicator.receive(rank, buffer)?))
+            }
+            head => return Err(Halt::Failed(format!("rank {rank} sent {head:?} over MPI"))),
+        };
+        self.arriving.push_back((way.lines.get(id), coming));
+        Ok(())
+    }
+
+    /// Hands on, in order, what has ended. Returns whether anything has.
+    fn advance(&mut self) -> Result<bool, Halt> {
+        let before = self.leaving.len() + self.arriving.len();
+        while let Some((pending, line)) = self.leaving.front_mut()
+            && let Some(tensor) = pending.poll()?
+        {
+            line.iter().zip([tensor]).for_each(|(line, tensor)| line.spares.lock().push(tensor));
+            self.leaving.pop_front();
+        }
+        while let Some((line, coming)) = self.arriving.pop_front() {
+            match coming {
+                Coming::Bare(arrival) => line.deliver(arrival),
+                Coming::Tensor(form, mut pending) => match pending.poll()? {
+                    Some(tensor) => line.deliver(Arrival::Tensor(form, tensor)),
+                    None => {
+                        self.arriving.push_front((line, Coming::Tensor(form, pending)));
+                        break;
+                    }
+                },
+            }
+        }
+        Ok(self.leaving.len() + self.arriving.len() < before)
+    }
+}

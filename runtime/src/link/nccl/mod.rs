@@ -1,0 +1,139 @@
+//! Links between the GPUs of several processes, and what the other actors hold of their link actor.
+//!
+//! NCCL has no tags, its sends block, and it needs one launch order on each device. So actors only hand
+//! their tensors to the [`Courier`], which launches them in a compiled [`order`]. Shapes and credits go
+//! over TCP, ahead of the GPUs.
+
+mod courier;
+mod order;
+
+pub use courier::Courier;
+pub use order::Counts;
+#[cfg(test)]
+pub use {
+    courier::Membership,
+    order::{Heading, Launch},
+};
+
+use super::{Contents, Link, Tag};
+use crate::cluster::frame::Head;
+use crate::cluster::line::{Line, Parcel, Way};
+use crate::error::Halt;
+use crate::feeder::Order;
+use crate::watch::Watch;
+use crossbeam_channel::{Receiver, Sender, unbounded};
+use std::mem;
+use std::sync::Arc;
+use sternwheel_kernels::{Device, Ready, Tensor, Transfer};
+
+/// One end of a pair of channels. What bounds them is that a link has only so many buffers.
+struct Duplex<Out, In>(Sender<Out>, Receiver<In>);
+
+impl<Out, In> Duplex<Out, In> {
+    fn pair() -> (Self, Duplex<In, Out>) {
+        let (forth, back) = (unbounded(), unbounded());
+        (Self(forth.0, back.1), Duplex(back.0, forth.1))
+    }
+
+    fn send(&self, message: Out) -> Result<(), Halt> {
+        self.0.send(message).map_err(|_| Halt::Stopped)
+    }
+}
+
+type Outgoing = (Tag, Tensor, Contents, Ready);
+type Incoming = (Tag, Tensor, Ready);
+/// Tensors that have been sent or released, for the next to arrive in or be reclaimed.
+type Spares = Duplex<(Tensor, Ready), (Tensor, Ready)>;
+type Request = (Transfer, Vec<Tensor>, Ready);
+
+/// An actor's end of a link.
+pub struct Direct {
+    courier: Duplex<Outgoing, Incoming>,
+    spares: Spares,
+    credits: Arc<Line>,
+    way: Way,
+}
+
+impl Link for Direct {
+    fn send(
+        &self,
+        device: &mut Device,
+        tag: Tag,
+        tensor: Tensor,
+        contents: Contents,
+    ) -> Result<(), Halt> {
+        self.courier.send((tag, tensor, contents, device.ready()?))
+    }
+
+    fn receive(
+        &self,
+        watch: &Watch,
+        device: &mut Device,
+        awaited: &dyn Fn() -> String,
+    ) -> Result<(Tag, Tensor), Halt> {
+        let (tag, tensor, ready) = watch.receive(&self.courier.1, awaited)?;
+        device.follow(&ready)?;
+        Ok((tag, tensor))
+    }
+
+    fn release(&self, device: &mut Device, tensor: Tensor) -> Result<(), Halt> {
+        self.spares.send((tensor, device.ready()?))?;
+        self.way.post(Parcel::Bare(Head::Credit(self.credits.id)));
+        Ok(())
+    }
+
+    fn reclaim(
+        &self,
+        watch: &Watch,
+        device: &mut Device,
+        awaited: &dyn Fn() -> String,
+    ) -> Result<Tensor, Halt> {
+        self.credits.credit(watch, awaited)?;
+        let (tensor, ready) = watch.receive(&self.spares.1, awaited)?;
+        device.follow(&ready)?;
+        Ok(tensor)
+    }
+}
+
+/// The gradient actor's hold on the courier.
+pub struct Collectives(Duplex<Request, (Vec<Tensor>, Ready)>);
+
+impl Collectives {
+    /// Does the same to each tensor, with the other replicas. It returns once that is queued.
+    pub fn run(
+        &self,
+        watch: &Watch,
+        device: &mut Device,
+        transfer: Transfer,
+        tensors: &mut [Tensor],
+    ) -> Result<(), Halt> {
+        self.0.send((transfer, tensors.iter_mut().map(mem::take).collect(), device.ready()?))?;
+        let (back, ready) =
+            watch.receive(&self.0.1, || "its link actor to launch a collective".into())?;
+        tensors.iter_mut().zip(back).for_each(|(place, tensor)| *place = tensor);
+        Ok(device.follow(&ready)?)
+    }
+}
+
+/// The stage's hold on the courier.
+pub struct Dispatch {
+    routes: Vec<order::Route>,
+    counts: Counts,
+    courier: Duplex<(u64, Vec<order::Launch>), ()>,
+}
+
+impl Dispatch {
+    pub fn begin_step(&self, Order { header, table, .. }: &Order) -> Result<(), Halt> {
+        self.begin(header.step, order::compile(&self.routes, self.counts, table, header.purpose))
+    }
+
+    pub(super) fn begin(&self, step: u64, launches: Vec<order::Launch>) -> Result<(), Halt> {
+        self.courier.send((step, launches))
+    }
+
+    /// Nothing that the step computed may be believed before this, because a transfer that is aborted
+    /// lets the device go on without its tensor.
+    pub fn finish_step(&self, watch: &Watch) -> Result<(), Halt> {
+        watch.receive(&self.courier.1, || "its link actor to finish the step".into())
+    }
+}
