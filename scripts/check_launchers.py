@@ -85,9 +85,14 @@ def main() -> None:
         os.environ[INSIDE] = "1"
         os.execvp("unshare", ["unshare", "--net", "--uts", sys.executable, *sys.argv])
     socket.sethostname("localhost")
-    subprocess.run(["ip", "link", "set", "lo", "up"], check=True)
-    # Slurm looks names up only if there is an address other than 127.0.0.1.
-    subprocess.run(["ip", "address", "add", "10.77.0.1/32", "dev", "lo"], check=True)
+    # Some launchers want an address besides loopback's.
+    for command in (
+        "link set lo up",
+        "link add near up type veth peer name far",
+        "link set far up",
+        "address add 10.77.0.1/24 dev near",
+    ):
+        subprocess.run(["ip", *command.split()], check=True)
     os.environ["STERNWHEEL_SECRET"] = secrets.token_hex()
     os.environ["PATH"] = f"{args.binary.resolve().parent}:{os.environ['PATH']}"
 
