@@ -224,6 +224,22 @@ def compare_recompute(args: argparse.Namespace, folder: Path) -> None:
         )
 
 
+def time_checkpoints(args: argparse.Namespace, folder: Path) -> None:
+    job = [*random_text(folder), *OUR_LAYOUTS["2 stages"], CPU, f"train.steps={args.rounds}"]
+    run_ours(
+        args.binary,
+        "distilgpt2",
+        [*job, f"checkpoint.dir={folder / 'saves'}", "checkpoint.every=1"],
+        folder,
+    )
+    for line in map(json.loads, (folder / "log.jsonl").read_text().splitlines()):
+        if line["event"] == "checkpoint":
+            pause, write = line["pause_ms"], line["write_ms"]
+            print(
+                f"distilgpt2, save {line['step']}: a pause of {pause:.0f} ms for a write of {write:.0f} ms, {pause / write:.2f}"
+            )
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workloads", nargs="*", help=f"of {', '.join(WORKLOADS)}; default: all")
@@ -234,6 +250,7 @@ def main() -> None:
     parser.add_argument(
         "--processes", action="store_true", help="instead, a process for each stage"
     )
+    parser.add_argument("--checkpoints", action="store_true", help="instead, time saves")
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--binary", default=str(HERE.parent / "target/release/sternwheel"))
     args = parser.parse_args()
@@ -243,6 +260,9 @@ def main() -> None:
         # Tokens of temporary files should not stay in the cache, but compiled kernels may.
         if args.device == "cpu":
             os.environ["STERNWHEEL_CACHE"] = folder
+        if args.checkpoints:
+            time_checkpoints(args, Path(folder))
+            return
         if args.heights or args.recompute:
             (compare_heights if args.heights else compare_recompute)(args, Path(folder))
             return

@@ -21,10 +21,15 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
 INSIDE = "STERNWHEEL_CHECK_NAMESPACE"
-SETTINGS = ["train.steps=6", "parallel.device=cpu", "output.weights=weights"]
+SETTINGS = ["train.steps=30", "parallel.device=cpu", "output.weights=weights"]
+TORCHRUN = f"{sys.executable} -m torch.distributed.run --nproc-per-node 4 --master-addr 127.0.0.1"
+# The first time, rank 1 is killed once there is a checkpoint. The second time, there must be one.
+UNLUCKY = """if [ $TORCHELASTIC_RESTART_COUNT = 1 ]; then [ -d saves/step-00000002 ] || exit 1
+elif [ $RANK = 1 ]; then { until [ -d saves/step-00000002 ]; do :; done; kill -s KILL $$; } & fi
+exec sternwheel "$@" --set=checkpoint.dir=saves --set=checkpoint.every=2 --set=checkpoint.keep=99"""
 LAUNCHERS = {
-    "torchrun": f"{sys.executable} -m torch.distributed.run --nproc-per-node 4"
-    " --master-addr 127.0.0.1 --master-port 29500 --no-python",
+    "torchrun": f"{TORCHRUN} --no-python",
+    "torchrun-restart": f"{TORCHRUN} --max-restarts 1 --no-python sh -c",
     "paddle": f"{sys.executable} -m paddle.distributed.launch --nproc_per_node 4",
     "mpirun": "mpirun.openmpi --allow-run-as-root --oversubscribe --bind-to none -n 4",
     "mpiexec": "mpiexec.mpich -n 4",
@@ -99,7 +104,8 @@ def main() -> None:
     job = ["mnist", *(f"--set={setting}" for setting in SETTINGS)]
     expected = weights_from(["sternwheel", "train", *job, "--set=parallel.replicas=2"])
     for name in args.launchers or LAUNCHERS:
-        program = [] if name == "sbatch" else ["sternwheel", "train"]
+        scripts = {"sbatch": [], "torchrun-restart": [UNLUCKY, "sh", "train"]}
+        program = scripts.get(name, ["sternwheel", "train"])
         with slurm() if name in ("srun", "sbatch") else contextlib.nullcontext():
             if weights_from([*LAUNCHERS[name].split(), *program, *job]) != expected:
                 sys.exit(f"FAILED: {name} gives other weights than one process")

@@ -3,6 +3,7 @@
 use std::fmt::Display;
 use std::path::{Path, PathBuf};
 use sternwheel_runtime::Error as Runtime;
+use sternwheel_runtime::checkpoint::{Fault, Trouble};
 
 /// A result whose error is sternwheel's.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -32,7 +33,7 @@ pub enum Error {
         /// What is wrong with it.
         cause: String,
     },
-    /// A batch or a set of weights does not fit the model, or is not the other processes'.
+    /// A batch, a set of weights or a checkpoint does not fit the model, or is not the other processes'.
     #[error("{cause}")]
     #[non_exhaustive]
     Mismatch {
@@ -116,11 +117,22 @@ impl Error {
         Self::Read { path: path.into(), cause: cause.to_string() }
     }
 
+    pub(crate) fn from_checkpoint(fault: Fault) -> Self {
+        match fault.trouble {
+            Trouble::Foreign => Self::Mismatch { cause: fault.to_string() },
+            Trouble::Unwritable => Self::Write { path: fault.path.into(), cause: fault.cause },
+            Trouble::Damaged | Trouble::Unreadable => {
+                Self::Read { path: fault.path.into(), cause: fault.cause }
+            }
+        }
+    }
+
     /// Not a `From`, which would put the runtime's type in the public API.
     pub(crate) fn from_runtime(error: Runtime) -> Self {
         let message = error.to_string();
         match error {
             Runtime::Batch(cause) => Self::Mismatch { cause },
+            Runtime::Checkpoint(fault) => Self::from_checkpoint(fault),
             Runtime::NonFinite { step, actor, .. } => {
                 Self::NonFinite { step, stage: actor.stage, message }
             }

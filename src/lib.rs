@@ -25,6 +25,7 @@
 //! ```
 
 mod builder;
+mod checkpoint;
 mod data;
 mod device;
 mod error;
@@ -43,6 +44,7 @@ mod updater;
 mod weights;
 
 pub use builder::{Attention, Builder, Conv2d, Linear, Mean, Value};
+pub use checkpoint::{Checkpoint, Checkpoints};
 pub use data::{Batches, Dataset};
 pub use device::Device;
 pub use error::{Error, Result};
@@ -52,6 +54,7 @@ pub use predictor::Predictor;
 pub use program::{Listing, Op, Program};
 pub use report::{Evaluation, Metrics, Step};
 pub use sternwheel_kernels::{DType, Element, Tensor, TensorError};
+pub use sternwheel_runtime::checkpoint::Saved;
 pub use sternwheel_runtime::{Batch, Gradient};
 pub use sternwheel_stages::{Init, Role};
 pub use strategy::{Link, Recompute, Schedule, Strategy};

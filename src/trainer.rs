@@ -5,12 +5,13 @@ use crate::initial::with_initial_values;
 use crate::program::{Compiled, MANUAL_STAGE};
 use crate::terms::terms;
 use crate::{
-    Batch, Batches, Error, Evaluation, Metrics, Optimizer, Program, Result, Step, Strategy, Tensor,
-    Weights,
+    Batch, Batches, Checkpoint, Checkpoints, Error, Evaluation, Metrics, Optimizer, Program,
+    Result, Saved, Step, Strategy, Tensor, Weights,
 };
 use std::collections::BTreeMap;
 use std::fmt;
 use std::ops::ControlFlow;
+use std::path::Path;
 use std::sync::Arc;
 use std::time::Instant;
 use sternwheel_kernels::Shape;
@@ -19,8 +20,8 @@ use sternwheel_stages::{self as stages, Objective};
 
 /// A program running on its stages.
 ///
-/// It needs no async runtime or global set-up, and its methods block. Dropping it stops its
-/// threads.
+/// It needs no async runtime or global set-up, and its methods block. Dropping it waits for any
+/// checkpoint that is being written, and stops its threads.
 ///
 /// Under a launcher it is one rank of a job of several processes. Every rank must make the same
 /// calls with the same whole batches, and each gets the same results.
@@ -35,10 +36,15 @@ pub struct Trainer {
 
 struct Reporter {
     objective: Objective,
-    last_end: Instant,
+    last_end: Option<Instant>,
 }
 
 impl Reporter {
+    /// The first step's time counts from when it is asked for.
+    fn start_clock(&mut self) {
+        self.last_end.get_or_insert_with(Instant::now);
+    }
+
     fn step(&mut self, outcome: Outcome) -> Step {
         let Outcome { step, rate, samples, sums, counts, decision, sent_bytes, busy, finished } =
             outcome;
@@ -53,7 +59,7 @@ impl Reporter {
             loss_scale: decision.loss_scale,
             skipped: decision.skipped,
             replica_traffic: sent_bytes,
-            elapsed: finished - std::mem::replace(&mut self.last_end, finished),
+            elapsed: finished - self.last_end.replace(finished).unwrap_or(finished),
             busy,
         }
     }
@@ -106,7 +112,7 @@ impl Trainer {
             devices,
             ranks: [world.rank, world.size],
             shapes,
-            reporter: Reporter { objective, last_end: Instant::now() },
+            reporter: Reporter { objective, last_end: None },
         })
     }
 
@@ -115,9 +121,19 @@ impl Trainer {
         self.ranks[0]
     }
 
+    /// Whether this holds on any rank. Each asks, so that all can act alike on what only one knows.
+    pub fn on_any_rank(&mut self, holds: bool) -> Result<bool> {
+        self.pipeline.vote(holds).map_err(Error::from_runtime)
+    }
+
+    /// How many training steps there have been, counting those before a checkpoint that it loaded.
+    pub fn steps(&self) -> u64 {
+        self.pipeline.steps()
+    }
+
     /// Trains on one batch: the samples of all replicas together.
     pub fn step(&mut self, batch: &Batch) -> Result<Step> {
-        self.start_clock();
+        self.reporter.start_clock();
         let outcome = self.pipeline.run(Purpose::Train, batch).map_err(Error::from_runtime)?;
         Ok(self.reporter.step(outcome))
     }
@@ -132,7 +148,7 @@ impl Trainer {
         mut on_step: impl FnMut(&Step) -> ControlFlow<()>,
     ) -> Result<()> {
         self.check(&batches)?;
-        self.start_clock();
+        self.reporter.start_clock();
         let report = &mut |outcome| on_step(&self.reporter.step(outcome));
         batches.read(|source| self.pipeline.stream(Purpose::Train, source, report))
     }
@@ -185,11 +201,31 @@ impl Trainer {
         self.pipeline.set_weights(weights).map_err(Error::from_runtime)
     }
 
-    /// The first step's time counts from when it is asked for.
-    fn start_clock(&mut self) {
-        if self.pipeline.steps() == 0 {
-            self.reporter.last_end = Instant::now();
-        }
+    /// Takes a folder for this job alone, and goes on from its newest sound checkpoint, if it has any.
+    ///
+    /// The layout may differ from the one that saved it. A folder whose checkpoints are all damaged is
+    /// an error, and so is one that another job is using or that some rank cannot write.
+    pub fn resume(&mut self, checkpoints: &Checkpoints) -> Result<Option<Checkpoint>> {
+        let found = self.pipeline.resume(checkpoints.store()?).map_err(Error::from_runtime)?;
+        Ok(found.map(Checkpoint::new))
+    }
+
+    /// Goes on from what [`Checkpoint::open`] would open, and changes nothing there.
+    pub fn load(&mut self, path: impl AsRef<Path>) -> Result<Checkpoint> {
+        self.pipeline.load(path.as_ref()).map(Checkpoint::new).map_err(Error::from_runtime)
+    }
+
+    /// Copies the weights, the optimizer's state and the step, and writes them while training goes on.
+    ///
+    /// It first waits for the save before, and returns any error of that one. A folder that has
+    /// checkpoints must have been [resumed](Self::resume) from.
+    pub fn save(&mut self, checkpoints: &Checkpoints) -> Result<()> {
+        self.pipeline.save(checkpoints.store()?).map_err(Error::from_runtime)
+    }
+
+    /// Waits until the last save is on the disk, unless it has been waited for already.
+    pub fn finish_saving(&mut self) -> Result<Option<Saved>> {
+        self.pipeline.finish_saving().map_err(Error::from_runtime)
     }
 }
 

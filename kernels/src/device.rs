@@ -186,10 +186,19 @@ impl Device {
 
     /// Waits for a copy of a tensor on the host.
     pub fn fetch(&mut self, tensor: &Tensor) -> Result<Tensor> {
-        let Backend::Cuda(cuda) = &mut self.0 else { return Ok(tensor.clone()) };
         let mut copy = Tensor::default();
         copy.resize(tensor.dtype(), tensor.shape())?;
-        cuda.read(Span::read(tensor), copy.as_mut_bytes()).map(|()| copy)
+        self.read(tensor, 0, &mut copy).map(|()| copy)
+    }
+
+    /// Fills a tensor of the host with another's elements from `start` on, and waits for that.
+    pub fn read(&mut self, tensor: &Tensor, start: usize, host: &mut Tensor) -> Result {
+        let (size, end) = (tensor.dtype().size(), start + host.len());
+        let Backend::Cuda(cuda) = &mut self.0 else {
+            host.as_mut_bytes().copy_from_slice(&tensor.as_bytes()[start * size..end * size]);
+            return Ok(());
+        };
+        cuda.read(Span::read(tensor).slice(start..end), host.as_mut_bytes())
     }
 
     /// Resizes and fills a tensor without waiting. The bytes stay as its [`host_copy`](crate::host_copy).

@@ -58,6 +58,8 @@ pub enum Error {
     Stalled { after: Duration, waits: Vec<String> },
     #[error("lost rank {rank} ({actor}): {cause}{}", .waits.iter().map(|wait| format!("; {wait}")).collect::<String>())]
     Lost { rank: usize, actor: Actor, cause: String, waits: Vec<String> },
+    #[error("{0}")]
+    Checkpoint(crate::checkpoint::Fault),
     // Last, because it never crosses between ranks and so has no number on the wire.
     #[error("the schedule is not sound: {0}")]
     #[serde(skip)]

@@ -13,6 +13,7 @@
 //! [`Pipeline`] is the handle on all of them.
 
 mod batch;
+pub mod checkpoint;
 mod cluster;
 mod error;
 mod feeder;

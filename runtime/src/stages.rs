@@ -49,6 +49,20 @@ impl Stages {
         self.watch.receive(&answer, || format!("the weights of {}", contact.actor))
     }
 
+    /// Has all the stages do something at once.
+    pub fn ask_all<T>(
+        &self,
+        task: &str,
+        mut question: impl FnMut(Sender<T>) -> Command,
+    ) -> Result<Vec<T>, Halt> {
+        let (replies, answers): (Vec<_>, Vec<_>) = self.contacts.iter().map(|_| bounded(1)).unzip();
+        self.tell(replies.into_iter().map(&mut question))?;
+        let answer = |(contact, answer): (&Contact, _)| {
+            self.watch.receive(&answer, || format!("{} {task}", contact.actor))
+        };
+        self.contacts.iter().zip(answers).map(answer).collect()
+    }
+
     /// In a cluster they go through rank 0, and each rank gets only those that it wants.
     pub fn weights(
         &self,

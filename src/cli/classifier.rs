@@ -53,6 +53,16 @@ impl Classifier {
         settings.check_used("model", "this `kind`").map(|()| model)
     }
 
+    /// What tells it from another model whose parameters have the same shapes.
+    pub fn facts(&self) -> Vec<(&'static str, String)> {
+        let (Self::Mlp(mlp) | Self::EmbeddingMlp { mlp, .. }) = self else { return Vec::new() };
+        let activation = match mlp.activation {
+            Activation::Relu => "relu",
+            Activation::Tanh => "tanh",
+        };
+        vec![("model.activation", activation.into())]
+    }
+
     /// The name and type of the input beside `label`.
     fn input(&self) -> (&'static str, DType) {
         if matches!(self, Self::EmbeddingMlp { .. }) {

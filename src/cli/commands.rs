@@ -3,7 +3,7 @@
 use crate::failure::Failure;
 use crate::job::{Job, Spoilt};
 use crate::log::{Event, perplexity};
-use crate::{note, presets};
+use crate::{checkpoint, note, presets};
 use serde::Serialize;
 use sternwheel::{Evaluation, Op};
 
@@ -26,8 +26,14 @@ pub fn eval(job: &Job, json: bool) -> Result<String, Failure> {
     let saved = job.final_weights.as_deref().filter(|path| path.exists());
     let exported =
         job.exports.iter().find(|(export, folder)| folder.join(export.weights_file()).exists());
-    let weights =
-        job.initial_weights.as_deref().or(saved).or(exported.map(|(_, folder)| folder.as_path()));
+    let checkpoints =
+        job.checkpoint.as_ref().map(|own| own.dir.as_path()).filter(|dir| checkpoint::is_at(dir));
+    let weights = job
+        .initial_weights
+        .as_deref()
+        .or(checkpoints)
+        .or(saved)
+        .or(exported.map(|(_, folder)| folder.as_path()));
     let (mut trainer, _) = job.start(&data, weights)?;
     let batches = data.batches(job.data.batch_size);
     trainer.check(&batches).map_err(|error| job.explain(error))?;

@@ -1,5 +1,6 @@
 //! A job: its settings, read into the library's types.
 
+use crate::checkpoint::{self, CheckpointSpec};
 use crate::classifier::Classifier;
 use crate::data::DataSpec;
 use crate::failure::Failure;
@@ -7,13 +8,16 @@ use crate::language::export::Export;
 use crate::language::{LanguageSpec, Stored, lora};
 use crate::model::{Kind, Model};
 use crate::optimizer::OptimizerSpec;
-use crate::presets;
 use crate::settings::{Settings, all_keys};
 use crate::strategy;
+use crate::{note, presets};
+use std::collections::BTreeMap;
 use std::io::Read;
 use std::num::NonZeroU64;
 use std::path::{Path, PathBuf};
-use sternwheel::{Dataset, Error, Listing, Optimizer, Program, Role, Strategy, Trainer, Weights};
+use sternwheel::{
+    DType, Dataset, Error, Listing, Optimizer, Program, Role, Strategy, Tensor, Trainer, Weights,
+};
 
 const MAX_JOB_BYTES: u64 = 1 << 20;
 
@@ -42,6 +46,7 @@ pub struct Job {
     length: Length,
     pub seed: u64,
     pub eval_every: Option<NonZeroU64>,
+    pub checkpoint: Option<CheckpointSpec>,
     pub log: Option<PathBuf>,
     pub final_weights: Option<PathBuf>,
     pub exports: Vec<(Export, PathBuf)>,
@@ -111,6 +116,7 @@ impl Job {
             length: settings.get("train.steps")?.map_or(Length::Epochs(epochs), Length::Steps),
             seed: settings.get("train.seed")?.unwrap_or(0),
             eval_every: settings.get("train.eval_every")?,
+            checkpoint: CheckpointSpec::read(&mut settings)?,
             log: settings.path("output.log")?,
             final_weights: settings.path("output.weights")?,
             exports,
@@ -213,6 +219,23 @@ impl Job {
         Failure::Run(format!("{}: {what} is not finite", place.join(", ")))
     }
 
+    /// Starts a trainer whose weights a checkpoint is about to replace, so that it needs no other file.
+    pub fn start_bare(&self, data: &Dataset) -> Result<Trainer, Failure> {
+        let program = self.program(Some(data))?;
+        let shapes = BTreeMap::from_iter(program.parameters());
+        let zeros = |name: &str| {
+            let mut tensor = Tensor::default();
+            Ok(tensor.resize(DType::F32, &shapes[name]).map(|()| Some(tensor))?)
+        };
+        let trainer = Trainer::from_weights(
+            &program,
+            &self.optimizer(&program, self.steps(data)),
+            &self.strategy,
+            zeros,
+        );
+        trainer.map_err(|error| self.explain(error))
+    }
+
     /// Starts a trainer for samples like these, from these weights, the pretrained ones or the seed.
     /// It also returns a language model's open files.
     pub fn start(
@@ -222,6 +245,14 @@ impl Job {
     ) -> Result<(Trainer, Option<Stored<'_>>), Failure> {
         let program = self.program(Some(data))?;
         let optimizer = self.optimizer(&program, self.steps(data));
+        if let Some(path) = weights.filter(|path| checkpoint::is_at(path)) {
+            let checkpoint = checkpoint::open(path, &self.model)?;
+            checkpoint.check(&program)?;
+            note(format_args!("Reading the weights of {:?}", checkpoint.path()));
+            let read = |name: &str| Ok(Some(checkpoint.weight(name)?));
+            let trainer = Trainer::from_weights(&program, &optimizer, &self.strategy, read);
+            return Ok((trainer.map_err(|error| self.explain(error))?, None));
+        }
         if let Some(language) = self.model.language() {
             // A mistake in the layout should cost no download.
             program.inspect(&optimizer, &self.strategy).map_err(|error| self.explain(error))?;

@@ -28,6 +28,9 @@ pub struct Request {
     /// How many ranks to start
     #[arg(long, value_parser = clap::value_parser!(u16).range(1..=256))]
     procs: u16,
+    /// How often to start all of them again after a failure
+    #[arg(long, default_value_t = 0)]
+    max_restarts: u32,
     /// The program and its arguments, after --
     #[arg(required = true, trailing_var_arg = true)]
     command: Vec<OsString>,
@@ -103,9 +106,41 @@ impl Rank {
     }
 }
 
+fn failed(cause: io::Error) -> Failure {
+    Failure::Run(format!("cannot launch: {cause}"))
+}
+
+/// The signals that are passed on, and whether there has been one.
+struct Relayed(Signals, bool);
+
+impl Relayed {
+    fn take(&mut self) -> Vec<Signal> {
+        let due = Vec::from_iter(self.0.pending().filter_map(Signal::from_named_raw));
+        self.1 |= !due.is_empty();
+        due
+    }
+}
+
 pub fn launch(request: &Request) -> Result<(), Failure> {
-    let failed = |cause: io::Error| Failure::Run(format!("cannot launch: {cause}"));
-    let mut signals = Signals::new([SIGHUP, SIGINT, SIGTERM]).map_err(failed)?;
+    let mut signals = Relayed(Signals::new([SIGHUP, SIGINT, SIGTERM]).map_err(failed)?, false);
+    for restart in 1..=request.max_restarts {
+        match attempt(request, &mut signals) {
+            // Status 2 is a fault in the job, which would only come again.
+            Err(failure @ Failure::Launched(status, _))
+                if status != 2 && signals.take().is_empty() && !signals.1 =>
+            {
+                crate::say(format_args!(
+                    "Restart {restart} of {}, after {failure}",
+                    request.max_restarts
+                ))
+            }
+            ended => return ended,
+        }
+    }
+    attempt(request, &mut signals)
+}
+
+fn attempt(request: &Request, signals: &mut Relayed) -> Result<(), Failure> {
     let port =
         TcpListener::bind("127.0.0.1:0").and_then(|free| free.local_addr()).map_err(failed)?.port();
     let mut secret = [0; 32];
@@ -130,7 +165,7 @@ pub fn launch(request: &Request) -> Result<(), Failure> {
         )
         .map_err(failed)
     });
-    let ended = ended.and_then(|()| supervise(&mut ranks, &mut signals).map_err(failed));
+    let ended = ended.and_then(|()| supervise(&mut ranks, signals).map_err(failed));
     warden.wait().map_err(failed)?;
     // Something that left its group may hold the pipes open for ever.
     let deadline = Instant::now() + GRACE;
@@ -143,12 +178,12 @@ pub fn launch(request: &Request) -> Result<(), Failure> {
 }
 
 /// Returns when all have ended, with those that failed unprompted by `launch`, earliest first.
-fn supervise(ranks: &mut [Rank], signals: &mut Signals) -> io::Result<Vec<(usize, ExitStatus)>> {
+fn supervise(ranks: &mut [Rank], signals: &mut Relayed) -> io::Result<Vec<(usize, ExitStatus)>> {
     let (mut running, mut failures) = (Vec::from_iter(0..ranks.len()), Vec::new());
     let (mut measures, mut deadline) = ([Signal::TERM, Signal::KILL].into_iter(), None);
     while !running.is_empty() {
         thread::sleep(Duration::from_millis(5));
-        let mut due: Vec<_> = signals.pending().filter_map(Signal::from_named_raw).collect();
+        let mut due = signals.take();
         if deadline.is_some_and(|deadline| Instant::now() > deadline) {
             due.extend(measures.next());
             deadline = Some(Instant::now() + GRACE);

@@ -3,9 +3,9 @@
 use crate::failure::Failure;
 use serde::Serialize;
 use std::fs::File;
-use std::io::Write;
+use std::io::{Read, Seek, SeekFrom, Write};
 use std::path::{Path, PathBuf};
-use sternwheel::{Evaluation, Step};
+use sternwheel::{Evaluation, Saved, Step};
 
 #[derive(Serialize)]
 #[serde(tag = "event", rename_all = "lowercase")]
@@ -37,6 +37,14 @@ pub enum Event {
         #[serde(skip_serializing_if = "Option::is_none")]
         tokens: Option<u64>,
     },
+    Resume {
+        step: u64,
+    },
+    Checkpoint {
+        step: u64,
+        pause_ms: f64,
+        write_ms: f64,
+    },
 }
 
 /// For a model that scores tokens.
@@ -65,6 +73,12 @@ impl Event {
         Self::Eval { step, loss, accuracy, perplexity: perplexity(evaluation), samples, tokens }
     }
 
+    pub fn checkpoint(saved: &Saved) -> Self {
+        let [pause_ms, write_ms] =
+            [saved.pause, saved.write].map(|time| time.as_nanos() as f64 / 1e6);
+        Self::Checkpoint { step: saved.step, pause_ms, write_ms }
+    }
+
     pub fn line(&self) -> String {
         serde_json::to_string(self).expect("an event is plain data") + "\n"
     }
@@ -80,6 +94,17 @@ impl Log {
 
     pub fn create(path: &Path) -> std::io::Result<Self> {
         Ok(Self(Some((File::create(path)?, path.into()))))
+    }
+
+    /// A line that a crash or a full disk cut short is ended first, so that it spoils no other.
+    pub fn append(path: &Path) -> std::io::Result<Self> {
+        let mut file = File::options().create(true).append(true).open(path)?;
+        if file.metadata()?.len() > 0 {
+            let (mut earlier, mut last) = (File::open(path)?, [0]);
+            earlier.seek(SeekFrom::End(-1)).and_then(|_| earlier.read_exact(&mut last))?;
+            file.write_all(if last == *b"\n" { b"" } else { b"\n" })?;
+        }
+        Ok(Self(Some((file, path.into()))))
     }
 
     /// One write for each line, so that a reader never sees half of one.

@@ -1,10 +1,12 @@
 //! The `sternwheel` command. It trains through the library's public API alone.
 
+mod checkpoint;
 mod classifier;
 mod commands;
 mod data;
 mod doctor;
 mod download;
+mod export;
 mod failure;
 mod job;
 mod language;
@@ -18,6 +20,7 @@ mod presets;
 mod progress;
 mod save;
 mod settings;
+mod signals;
 mod strategy;
 mod train;
 
@@ -56,6 +59,8 @@ enum Command {
         /// The preset's name: mnist, gpt-small or distilgpt2
         preset: String,
     },
+    /// Write a checkpoint as one plain model
+    Export(export::Request),
     /// Continue a prompt with a language model
     Generate(language::generate::Request),
     /// Run a command as several ranks on this machine
@@ -116,6 +121,7 @@ fn run(command: Command) -> Result<(), Failure> {
         Command::Launch(request) => return launch::launch(&request),
         Command::Inspect(args) => commands::inspect(&load(args.job)?, args.json)?,
         Command::Init { preset } => commands::init(&preset)?,
+        Command::Export(request) => export::export(&request)?,
         Command::Generate(request) => {
             language::generate::generate(&request).map(|()| String::new())?
         }

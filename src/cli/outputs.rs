@@ -8,7 +8,7 @@ use std::fs::File;
 use std::io::{self, Error, Write};
 use std::path::{Path, PathBuf};
 
-pub fn prepare(job: &Job, saver: &Saver) -> Result<Log, Failure> {
+pub fn prepare(job: &Job, saver: &Saver, is_resumed: bool) -> Result<Log, Failure> {
     let refuse = |key, path: &Path, cause: Error| {
         job.settings.blame(key, format!("cannot write {}: {cause}", path.display()))
     };
@@ -55,7 +55,7 @@ pub fn prepare(job: &Job, saver: &Saver) -> Result<Log, Failure> {
     );
     let Some(path) = &job.log else { return Ok(Log::none()) };
     make_way(path, &in_use)
-        .and_then(|()| Log::create(path))
+        .and_then(|()| if is_resumed { Log::append(path) } else { Log::create(path) })
         .map_err(|cause| refuse("output.log", path, cause))
 }
 
@@ -102,7 +102,7 @@ fn make_way(path: &Path, in_use: &[&Path]) -> io::Result<()> {
     Ok(())
 }
 
-fn check_replaceable(path: &Path, in_use: &[&Path]) -> io::Result<()> {
+pub fn check_replaceable(path: &Path, in_use: &[&Path]) -> io::Result<()> {
     make_way(path, in_use)?;
     match path.metadata() {
         Ok(existing) if !existing.is_file() => Err(Error::other("it is not a regular file")),

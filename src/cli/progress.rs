@@ -52,12 +52,12 @@ impl Tally {
 }
 
 impl Progress {
-    pub fn new(total: u64) -> Self {
+    pub fn new(done: u64, total: u64) -> Self {
         let style = ProgressStyle::with_template("{wide_bar} {pos}/{len}  {msg}")
             .expect("it is well formed");
         let bar =
             if crate::is_first_rank() { ProgressBar::new(total) } else { ProgressBar::hidden() };
-        let bar = bar.with_style(style).with_finish(ProgressFinish::AndClear);
+        let bar = bar.with_position(done).with_style(style).with_finish(ProgressFinish::AndClear);
         let (overall, recent) = Default::default();
         Self { bar, total, overall, recent, last_shown: Instant::now(), last_loss: None }
     }
@@ -69,7 +69,8 @@ impl Progress {
             self.last_loss = Some(step.loss.into());
         }
         let pause = Duration::from_millis(if self.bar.is_hidden() { 2000 } else { 100 });
-        if self.last_shown.elapsed() < pause && step.number != 1 && step.number != self.total {
+        if self.last_shown.elapsed() < pause && self.overall.steps != 1 && step.number != self.total
+        {
             return;
         }
         let recent = std::mem::take(&mut self.recent);

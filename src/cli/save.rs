@@ -77,7 +77,11 @@ impl<'a> Saver<'a> {
             export::as_stored(own).save(path)?;
         }
         model.map_or(Ok(()), |(export, folder, companions)| {
-            companions.save_with(folder, *export, &export::as_stored(language.merged(weights)))
+            companions.save_with(
+                folder,
+                *export,
+                &export::as_stored(export::merged(weights, language.lora_scale())),
+            )
         })
     }
 

@@ -10,7 +10,7 @@ use toml::Value;
 use toml::de::DeTable;
 
 /// Each table with its keys. `docs/jobs.md` describes them, and a test keeps the two in step.
-pub const KEYS: [(&str, &[&str]); 6] = [
+pub const KEYS: [(&str, &[&str]); 7] = [
     (
         "model",
         &[
@@ -88,6 +88,7 @@ pub const KEYS: [(&str, &[&str]); 6] = [
         ],
     ),
     ("train", &["steps", "epochs", "seed", "eval_every", "precision", "allow_tf32"]),
+    ("checkpoint", &["dir", "every", "keep"]),
     ("output", &["log", "weights", "model_dir", "adapter_dir"]),
 ];
 

@@ -1,18 +1,58 @@
 //! `train`. Everything that can be checked is, before step 1 and before the log is opened.
 
+use crate::checkpoint::warn_of_damage;
 use crate::commands::describe;
 use crate::failure::Failure;
 use crate::job::{Job, Spoilt};
 use crate::log::{Event, Log};
 use crate::note;
-use crate::outputs;
 use crate::progress::Progress;
 use crate::save::Saver;
+use crate::{outputs, signals};
+use std::num::NonZeroU64;
 use std::ops::ControlFlow;
+use sternwheel::{Checkpoints, Error, Trainer};
+
+/// Returns the step that the job goes on from, if it does.
+fn resume(
+    job: &Job,
+    trainer: &mut Trainer,
+    folder: &Checkpoints,
+    total: u64,
+) -> Result<Option<u64>, Failure> {
+    let found = trainer.resume(folder).map_err(|error| match error {
+        Error::Read { .. } | Error::Write { .. } | Error::Mismatch { .. } => {
+            job.settings.blame("checkpoint.dir", error)
+        }
+        error => error.into(),
+    })?;
+    let Some(checkpoint) = found else { return Ok(None) };
+    let (step, path) = (checkpoint.step(), checkpoint.path());
+    warn_of_damage(&checkpoint);
+    if step > total {
+        return Err(job.settings.blame(
+            "checkpoint.dir",
+            format!("{path:?} is of step {step}, but the job has only {total} steps"),
+        ));
+    }
+    note(format_args!("Resuming after step {step}, from {path:?}"));
+    Ok(Some(step))
+}
+
+fn finish_saving(trainer: &mut Trainer, log: &mut Log) -> Result<(), Failure> {
+    trainer.finish_saving()?.iter().try_for_each(|saved| log.write(&Event::checkpoint(saved)))
+}
 
 pub fn train(job: &Job) -> Result<String, Failure> {
     let (training, held_out) = (job.training()?, job.held_out()?);
-    let (mut trainer, stored) = job.start(&training, job.initial_weights.as_deref())?;
+    let folder = job.checkpoint.as_ref().map(|own| own.folder(job, &training)).transpose()?;
+    // Frozen weights that training rounds are saved from their first files, so those are still needed.
+    let is_bare = folder.as_ref().is_some_and(|own| !own.is_empty())
+        && !job.model.language().is_some_and(|own| own.rounds_frozen_weights());
+    let (mut trainer, stored) = match is_bare {
+        true => (job.start_bare(&training)?, None),
+        false => job.start(&training, job.initial_weights.as_deref())?,
+    };
     let mut batches = training.batches(job.data.batch_size);
     if job.data.shuffle {
         batches = batches.shuffled(job.seed);
@@ -27,30 +67,65 @@ pub fn train(job: &Job) -> Result<String, Failure> {
             .blame("train.eval_every", "there is no held-out data; set `data.eval_path`"));
     }
     let saver = Saver::new(job, stored)?;
-    let mut log = if trainer.rank() == 0 { outputs::prepare(job, &saver)? } else { Log::none() };
     let total = job.steps(&training);
+    let resumed = folder.as_ref().map_or(Ok(None), |own| resume(job, &mut trainer, own, total))?;
+    if is_bare && resumed.is_none() {
+        return Err(job
+            .settings
+            .blame("checkpoint.dir", "its checkpoints went away while the job was starting"));
+    }
+    let mut log = if trainer.rank() == 0 {
+        outputs::prepare(job, &saver, resumed.is_some())?
+    } else {
+        Log::none()
+    };
+    resumed.iter().try_for_each(|&step| log.write(&Event::Resume { step }))?;
+    folder.iter().try_for_each(|_| signals::catch())?;
 
     job.data.announce();
     note(format_args!("Training on {trainer}"));
-    let (mut progress, mut done) = (Progress::new(total), 0u64);
+    let mut progress = Progress::new(trainer.steps(), total);
     let evaluation = loop {
-        let until =
-            job.eval_every.map_or(total, |every| total.min(done.saturating_add(every.get())));
+        let done = trainer.steps();
+        let next = |every: Option<NonZeroU64>| {
+            every.map_or(total, |every| total.min((done / every + 1).saturating_mul(every.get())))
+        };
+        let (next_eval, next_save) =
+            (next(job.eval_every), next(job.checkpoint.as_ref().map(|own| own.every)));
         let mut logged = Ok(());
-        trainer.train(batches.clone().steps(done..until), |step| {
+        trainer.train(batches.clone().steps(done..next_eval.min(next_save)), |step| {
             progress.step(step);
             if logged.is_ok() {
                 logged = log.write(&Event::step(step));
             }
-            if logged.is_ok() { ControlFlow::Continue(()) } else { ControlFlow::Break(()) }
+            if logged.is_ok() && !signals::is_asked_to_stop() {
+                ControlFlow::Continue(())
+            } else {
+                ControlFlow::Break(())
+            }
         })?;
         logged?;
-        done = until;
+        let done = trainer.steps();
+        let stops = trainer.on_any_rank(signals::is_asked_to_stop())? && done < total;
+        if let Some(folder) = folder.as_ref().filter(|_| stops || done == next_save) {
+            finish_saving(&mut trainer, &mut log)?;
+            trainer.save(folder)?;
+        }
+        if stops {
+            finish_saving(&mut trainer, &mut log)?;
+            return Err(Failure::Run(format!(
+                "stopped by a signal after step {done} of {total}, which is saved; run the job again to resume"
+            )));
+        }
+        if done < next_eval {
+            continue;
+        }
         // Before the last evaluation, so that nothing in it can cost the run its result.
         if done == total {
             saver.save(&mut trainer, |name| {
                 job.not_finite(&training, Some(total), Spoilt::Weight(name))
             })?;
+            finish_saving(&mut trainer, &mut log)?;
         }
         let evaluation = held_out.clone().map(|batches| trainer.evaluate(batches)).transpose()?;
         evaluation

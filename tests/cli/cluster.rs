@@ -23,7 +23,7 @@ pub fn start_rank(
 }
 
 /// A rank for each command line, the last one first.
-fn start_ranks(folder: &Folder, lines: &[&str]) -> Vec<Running> {
+pub fn start_ranks(folder: &Folder, lines: &[&str]) -> Vec<Running> {
     let endpoints = target::free_endpoints(lines.len());
     let mut ranks = Vec::from_iter(
         lines

@@ -1,6 +1,8 @@
 //! The `sternwheel` binary, as scripts use it.
 
 mod bad_input;
+mod checkpoint_faults;
+mod checkpoints;
 mod cluster;
 mod commands;
 mod gpu;

@@ -1,6 +1,7 @@
 //! The library, end to end through its public API.
 
 mod builder;
+mod checkpoints;
 mod examples;
 mod pitfalls;
 mod precision;

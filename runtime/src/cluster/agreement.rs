@@ -21,6 +21,10 @@ pub enum Intent {
     /// Its caller wants no more, which ends it on every rank.
     Break,
     ReadWeights,
+    Save,
+    Load,
+    /// The verdict is whether any rank says yes.
+    Vote(bool),
     /// What it was about to do cannot be done.
     Refuse(String),
 }
@@ -49,6 +53,9 @@ impl Intent {
             Self::Run(Purpose::Evaluate, _) => "evaluates a batch",
             Self::End | Self::Break | Self::Refuse(_) => "has no more batches",
             Self::ReadWeights => "reads the weights",
+            Self::Save => "saves a checkpoint",
+            Self::Load => "loads a checkpoint",
+            Self::Vote(_) => "asks the other ranks a question",
         }
     }
 }
@@ -78,6 +85,9 @@ impl Cluster {
             } else {
                 format!("{}: {cause}", self.name(rank))
             });
+        }
+        if all.iter().all(|own| matches!(own, Intent::Vote(_))) {
+            return Ok(all.contains(&Intent::Vote(true)));
         }
         if all.contains(&Intent::Break) {
             return Ok(false);

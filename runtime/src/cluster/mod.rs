@@ -38,6 +38,7 @@ pub enum Topic {
     Intents = 1,
     Reports,
     Weights,
+    Checkpoints,
 }
 
 pub struct Cluster {

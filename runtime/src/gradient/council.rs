@@ -13,7 +13,7 @@ use sternwheel_stages::UpdatePlan;
 
 pub struct Council {
     clip_norm: Option<f64>,
-    scaler: Option<Scaler>,
+    pub scaler: Option<Scaler>,
     replica: Share,
     /// By position in the update plan and then by replica; zero where another actor measures.
     norms: Tensor,
@@ -44,7 +44,7 @@ impl Council {
     }
 
     pub fn loss_scale(&self) -> Option<f32> {
-        self.scaler.as_ref().map(|scaler| scaler.scale)
+        self.scaler.as_ref().map(|scaler| scaler.state.scale)
     }
 
     pub fn measure(

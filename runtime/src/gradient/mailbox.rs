@@ -1,27 +1,28 @@
 //! A gradient actor on a thread of its own, where it reduces while the backward pass still runs.
 
-use super::{Bucket, Call, Desk, GradientActor, Master, Update};
+use super::{Bucket, Call, Desk, GradientActor, Update};
 use crate::error::Halt;
 use crate::feeder::Header;
 use crate::watch::Watch;
 use crossbeam_channel::{Receiver, Sender};
 use std::collections::BTreeMap;
 use std::sync::Arc;
-use sternwheel_kernels::{Device, Ready, Tensor};
+use sternwheel_kernels::{Device, Ready};
+
+type Errand = Box<dyn FnOnce(&mut GradientActor, &mut Device) + Send>;
 
 /// From a stage to its gradient actor.
 pub enum Mail {
     Begin(Arc<Header>),
     Bucket(usize, Bucket, Ready),
-    ReadMasters,
-    WriteMasters(Arc<BTreeMap<String, Tensor>>),
+    /// Something to do between steps.
+    Errand(Errand),
 }
 
 /// From the gradient actor back.
 pub enum Reply {
     Bucket(usize, Bucket, Ready),
     Done(Update),
-    Masters(Vec<Master>),
 }
 
 pub struct Mailbox {
@@ -69,9 +70,8 @@ impl Mailbox {
                     let call = &mut Call { watch, device: &mut self.device, tag: header.tag() };
                     Reply::Done(self.actor.step(call, header.rate, &mut post)?)
                 }
-                Mail::ReadMasters => Reply::Masters(self.actor.masters(&mut self.device)?),
-                Mail::WriteMasters(weights) => {
-                    self.actor.set_masters(&mut self.device, &weights)?;
+                Mail::Errand(errand) => {
+                    errand(&mut self.actor, &mut self.device);
                     continue;
                 }
                 Mail::Bucket(..) => unreachable!("a step takes all its buckets"),

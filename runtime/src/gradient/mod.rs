@@ -21,6 +21,7 @@ pub use mailbox::{Mail, Mailbox, Reply};
 pub use owned::{Master, Owned, Share};
 pub use scaler::Scaler;
 
+use crate::checkpoint::{Checkpoint, Progress, Snapshot};
 use crate::error::Halt;
 use crate::link::{Contents, Port, Tag};
 use crate::watch::Watch;
@@ -239,6 +240,30 @@ impl GradientActor {
         }
         let mut pairs = members.iter().zip(bucket);
         pairs.try_for_each(|(member, parameter)| member.refresh_borrowers(call, parameter))
+    }
+
+    fn scaler(&mut self) -> Option<&mut Scaler> {
+        self.council.as_mut()?.scaler.as_mut()
+    }
+
+    pub fn save(
+        &mut self,
+        device: &mut Device,
+        snapshot: &mut Snapshot,
+    ) -> Result<(), DeviceError> {
+        snapshot.progress =
+            Progress { updates: self.updates, loss_scaler: self.scaler().map(|own| own.state) };
+        owned(&mut self.duties).try_for_each(|member| member.save(device, snapshot))
+    }
+
+    /// A job that scales its loss keeps its own scale if the checkpoint has none.
+    pub fn restore(&mut self, device: &mut Device, checkpoint: &Checkpoint) -> Result<(), Halt> {
+        let Progress { updates, loss_scaler } = checkpoint.progress();
+        self.updates = updates;
+        if let Some((scaler, saved)) = self.scaler().zip(loss_scaler) {
+            scaler.state = saved;
+        }
+        owned(&mut self.duties).try_for_each(|member| member.restore(device, checkpoint))
     }
 
     /// A copy of this actor's parts of the master weights.

@@ -1,6 +1,7 @@
 //! One parameter at the gradient actor that owns it: its state, its master copy and its update.
 
 use super::Call;
+use crate::checkpoint::{Checkpoint, Snapshot, WEIGHT, state_names};
 use crate::error::Halt;
 use crate::layout::even_piece;
 use crate::link::{Contents, Port};
@@ -298,6 +299,36 @@ impl Owned {
         let Some(master) = &self.master else { return Ok(None) };
         let (name, start) = (self.plan.name.clone(), self.weight_range(self.share).start);
         Ok(Some(Master { name, start, values: device.fetch(master)? }))
+    }
+
+    /// Its master and its state, each with its name in checkpoints.
+    fn kept(&mut self) -> impl Iterator<Item = (&'static str, &mut Tensor)> {
+        let state = state_names(self.plan.update.rule).1.iter().copied().zip(&mut self.state);
+        self.master.iter_mut().map(|master| (WEIGHT, master)).chain(state)
+    }
+
+    pub fn save(
+        &mut self,
+        device: &mut Device,
+        snapshot: &mut Snapshot,
+    ) -> Result<(), DeviceError> {
+        let (name, start, is_whole) = (
+            self.plan.name.clone(),
+            self.weight_range(self.share).start,
+            self.share == Share::WHOLE,
+        );
+        self.kept().try_for_each(|(kind, tensor)| match is_whole {
+            true => snapshot.add_share(device, kind, &name, tensor),
+            false => snapshot.add(device, (kind, start, &name), tensor, 0..tensor.len()),
+        })
+    }
+
+    pub fn restore(&mut self, device: &mut Device, checkpoint: &Checkpoint) -> Result<(), Halt> {
+        let (name, range) = (self.plan.name.clone(), self.weight_range(self.share));
+        self.kept().try_for_each(|(kind, tensor)| {
+            let saved = checkpoint.read(kind, &name, range.clone()).map_err(Halt::failed)?;
+            Ok(device.write(saved.as_bytes(), tensor)?)
+        })
     }
 
     /// Takes this actor's share of a whole `f32` weight.

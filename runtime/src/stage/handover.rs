@@ -3,12 +3,11 @@
 
 use crate::error::Halt;
 use crate::feeder::Header;
-use crate::gradient::{Bucket, Call, Desk, GradientActor, Mail, Master, Members, Reply, Update};
+use crate::gradient::{Bucket, Call, Desk, GradientActor, Mail, Members, Reply, Update};
 use crate::watch::Watch;
-use crossbeam_channel::{Receiver, Sender};
-use std::collections::BTreeMap;
+use crossbeam_channel::{Receiver, Sender, bounded};
 use std::sync::Arc;
-use sternwheel_kernels::{Device, DeviceError, Tensor};
+use sternwheel_kernels::{Device, DeviceError};
 use sternwheel_stages::Weights;
 
 pub enum Handover {
@@ -69,30 +68,22 @@ impl Handover {
         this.outbox.send(Mail::Begin(header.clone())).map_err(|_| Halt::Stopped)
     }
 
-    pub fn masters(&mut self, watch: &Watch, device: &mut Device) -> Result<Vec<Master>, Halt> {
+    /// Has the actor do something between steps, with its own device.
+    pub fn visit<T: Send + 'static>(
+        &mut self,
+        watch: &Watch,
+        device: &mut Device,
+        errand: impl FnOnce(&mut GradientActor, &mut Device) -> Result<T, Halt> + Send + 'static,
+    ) -> Result<T, Halt> {
         let this = match self {
-            Self::Inline(actor, _) => return Ok(actor.masters(device)?),
+            Self::Inline(actor, _) => return errand(actor, device),
             Self::Threaded(this) => this,
         };
-        this.outbox.send(Mail::ReadMasters).map_err(|_| Halt::Stopped)?;
-        match watch.receive(&this.inbox, || "the master weights from its gradient actor".into())? {
-            Reply::Masters(masters) => Ok(masters),
-            _ => unreachable!("no step is under way"),
-        }
-    }
-
-    pub fn set_masters(
-        &mut self,
-        device: &mut Device,
-        weights: Arc<BTreeMap<String, Tensor>>,
-    ) -> Result<(), Halt> {
-        match self {
-            Self::Inline(actor, _) => actor.set_masters(device, &weights)?,
-            Self::Threaded(this) => {
-                this.outbox.send(Mail::WriteMasters(weights)).map_err(|_| Halt::Stopped)?
-            }
-        }
-        Ok(())
+        let (reply, answer) = bounded(1);
+        let mail =
+            Mail::Errand(Box::new(move |actor, device| drop(reply.send(errand(actor, device)))));
+        this.outbox.send(mail).map_err(|_| Halt::Stopped)?;
+        watch.receive(&answer, || "its gradient actor to read or write its state".into())?
     }
 
     /// Notes that a parameter's gradient is final, and sends its bucket if that completes it.
@@ -151,7 +142,6 @@ impl Handover {
                     Reply::Done(update) => {
                         return Ok(Update { busy: update.busy + device.wait()?, ..update });
                     }
-                    Reply::Masters(_) => unreachable!("nobody asked"),
                 }
             },
         }

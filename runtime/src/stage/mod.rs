@@ -8,9 +8,10 @@ mod ledger;
 pub use edge::{Edges, Inlet, Reader};
 pub use handover::Handover;
 
+use crate::checkpoint::{Checkpoint, Snapshot, WEIGHT};
 use crate::error::Halt;
 use crate::feeder::{Buffers, Order};
-use crate::gradient::Master;
+use crate::gradient::{GradientActor, Master};
 use crate::link::nccl::Dispatch;
 use crate::stages::Totals;
 use crate::watch::Watch;
@@ -29,6 +30,10 @@ pub enum Command {
     ReadMasters(Sender<Vec<Master>>),
     /// Replaces those of the weights that are named, with `f32` tensors of the same shape.
     Write(Arc<BTreeMap<String, Tensor>>),
+    /// Asks for the device's share of a checkpoint.
+    Save(Snapshot, Sender<Snapshot>),
+    /// Replaces all of its state, from a checkpoint that fits.
+    Restore(Arc<Checkpoint>, Sender<()>),
 }
 
 /// A stage's answer to an order.
@@ -89,7 +94,10 @@ impl Stage {
                     reply.send(copies).map_err(|_| Halt::Stopped)?;
                 }
                 Command::ReadMasters(reply) => {
-                    let masters = self.handover.masters(watch, &mut self.device)?;
+                    let masters =
+                        self.handover.visit(watch, &mut self.device, |actor, device| {
+                            Ok(actor.masters(device)?)
+                        })?;
                     reply.send(masters).map_err(|_| Halt::Stopped)?
                 }
                 Command::Write(replacements) => {
@@ -98,11 +106,47 @@ impl Stage {
                             self.device.write(replacement.cast(value.dtype()).as_bytes(), value)?;
                         }
                     }
-                    self.handover.set_masters(&mut self.device, replacements)?;
+                    self.handover.visit(watch, &mut self.device, move |actor, device| {
+                        Ok(actor.set_masters(device, &replacements)?)
+                    })?;
                     self.memory.version += 1;
+                }
+                Command::Save(snapshot, reply) => {
+                    reply.send(self.save(watch, snapshot)?).map_err(|_| Halt::Stopped)?
+                }
+                Command::Restore(checkpoint, reply) => {
+                    self.restore(watch, checkpoint)?;
+                    reply.send(()).map_err(|_| Halt::Stopped)?
                 }
             }
         }
+        Ok(())
+    }
+
+    fn save(&mut self, watch: &Watch, mut snapshot: Snapshot) -> Result<Snapshot, Halt> {
+        for (name, value) in named_weights(&self.hosted, &mut self.weights) {
+            if snapshot.weights.contains(name) {
+                snapshot.add_share(&mut self.device, WEIGHT, name, value)?;
+            }
+        }
+        self.handover.visit(watch, &mut self.device, |actor, device| {
+            Ok(actor.save(device, &mut snapshot).map(|()| snapshot)?)
+        })
+    }
+
+    fn restore(&mut self, watch: &Watch, checkpoint: Arc<Checkpoint>) -> Result<(), Halt> {
+        for (name, value) in named_weights(&self.hosted, &mut self.weights) {
+            let saved = checkpoint.weight(name).map_err(Halt::failed)?;
+            let saved = if value.dtype() == DType::F32 { saved } else { saved.cast(value.dtype()) };
+            self.device.write(saved.as_bytes(), value)?;
+            watch.beat()?;
+        }
+        let restore = move |actor: &mut GradientActor, device: &mut Device| {
+            actor.restore(device, &checkpoint).map(|()| actor.loss_scale())
+        };
+        let scale = self.handover.visit(watch, &mut self.device, restore)?;
+        self.loss_scale = self.loss_scale.and(Some(scale));
+        self.memory.version += 1;
         Ok(())
     }
 }

@@ -98,6 +98,30 @@ fn share(json: &Json, key: &str, usual: f32) -> Result<f32, Failure> {
 }
 
 impl Config {
+    /// What tells it from another model whose parameters have the same shapes.
+    pub fn facts(&self) -> Vec<(&'static str, String)> {
+        let own = match &self.family {
+            Family::Gpt2 { activation, .. } => (
+                "activation_function",
+                match activation {
+                    Activation::GeluTanh => "gelu_new".into(),
+                    Activation::Gelu => "gelu".into(),
+                    Activation::Relu => "relu".into(),
+                },
+            ),
+            // Few digits, because the last ones depend on the system's `pow`.
+            Family::Llama { frequencies, .. } => (
+                "the lowest rotary frequency",
+                format!("{:.4e}", frequencies.last().unwrap_or(&0.0)),
+            ),
+        };
+        vec![
+            ("model.heads", self.heads.to_string()),
+            ("the norms' epsilon", format!("{:e}", self.epsilon)),
+            own,
+        ]
+    }
+
     pub fn read(json: Json) -> Result<Self, Failure> {
         let kind = json.require::<String>("model_type").and_then(|_| {
             json.require("model_type").map_err(|_| {

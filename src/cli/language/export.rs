@@ -9,7 +9,9 @@ use crate::failure::Failure;
 use crate::outputs::write_whole;
 use std::collections::BTreeMap;
 use std::path::Path;
-use sternwheel::{Tensor, Weights};
+use sternwheel::{Checkpoint, Checkpoints, Tensor, Weights};
+
+const LORA_SCALE: &str = "model.lora_alpha / model.lora_rank";
 
 /// What a folder is for.
 #[derive(Clone, Copy, PartialEq)]
@@ -33,6 +35,18 @@ impl Export {
 }
 
 impl Companions {
+    /// None, unless the checkpoint is of a language model.
+    pub fn attached_to(checkpoint: &Checkpoint) -> Result<Self, Failure> {
+        let mut files = BTreeMap::new();
+        for name in tokenizer::FILES.into_iter().chain([CONFIG, GENERATION_CONFIG]) {
+            let text = checkpoint.attachment(name)?.map(String::from_utf8).transpose();
+            let text = text
+                .map_err(|cause| Failure::in_file(checkpoint.path(), format!("{name}: {cause}")))?;
+            files.extend(text.map(|text| (name, text)));
+        }
+        Ok(Self(files))
+    }
+
     pub fn names(&self) -> impl Iterator<Item = &'static str> {
         self.0.keys().copied()
     }
@@ -95,20 +109,47 @@ impl Language {
         Ok(Companions(files))
     }
 
-    /// Folds LoRA's factors into the weights that they adapt.
-    pub fn merged(&self, mut weights: BTreeMap<String, Tensor>) -> BTreeMap<String, Tensor> {
-        let factors: BTreeMap<_, _> =
-            weights.extract_if(.., |name, _| lora::is_lora(name)).collect();
-        for (name, weight) in &mut weights {
-            let own = lora::factors_of(name)
-                .and_then(|[a, b]| Some([factors.get(&a)?, factors.get(&b)?]));
-            if let Some((own, lora)) = own.zip(self.lora.as_ref()) {
-                lora::merge(name, weight, own, lora.scale())
-                    .expect("the model gave them their shapes");
-            }
-        }
-        weights
+    pub fn lora_scale(&self) -> Option<f32> {
+        self.lora.as_ref().map(|lora| lora.scale())
     }
+
+    /// What tells it from another model whose parameters have the same shapes.
+    pub fn facts(&self) -> Vec<(&'static str, String)> {
+        let mut facts = self.config.facts();
+        facts.extend(self.lora_scale().map(|scale| (LORA_SCALE, scale.to_string())));
+        facts
+    }
+
+    /// Gives checkpoints all that it takes to export them.
+    pub fn attach_to(&self, folder: Checkpoints) -> Result<Checkpoints, Failure> {
+        let folder = folder.fact("data.seq_len", self.seq_len);
+        Ok(self
+            .companions(Export::Model)?
+            .0
+            .into_iter()
+            .fold(folder, |own, (name, text)| own.attach(name, text)))
+    }
+}
+
+pub fn lora_scale(checkpoint: &Checkpoint) -> Result<Option<f32>, Failure> {
+    let parsed = checkpoint.fact(LORA_SCALE).map(str::parse).transpose();
+    parsed.map_err(|cause| Failure::in_file(checkpoint.path(), format!("`{LORA_SCALE}`: {cause}")))
+}
+
+/// Folds LoRA's factors into the weights that they adapt.
+pub fn merged(
+    mut weights: BTreeMap<String, Tensor>,
+    scale: Option<f32>,
+) -> BTreeMap<String, Tensor> {
+    let factors: BTreeMap<_, _> = weights.extract_if(.., |name, _| lora::is_lora(name)).collect();
+    for (name, weight) in &mut weights {
+        let own =
+            lora::factors_of(name).and_then(|[a, b]| Some([factors.get(&a)?, factors.get(&b)?]));
+        if let Some((own, scale)) = own.zip(scale) {
+            lora::merge(name, weight, own, scale).expect("the model gave them their shapes");
+        }
+    }
+    weights
 }
 
 /// LoRA's factors, under the names that `peft` saves them by.

@@ -1,6 +1,9 @@
 //! The handle on a running job.
 
+mod saving;
+
 use crate::batch::Bound;
+use crate::checkpoint::{Contents, Keeper, Ranks};
 use crate::cluster::agreement::{Intent, Verdict};
 use crate::cluster::{Choice, Cluster, Terms, World};
 use crate::error::Halt;
@@ -76,9 +79,10 @@ pub struct Pipeline {
     supervisor: Supervisor,
     /// For the feeder's waits on other ranks.
     feeding: Watch,
+    keeper: Keeper,
     choice: Option<Choice>,
     // Dropped last, so that the other ranks hear of a failure before they see this one leave.
-    cluster: Option<Cluster>,
+    cluster: Option<Arc<Cluster>>,
 }
 
 /// For a call that is not a stream, another rank's break is a disagreement too.
@@ -160,6 +164,8 @@ impl Pipeline {
         };
         let verdict = agree(cluster.as_ref(), &watch, 0, own);
         let (devices, contacts) = started?;
+        let cluster = cluster.map(Arc::new);
+        let ranks = Ranks { cluster: cluster.clone(), watch: supervisor.watch(None, false) };
         let mut this = Self {
             feeder: Feeder::new(
                 objective.clone(),
@@ -172,6 +178,7 @@ impl Pipeline {
             stages: Stages { contacts, layout, watch },
             supervisor,
             feeding,
+            keeper: Keeper::new(Contents::new(topology, model.plan), ranks),
             choice,
             cluster,
         };
@@ -200,7 +207,7 @@ impl Pipeline {
     /// Runs one batch. The caller's thread is the feeder, since there is nothing to prefetch.
     pub fn run(&mut self, purpose: Purpose, batch: &Batch) -> Result<Outcome, Error> {
         self.call(|Self { feeder, spare, stages, cluster, .. }| {
-            let verdict = agree(cluster.as_ref(), &stages.watch, feeder.steps, || {
+            let verdict = agree(cluster.as_deref(), &stages.watch, feeder.steps, || {
                 intent(purpose, batch, &feeder.objective)
             })?;
             let orders = go_on(verdict)
@@ -210,7 +217,7 @@ impl Pipeline {
                 Err(error) => return Ok(Err(error)),
             };
             stages.tell(orders.into_iter().map(Command::Run))?;
-            let (outcome, buffers) = stages.collect(cluster.as_ref(), &header)?;
+            let (outcome, buffers) = stages.collect(cluster.as_deref(), &header)?;
             spare.push(buffers);
             Ok(Ok(outcome))
         })
@@ -235,7 +242,7 @@ impl Pipeline {
                         .send(spare.pop().unwrap_or_default())
                         .expect("there is room for them all");
                 }
-                let (stages, cluster, unused) = (&*stages, cluster.as_ref(), free.clone());
+                let (stages, cluster, unused) = (&*stages, cluster.as_deref(), free.clone());
                 let feed = move || {
                     loop {
                         let buffers = free.recv().ok();
@@ -292,10 +299,10 @@ impl Pipeline {
         left_out: BTreeSet<String>,
     ) -> Result<BTreeMap<String, Tensor>, Error> {
         self.call(|Self { feeder, stages, cluster, .. }| {
-            match go_on(agree(cluster.as_ref(), &stages.watch, feeder.steps, || {
+            match go_on(agree(cluster.as_deref(), &stages.watch, feeder.steps, || {
                 Intent::ReadWeights
             })?) {
-                Ok(()) => stages.weights(cluster.as_ref(), left_out).map(Ok),
+                Ok(()) => stages.weights(cluster.as_deref(), left_out).map(Ok),
                 Err(error) => Ok(Err(error)),
             }
         })
@@ -304,8 +311,19 @@ impl Pipeline {
     /// Replaces the named weights on this process's devices. Each must be `f32`, of its parameter's shape.
     pub fn set_weights(&mut self, weights: BTreeMap<String, Tensor>) -> Result<(), Error> {
         let weights = Arc::new(weights);
+        self.keeper.forget_current();
         self.call(|this| {
             this.stages.tell(std::iter::repeat_with(|| Command::Write(weights.clone()))).map(Ok)
+        })
+    }
+
+    /// Whether any rank says yes.
+    pub fn vote(&mut self, says_yes: bool) -> Result<bool, Error> {
+        self.call(|Self { feeder, stages, cluster, .. }| {
+            let Some(cluster) = cluster else { return Ok(Ok(says_yes)) };
+            Ok(cluster
+                .agree(&stages.watch, feeder.steps, Intent::Vote(says_yes))?
+                .map_err(Error::Batch))
         })
     }
 
@@ -323,6 +341,7 @@ impl Pipeline {
 
     /// Why a stage stopped answering. Closing the mailboxes ends the idle ones.
     fn failure(&mut self) -> Error {
+        self.outlast_saving();
         #[cfg(feature = "mpi")]
         if self.choice.as_ref().is_some_and(|own| own.carrier == crate::Carrier::Mpi) {
             crate::link::mpi::abandon();

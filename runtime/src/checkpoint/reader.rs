@@ -1,0 +1,226 @@
+//! A checkpoint that is open, from which any range of any parameter can be read.
+
+use super::manifest::{ATTACHED, MANIFEST, Manifest, Progress, is_part};
+use super::part::{Opened, Slice};
+use super::{Contents, Fault, Trouble, WEIGHT, folder, state_names};
+use crate::watch::Watch;
+use std::collections::BTreeMap;
+use std::ops::Range;
+use std::path::{Path, PathBuf};
+use sternwheel_kernels::{DType, Tensor};
+
+/// One step's checkpoint.
+pub struct Checkpoint {
+    path: PathBuf,
+    manifest: Manifest,
+    files: BTreeMap<String, Opened>,
+    /// By kind and parameter, in order, each with its file.
+    slices: BTreeMap<(String, String), Vec<(Slice, String)>>,
+    /// What is wrong with the newer ones of its folder.
+    pub passed_over: Vec<Fault>,
+}
+
+/// Tries a folder's checkpoints in turn, passing over the damaged ones. The outer error is the caller's.
+pub(super) fn first_sound<E>(
+    folder: &Path,
+    steps: &[u64],
+    mut attempt: impl FnMut(&Path) -> Result<Result<Checkpoint, Fault>, E>,
+) -> Result<Result<Checkpoint, Fault>, E> {
+    let mut passed_over = Vec::new();
+    for &step in steps {
+        match attempt(&folder.join(folder::name(step)))? {
+            Err(fault) if fault.trouble == Trouble::Damaged => passed_over.push(fault),
+            result => return Ok(result.map(|own| Checkpoint { passed_over, ..own })),
+        }
+    }
+    Ok(Err(Trouble::Damaged.at(
+        folder,
+        match passed_over.first() {
+            Some(newest) => format!("none of its checkpoints is sound; of the newest, {newest}"),
+            None => "it holds no checkpoint".into(),
+        },
+    )))
+}
+
+impl Checkpoint {
+    /// Opens and verifies one checkpoint, or the newest sound one of a folder of them.
+    pub fn open(path: &Path) -> Result<Self, Fault> {
+        let whole = |path: &Path| Self::open_share(path, [0, 1], &Watch::default());
+        if Self::is_at(path) {
+            return whole(path);
+        }
+        first_sound(path, &folder::steps(path)?, |path| Ok::<_, Fault>(whole(path)))?
+    }
+
+    /// Whether this is one checkpoint's own folder.
+    pub fn is_at(path: &Path) -> bool {
+        path.join(MANIFEST).exists() || folder::step_of(path).is_some()
+    }
+
+    /// Verifies only one rank's share of the files.
+    pub(super) fn open_share(
+        path: &Path,
+        [rank, ranks]: [usize; 2],
+        watch: &Watch,
+    ) -> Result<Self, Fault> {
+        let manifest = Manifest::read(path)?;
+        let (mut files, mut slices) = (BTreeMap::new(), BTreeMap::<_, Vec<_>>::new());
+        for (index, (name, seal)) in manifest.files.iter().enumerate() {
+            let file = Opened::new(path.join(name), seal.clone())?;
+            if index % ranks == rank {
+                file.verify(watch)?;
+            }
+            for slice in if is_part(name) { file.slices()? } else { Vec::new() } {
+                slices
+                    .entry((slice.kind.clone(), slice.name.clone()))
+                    .or_default()
+                    .push((slice, name.clone()));
+            }
+            files.insert(name.clone(), file);
+        }
+        for name in manifest.parameters.keys() {
+            slices.entry((WEIGHT.into(), name.clone())).or_default();
+        }
+        for ((kind, name), own) in &mut slices {
+            own.sort_by_key(|(slice, _)| slice.start);
+            let end = own
+                .iter()
+                .try_fold(0, |end, (slice, _)| (slice.start == end).then_some(end + slice.len));
+            let len = manifest.parameters.get(name).and_then(|shape| {
+                shape.iter().try_fold(1usize, |len, &axis| len.checked_mul(axis))
+            });
+            if end.is_none() || end != len {
+                return Err(Trouble::Damaged
+                    .at(path, format!("its slices do not make up the {kind} of {name:?}")));
+            }
+        }
+        Ok(Self { path: path.into(), manifest, files, slices, passed_over: Vec::new() })
+    }
+
+    /// Its own folder.
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+
+    /// The training steps before it.
+    pub fn step(&self) -> u64 {
+        self.manifest.step
+    }
+
+    /// What its job said of itself.
+    pub fn facts(&self) -> &BTreeMap<String, String> {
+        &self.manifest.facts
+    }
+
+    /// Each parameter's shape.
+    pub fn shapes(&self) -> &BTreeMap<String, Vec<usize>> {
+        &self.manifest.parameters
+    }
+
+    pub(crate) fn progress(&self) -> Progress {
+        self.manifest.progress
+    }
+
+    /// A file that its job attached, if there is one of that name.
+    pub fn attachment(&self, name: &str) -> Result<Option<Vec<u8>>, Fault> {
+        let Some(file) = self.files.get(&format!("{ATTACHED}{name}")) else { return Ok(None) };
+        let mut bytes = vec![0; file.seal.bytes as usize];
+        file.read(0, &mut bytes).map(|()| Some(bytes))
+    }
+
+    /// A whole parameter in `f32`.
+    pub fn weight(&self, name: &str) -> Result<Tensor, Fault> {
+        let missing = || Trouble::Foreign.at(&self.path, format!("it has no parameter `{name}`"));
+        let shape = self.shapes().get(name).ok_or_else(missing)?;
+        let mut tensor = self.read(WEIGHT, name, 0..shape.iter().product())?;
+        tensor.resize(DType::F32, shape).expect("it does not grow");
+        Ok(tensor)
+    }
+
+    /// Some elements, in `f32`, of a tensor that it has.
+    pub(crate) fn read(
+        &self,
+        kind: &str,
+        name: &str,
+        range: Range<usize>,
+    ) -> Result<Tensor, Fault> {
+        let zeros = |dtype, len| {
+            let mut tensor = Tensor::default();
+            tensor
+                .resize(dtype, &[len])
+                .map(|()| tensor)
+                .map_err(|cause| Trouble::Unreadable.at(&self.path, cause))
+        };
+        let mut result = zeros(DType::F32, range.len())?;
+        for (slice, file) in &self.slices[&(kind.into(), name.into())] {
+            let (start, end) =
+                (slice.start.max(range.start), (slice.start + slice.len).min(range.end));
+            if start >= end {
+                continue;
+            }
+            let offset = slice.offset + ((start - slice.start) * slice.dtype.size()) as u64;
+            let target = &mut result.as_mut_slice::<f32>()[start - range.start..end - range.start];
+            if slice.dtype == DType::F32 {
+                self.files[file].read(offset, bytemuck::cast_slice_mut(target))?;
+            } else {
+                let mut narrow = zeros(slice.dtype, target.len())?;
+                self.files[file].read(offset, narrow.as_mut_bytes())?;
+                target.copy_from_slice(narrow.cast(DType::F32).as_slice());
+            }
+        }
+        Ok(result)
+    }
+
+    /// Refuses it unless it has exactly these parameters, and agrees with each fact that it also states.
+    pub fn check_model(
+        &self,
+        shapes: &BTreeMap<String, Vec<usize>>,
+        facts: &BTreeMap<String, String>,
+    ) -> Result<(), Fault> {
+        let differs = |(name, own): (&String, &String)| {
+            let saved = self.facts().get(name).filter(|&saved| saved != own)?;
+            Some(format!("it was saved with `{name}` {saved}, but here that is {own}"))
+        };
+        let misfit = |name: &String| match (self.shapes().get(name), shapes.get(name)) {
+            (Some(saved), Some(own)) if saved == own => None,
+            (Some(saved), Some(own)) => {
+                Some(format!("its `{name}` has shape {saved:?}, but the model needs {own:?}"))
+            }
+            (Some(_), None) => Some(format!("it has `{name}`, which the model lacks")),
+            (None, _) => Some(format!("it lacks the model's `{name}`")),
+        };
+        let difference = facts
+            .iter()
+            .find_map(differs)
+            .or_else(|| shapes.keys().chain(self.shapes().keys()).find_map(misfit));
+        difference.map_or(Ok(()), |cause| Err(Trouble::Foreign.at(&self.path, cause)))
+    }
+
+    /// The same, and it must have the state of this optimizer for the same parameters.
+    pub(super) fn check_job(
+        &self,
+        contents: &Contents,
+        facts: &BTreeMap<String, String>,
+    ) -> Result<(), Fault> {
+        self.check_model(&contents.shapes, facts)?;
+        let ((rule, kinds), saved) = (state_names(contents.rule), &self.manifest.optimizer);
+        if rule != saved {
+            return Err(Trouble::Foreign.at(
+                &self.path,
+                format!("it has the state of the optimizer {saved}, but here that is {rule}"),
+            ));
+        }
+        for (name, kind) in
+            contents.shapes.keys().flat_map(|name| kinds.iter().map(move |kind| (name, kind)))
+        {
+            let is_trained = contents.trained.contains(name);
+            if self.slices.contains_key(&(kind.to_string(), name.clone())) != is_trained {
+                let [then, now] =
+                    if is_trained { ["frozen", "trained"] } else { ["trained", "frozen"] };
+                return Err(Trouble::Foreign
+                    .at(&self.path, format!("`{name}` was {then}, but here it is {now}")));
+            }
+        }
+        Ok(())
+    }
+}

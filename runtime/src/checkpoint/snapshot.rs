@@ -1,0 +1,108 @@
+//! One device's share of a checkpoint, copied to the host so that training can go on.
+
+use super::manifest::Progress;
+use crate::Layout;
+use crate::layout::even_piece;
+use crate::topology::Topology;
+use std::collections::{BTreeMap, BTreeSet};
+use std::ops::Range;
+use sternwheel_kernels::{Device, DeviceError, Rule, Tensor};
+use sternwheel_stages::UpdatePlan;
+
+/// A parameter's master if it has one, since the parameter is then only that, rounded.
+pub const WEIGHT: &str = "weight";
+
+/// The rule's name, and that of each tensor of its state.
+pub fn state_names(rule: Rule) -> (&'static str, &'static [&'static str]) {
+    match rule {
+        Rule::Sgd => ("sgd", &[]),
+        Rule::Momentum { .. } => ("momentum", &["velocity"]),
+        Rule::Adagrad { .. } => ("adagrad", &["squares"]),
+        Rule::Adam { .. } => ("adam", &["moment1", "moment2"]),
+    }
+}
+
+/// What a job's checkpoints hold.
+pub struct Contents {
+    pub shapes: BTreeMap<String, Vec<usize>>,
+    pub rule: Rule,
+    pub trained: BTreeSet<String>,
+    /// For each parameter without a master, the first stage that has it.
+    stages: BTreeMap<String, usize>,
+}
+
+impl Contents {
+    pub fn new(topology: &Topology, plan: &UpdatePlan) -> Self {
+        let (mut shapes, mut stages) = (BTreeMap::new(), BTreeMap::new());
+        for (signature, &stage) in topology.signatures.iter().zip(&topology.placement) {
+            for spec in &signature.parameters {
+                shapes.insert(spec.name.clone(), spec.shape.to_vec());
+                stages.entry(spec.name.clone()).or_insert(stage);
+            }
+        }
+        plan.parameters
+            .iter()
+            .filter(|own| own.has_master)
+            .for_each(|own| _ = stages.remove(&own.name));
+        let rule = plan.parameters.first().map_or(Rule::Sgd, |own| own.update.rule);
+        Self {
+            shapes,
+            rule,
+            trained: plan.parameters.iter().map(|own| own.name.clone()).collect(),
+            stages,
+        }
+    }
+
+    pub fn empty_snapshot(&self, layout: Layout, device: usize) -> Snapshot {
+        let own = self.stages.iter().filter(|(_, stage)| **stage == device % layout.stages);
+        Snapshot {
+            device,
+            replica: [device / layout.stages, layout.replicas],
+            weights: own.map(|(name, _)| name.clone()).collect(),
+            pieces: BTreeMap::new(),
+            progress: Progress::default(),
+        }
+    }
+}
+
+/// Its tensors are kept from one save to the next, because new memory takes longer than the copy.
+pub struct Snapshot {
+    pub device: usize,
+    /// Its replica, and how many there are.
+    replica: [usize; 2],
+    /// The parameters that its stage copies. Its gradient actor adds masters and state.
+    pub weights: BTreeSet<String>,
+    /// By kind, first element and parameter.
+    pub pieces: BTreeMap<(&'static str, usize, String), Tensor>,
+    pub progress: Progress,
+}
+
+impl Snapshot {
+    /// Copies this replica's share of a tensor that all replicas have alike.
+    pub fn add_share(
+        &mut self,
+        device: &mut Device,
+        kind: &'static str,
+        name: &str,
+        whole: &Tensor,
+    ) -> Result<(), DeviceError> {
+        let share = even_piece(&(0..whole.len()), self.replica[1], self.replica[0]);
+        self.add(device, (kind, share.start, name), whole, share)
+    }
+
+    /// Copies a range of a tensor, whose place in the parameter the key gives.
+    pub fn add(
+        &mut self,
+        device: &mut Device,
+        (kind, start, name): (&'static str, usize, &str),
+        tensor: &Tensor,
+        range: Range<usize>,
+    ) -> Result<(), DeviceError> {
+        if range.is_empty() {
+            return Ok(());
+        }
+        let copy = self.pieces.entry((kind, start, name.into())).or_default();
+        copy.resize(tensor.dtype(), &[range.len()])?;
+        device.read(tensor, range.start, copy)
+    }
+}

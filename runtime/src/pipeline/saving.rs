@@ -1,0 +1,101 @@
+//! A pipeline's calls that save and load checkpoints.
+
+use super::{Pipeline, go_on};
+use crate::Error;
+use crate::checkpoint::{Checkpoint, Fault, Saved, Store};
+use crate::cluster::agreement::Intent;
+use crate::error::Halt;
+use crate::stage::Command;
+use crate::stages::agree;
+use std::path::Path;
+use std::sync::Arc;
+use std::time::Instant;
+
+impl Pipeline {
+    /// Copies the job's state, and writes it in the background. It first waits for the save before.
+    pub fn save(&mut self, store: &Store) -> Result<(), Error> {
+        self.keep(Intent::Save, |Self { keeper, stages, feeder, .. }| {
+            match keeper.prepare(store, feeder.steps)? {
+                Ok(true) => {}
+                other => return Ok(other.map(drop)),
+            }
+            let (paused, mut kept) =
+                (Instant::now(), std::mem::take(&mut keeper.snapshots).into_iter());
+            let mut devices =
+                stages.contacts.iter().map(|contact| stages.layout.device(contact.actor));
+            keeper.snapshots = stages.ask_all("to copy its state", |reply| {
+                let device = devices.next().expect("each stage has one");
+                Command::Save(
+                    kept.next()
+                        .unwrap_or_else(|| keeper.contents.empty_snapshot(stages.layout, device)),
+                    reply,
+                )
+            })?;
+            Ok(keeper.start_writing(store, feeder.steps, paused))
+        })
+    }
+
+    /// Waits for the checkpoint that is being written, if there is one.
+    pub fn finish_saving(&mut self) -> Result<Option<Saved>, Error> {
+        self.call(|this| Ok(this.keeper.finish(&this.stages.watch)?.map_err(Error::Checkpoint)))
+    }
+
+    /// Takes a folder for this job alone, and goes on from its newest sound checkpoint, if it has any.
+    pub fn resume(&mut self, store: &Store) -> Result<Option<Arc<Checkpoint>>, Error> {
+        self.keep(Intent::Load, |this| match this.keeper.resume(store)? {
+            Ok(found) => found.map(|own| this.restore(own)).transpose().map(Ok),
+            Err(fault) => Ok(Err(fault)),
+        })
+    }
+
+    /// Goes on from one checkpoint, or from the newest sound one of a folder, and writes nothing there.
+    pub fn load(&mut self, path: &Path) -> Result<Arc<Checkpoint>, Error> {
+        self.keep(Intent::Load, |this| match this.keeper.find(path)? {
+            Ok(found) => {
+                this.keeper.forget_current();
+                this.restore(found).map(Ok)
+            }
+            Err(fault) => Ok(Err(fault)),
+        })
+    }
+
+    /// Does work on checkpoints, once all ranks are there and none is still being written.
+    fn keep<T>(
+        &mut self,
+        intent: Intent,
+        work: impl FnOnce(&mut Self) -> Result<Result<T, Fault>, Halt>,
+    ) -> Result<T, Error> {
+        self.finish_saving()?;
+        self.call(|this| {
+            match go_on(agree(
+                this.cluster.as_deref(),
+                &this.stages.watch,
+                this.feeder.steps,
+                || intent,
+            )?) {
+                Ok(()) => Ok(work(this)?.map_err(Error::Checkpoint)),
+                Err(error) => Ok(Err(error)),
+            }
+        })
+    }
+
+    fn restore(&mut self, checkpoint: Checkpoint) -> Result<Arc<Checkpoint>, Halt> {
+        let checkpoint = Arc::new(checkpoint);
+        self.stages
+            .ask_all("to read its state", |reply| Command::Restore(checkpoint.clone(), reply))?;
+        self.feeder.steps = checkpoint.step();
+        Ok(checkpoint)
+    }
+
+    /// Lets a checkpoint of an earlier step finish. Only a lost rank or a stall cuts that short.
+    pub(super) fn outlast_saving(&mut self) {
+        self.feeding.begin_step(0);
+        let _ = self.keeper.finish(&self.feeding);
+    }
+}
+
+impl Drop for Pipeline {
+    fn drop(&mut self) {
+        self.outlast_saving();
+    }
+}
