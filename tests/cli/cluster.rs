@@ -298,6 +298,15 @@ fn a_meeting_that_cannot_happen_is_explained_on_every_rank() {
     assert_refused(&first.finish(), 1, &[&format!("rank 0 cannot listen on {address}")]);
     assert_refused(&second.finish(), 1, &[&format!("rank 1 cannot join rank 0 at {address}")]);
 
+    // The resolver takes this short form for a name, and gives loopback, as it may for a machine's own.
+    let variables =
+        [("RANK", "0"), ("WORLD_SIZE", "4"), ("LOCAL_WORLD_SIZE", "2"), ("MASTER_ADDR", "127.1")];
+    assert_refused(
+        &folder.run_with(&variables, job),
+        1,
+        &["127.1 is 127.0.0.1 here", "IP address"],
+    );
+
     let alone = start_rank(&folder, &target::free_endpoints(3), 0, &[], job);
     assert_refused(&alone.finish(), 1, &["rank 0 is still waiting for ranks 1, 2"]);
 }

@@ -90,3 +90,12 @@ fn under_mpirun_a_failed_or_frozen_rank_ends_the_job() {
         "{stderr}"
     );
 }
+
+#[test]
+#[ignore = "needs Open MPI"]
+fn under_mpirun_the_ranks_of_an_inner_launcher_take_tcp() {
+    let Finished { status, stderr, .. } =
+        mpirun(&Folder::new(), &[(2, "$SELF launch --procs 2 -- $SELF train job.toml".into())])
+            .finish();
+    assert!(status == 0 && stderr.matches("linked by TCP").count() == 2, "{stderr}");
+}

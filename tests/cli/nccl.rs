@@ -129,16 +129,20 @@ fn over_nccl_sixteen_bit_sums_agree_to_rounding_at_any_magnitude() {
 #[test]
 #[ignore = "needs a GPU or the emulator"]
 fn over_nccl_a_lost_or_failed_rank_ends_the_others() {
-    for (signal, words) in
-        [("KILL", "lost rank 3 (stage 1 of replica 1)"), ("STOP", "silent for 3s")]
+    for (victim, signal) in
+        [0, 1, 2, 3, 0, 1, 2, 3].map(|victim| (victim, "KILL")).into_iter().chain([(3, "STOP")])
     {
         let folder = Folder::new();
         let mut ranks =
             start_ranks(&folder, 4, &[], &format!("{ENDLESS} parallel.peer_timeout_s=3"));
         wait_for_steps(&folder);
-        let lost = ranks.remove(3);
+        let lost = ranks.remove(victim);
         lost.signal(signal);
-        assert_all_refused(ranks, 1, &[words]);
+        assert_all_refused(
+            ranks,
+            1,
+            &[&format!("lost rank {victim} (stage {} of replica {})", victim % 2, victim / 2)],
+        );
     }
     let diverging = "train job.toml parallel.stages=2 model.activation=relu optimizer.kind=sgd optimizer.lr=1e30";
     assert_all_refused(

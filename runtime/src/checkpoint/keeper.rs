@@ -188,7 +188,7 @@ pub struct Keeper {
     claim: Option<Claim>,
     /// One for each of this process's devices, unless they are being written.
     pub snapshots: Vec<Snapshot>,
-    writing: Option<Receiver<(Outcome<Saved>, Vec<Snapshot>)>>,
+    writing: Option<Receiver<(Outcome<Option<Saved>>, Vec<Snapshot>)>>,
 }
 
 impl Keeper {
@@ -289,25 +289,39 @@ impl Keeper {
             parameters: self.contents.shapes.clone(),
             files: BTreeMap::new(),
         };
-        let folder = &store.folder;
-        let (store, ranks, snapshots, (done, news)) =
-            (store.clone(), self.ranks.clone(), std::mem::take(&mut self.snapshots), bounded(1));
-        let (pause, started) = (paused.elapsed(), Instant::now());
+        let (own, pause, started) = (store.clone(), paused.elapsed(), Instant::now());
+        self.in_background(store, move |ranks, snapshots| {
+            agreed!(ranks.write(&own, manifest, snapshots));
+            Ok(Ok(Some(Saved {
+                step,
+                path: own.folder.join(folder::name(step)),
+                pause,
+                write: started.elapsed(),
+            })))
+        })
+    }
+
+    /// Starts to get memory for snapshots that were rehearsed, so that the first save need not.
+    pub fn start_making_room(&mut self, store: &Store) -> Result<(), Fault> {
+        self.in_background(store, |_, snapshots| {
+            snapshots.iter_mut().for_each(Snapshot::make_room);
+            Ok(Ok(None))
+        })
+    }
+
+    fn in_background(
+        &mut self,
+        store: &Store,
+        work: impl FnOnce(Ranks, &mut [Snapshot]) -> Outcome<Option<Saved>> + Send + 'static,
+    ) -> Result<(), Fault> {
+        let (ranks, mut snapshots, (done, news)) =
+            (self.ranks.clone(), std::mem::take(&mut self.snapshots), bounded(1));
+        // The work drops its ranks first: the pipeline must have the last hold on the cluster, to say goodbye.
+        let run = move || drop(done.send((work(ranks, &mut snapshots), snapshots)));
         thread::Builder::new()
             .name("sw-checkpoint".into())
-            .spawn(move || {
-                let saved = |()| Saved {
-                    step,
-                    path: store.folder.join(folder::name(step)),
-                    pause,
-                    write: started.elapsed(),
-                };
-                let outcome = ranks.write(&store, manifest, &snapshots).map(|own| own.map(saved));
-                // The pipeline must have the last hold on the cluster, which says goodbye when it is dropped.
-                drop(ranks);
-                let _ = done.send((outcome, snapshots));
-            })
-            .map_err(super::write_fault(folder))?;
+            .spawn(run)
+            .map_err(super::write_fault(&store.folder))?;
         self.writing = Some(news);
         Ok(())
     }
@@ -321,7 +335,9 @@ impl Keeper {
         // A write that the end of the job cut short is no fault of the disk's.
         self.ranks.watch.check()?;
         let saved = agreed!(outcome);
-        self.claim.iter_mut().for_each(|claim| claim.current = Some(saved.step));
-        Ok(Ok(Some(saved)))
+        if let Some((claim, saved)) = self.claim.as_mut().zip(saved.as_ref()) {
+            claim.current = Some(saved.step);
+        }
+        Ok(Ok(saved))
     }
 }

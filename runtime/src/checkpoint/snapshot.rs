@@ -6,7 +6,7 @@ use crate::layout::even_piece;
 use crate::topology::Topology;
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
-use sternwheel_kernels::{Device, DeviceError, Rule, Tensor};
+use sternwheel_kernels::{DType, Device, DeviceError, Rule, Tensor};
 use sternwheel_stages::UpdatePlan;
 
 /// A parameter's master if it has one, since the parameter is then only that, rounded.
@@ -61,9 +61,13 @@ impl Contents {
             weights: own.map(|(name, _)| name.clone()).collect(),
             pieces: BTreeMap::new(),
             progress: Progress::default(),
+            rehearsal: None,
         }
     }
 }
+
+/// A piece's kind, first element and parameter.
+type Key = (&'static str, usize, String);
 
 /// Its tensors are kept from one save to the next, because new memory takes longer than the copy.
 pub struct Snapshot {
@@ -72,12 +76,20 @@ pub struct Snapshot {
     replica: [usize; 2],
     /// The parameters that its stage copies. Its gradient actor adds masters and state.
     pub weights: BTreeSet<String>,
-    /// By kind, first element and parameter.
-    pub pieces: BTreeMap<(&'static str, usize, String), Tensor>,
+    pub pieces: BTreeMap<Key, Tensor>,
     pub progress: Progress,
+    /// In a rehearsal, nothing is copied, and this lists what each piece will need.
+    pub rehearsal: Option<Vec<(Key, DType, usize)>>,
 }
 
 impl Snapshot {
+    /// Takes the memory that a rehearsal asked for. If it is refused, the first save says so.
+    pub fn make_room(&mut self) {
+        for (key, dtype, len) in self.rehearsal.take().into_iter().flatten() {
+            let _ = self.pieces.entry(key).or_default().resize(dtype, &[len]);
+        }
+    }
+
     /// Copies this replica's share of a tensor that all replicas have alike.
     pub fn add_share(
         &mut self,
@@ -101,7 +113,12 @@ impl Snapshot {
         if range.is_empty() {
             return Ok(());
         }
-        let copy = self.pieces.entry((kind, start, name.into())).or_default();
+        let key = (kind, start, name.into());
+        if let Some(needs) = &mut self.rehearsal {
+            needs.push((key, tensor.dtype(), range.len()));
+            return Ok(());
+        }
+        let copy = self.pieces.entry(key).or_default();
         copy.resize(tensor.dtype(), &[range.len()])?;
         device.read(tensor, range.start, copy)
     }

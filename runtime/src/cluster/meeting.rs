@@ -89,6 +89,15 @@ fn absent<T>(world: &World, door: &Door<T>, ranks: impl Iterator<Item = usize>) 
 
 pub fn meet(world: &World, stages: usize, terms: Terms) -> Result<Met, String> {
     let (hub, deadline) = (resolve(&world.meeting, world)?, Instant::now() + world.startup_timeout);
+    let name = world.meeting.rsplit_once(':').map_or("", |own| own.0);
+    let is_by_name = name != "localhost" && world.meeting.parse::<SocketAddr>().is_err();
+    // Debian gives a machine's own name the address 127.0.1.1.
+    if is_by_name && hub[0].ip().is_loopback() && world.local_size < world.size {
+        return Err(format!(
+            "{name} is {} here, which other machines cannot reach; give rank 0's IP address instead",
+            hub[0].ip()
+        ));
+    }
     if world.rank == 0 {
         host(world, &hub, stages, terms, deadline)
     } else {

@@ -10,7 +10,18 @@ use crate::watch::Watch;
 use crate::{Actor, Error, Hardware};
 use crossbeam_channel::{Receiver, bounded};
 use std::cell::RefCell;
+use std::time::{Duration, Instant};
 use xxhash_rust::xxh3::xxh3_64;
+
+/// A library may see a peer's death, or its abort, before the supervisor has heard the cause.
+const ECHO: Duration = Duration::from_millis(500);
+
+/// Holds a link actor's failure back, and drops it if the job ends for another reason meanwhile.
+fn unless_echo(halt: Halt, watch: &Watch) -> Halt {
+    let started = Instant::now();
+    let is_due = || Ok((matches!(halt, Halt::Stopped) || started.elapsed() > ECHO).then_some(()));
+    watch.until(is_due, || "a transfer that has failed".into()).err().unwrap_or(halt)
+}
 
 pub enum Engine {
     Tcp,
@@ -83,14 +94,16 @@ impl Engine {
             #[cfg(feature = "mpi")]
             Self::Mpi(post) => {
                 supervisor.spawn(actor, false, (post, reached), |(post, reached), watch| {
-                    post.run(watch, reached)
+                    post.run(watch, reached).map_err(|halt| unless_echo(halt, watch))
                 })
             }
             Self::Nccl(courier) => supervisor.spawn(
                 actor,
                 false,
                 (courier.into_inner(), reached),
-                |(courier, reached), watch| courier.run(watch, reached),
+                |(courier, reached), watch| {
+                    courier.run(watch, reached).map_err(|halt| unless_echo(halt, watch))
+                },
             ),
         }?;
         Ok(news)

@@ -186,10 +186,16 @@ impl Pipeline {
         if let Some((engine, (place, _))) = engine.zip(this.place()) {
             let reached = engine.start(place, &mut this.supervisor)?;
             let reached = this.stages.watch.receive(&reached, || "its link actor to start".into());
-            reached.map_err(|_| match this.failure() {
-                Error::Failed { actor, cause, .. } => Error::Start(format!("{actor}: {cause}")),
-                error => error,
-            })?;
+            // No rank may leave while another's link still needs it to start.
+            let reached = reached.and_then(|()| {
+                agree(this.cluster.as_deref(), &this.stages.watch, 0, || Intent::Start)
+            });
+            reached
+                .map_err(|_| match this.failure() {
+                    Error::Failed { actor, cause, .. } => Error::Start(format!("{actor}: {cause}")),
+                    error => error,
+                })?
+                .map_err(Error::Start)?;
         }
         Ok(this)
     }

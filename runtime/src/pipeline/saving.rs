@@ -14,24 +14,14 @@ use std::time::Instant;
 impl Pipeline {
     /// Copies the job's state, and writes it in the background. It first waits for the save before.
     pub fn save(&mut self, store: &Store) -> Result<(), Error> {
-        self.keep(Intent::Save, |Self { keeper, stages, feeder, .. }| {
-            match keeper.prepare(store, feeder.steps)? {
+        self.keep(Intent::Save, |this| {
+            match this.keeper.prepare(store, this.feeder.steps)? {
                 Ok(true) => {}
                 other => return Ok(other.map(drop)),
             }
-            let (paused, mut kept) =
-                (Instant::now(), std::mem::take(&mut keeper.snapshots).into_iter());
-            let mut devices =
-                stages.contacts.iter().map(|contact| stages.layout.device(contact.actor));
-            keeper.snapshots = stages.ask_all("to copy its state", |reply| {
-                let device = devices.next().expect("each stage has one");
-                Command::Save(
-                    kept.next()
-                        .unwrap_or_else(|| keeper.contents.empty_snapshot(stages.layout, device)),
-                    reply,
-                )
-            })?;
-            Ok(keeper.start_writing(store, feeder.steps, paused))
+            let paused = Instant::now();
+            this.take_snapshots(false)?;
+            Ok(this.keeper.start_writing(store, this.feeder.steps, paused))
         })
     }
 
@@ -42,9 +32,13 @@ impl Pipeline {
 
     /// Takes a folder for this job alone, and goes on from its newest sound checkpoint, if it has any.
     pub fn resume(&mut self, store: &Store) -> Result<Option<Arc<Checkpoint>>, Error> {
-        self.keep(Intent::Load, |this| match this.keeper.resume(store)? {
-            Ok(found) => found.map(|own| this.restore(own)).transpose().map(Ok),
-            Err(fault) => Ok(Err(fault)),
+        self.keep(Intent::Load, |this| {
+            let found = match this.keeper.resume(store)? {
+                Ok(found) => found.map(|own| this.restore(own)).transpose()?,
+                Err(fault) => return Ok(Err(fault)),
+            };
+            this.take_snapshots(true)?;
+            Ok(this.keeper.start_making_room(store).map(|()| found))
         })
     }
 
@@ -77,6 +71,21 @@ impl Pipeline {
                 Err(error) => Ok(Err(error)),
             }
         })
+    }
+
+    fn take_snapshots(&mut self, is_rehearsal: bool) -> Result<(), Halt> {
+        let Self { keeper, stages, .. } = self;
+        let mut kept = std::mem::take(&mut keeper.snapshots).into_iter();
+        let mut devices = stages.contacts.iter().map(|contact| stages.layout.device(contact.actor));
+        keeper.snapshots = stages.ask_all("to copy its state", |reply| {
+            let device = devices.next().expect("each stage has one");
+            let mut snapshot = kept
+                .next()
+                .unwrap_or_else(|| keeper.contents.empty_snapshot(stages.layout, device));
+            snapshot.rehearsal = is_rehearsal.then(Vec::new);
+            Command::Save(snapshot, reply)
+        })?;
+        Ok(())
     }
 
     fn restore(&mut self, checkpoint: Checkpoint) -> Result<Arc<Checkpoint>, Halt> {

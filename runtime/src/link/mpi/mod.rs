@@ -21,9 +21,15 @@ use sternwheel_kernels::Tensor;
 /// Starting MPI under any launcher but its own may end the process, so that is checked first.
 pub fn is_usable(world: &World) -> Result<(), String> {
     let size = if binding::is_open_mpi() { "OMPI_COMM_WORLD_SIZE" } else { "PMI_SIZE" };
-    // Whether the library speaks this PMIx is for the user to say.
-    let is_vouched_for = world.carrier == Some(Carrier::Mpi) && environment("PMIX_RANK").is_some();
-    if environment(size) == Some(world.size.to_string()) || is_vouched_for {
+    let is_counted = environment(size) == Some(world.size.to_string());
+    // Another launcher may run under `mpirun`, and the library may not speak a launcher's PMIx. There it
+    // is for the user to say.
+    let is_nested = ["WORLD_SIZE", "PADDLE_TRAINER_ENDPOINTS"]
+        .into_iter()
+        .any(|name| environment(name).is_some());
+    let is_vouched_for =
+        world.carrier == Some(Carrier::Mpi) && (is_counted || environment("PMIX_RANK").is_some());
+    if is_counted && !is_nested || is_vouched_for {
         return Ok(());
     }
     Err(format!(
