@@ -182,13 +182,16 @@ struct Claim {
     current: Option<u64>,
 }
 
+/// What the background thread did, and the snapshots that it hands back.
+type Finished = (Outcome<Option<Saved>>, Vec<Snapshot>);
+
 pub struct Keeper {
     pub contents: Contents,
     ranks: Ranks,
     claim: Option<Claim>,
     /// One for each of this process's devices, unless they are being written.
     pub snapshots: Vec<Snapshot>,
-    writing: Option<Receiver<(Outcome<Option<Saved>>, Vec<Snapshot>)>>,
+    writing: Option<Receiver<Finished>>,
 }
 
 impl Keeper {

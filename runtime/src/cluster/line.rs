@@ -69,14 +69,20 @@ impl Line {
     }
 }
 
-/// The lines to a rank, and whether it has left.
+/// The lines to a rank.
 #[derive(Clone, Default)]
-pub struct Lines(Arc<Mutex<(HashMap<LineId, Arc<Line>>, bool)>>);
+pub struct Lines(Arc<Mutex<OpenLines>>);
+
+#[derive(Default)]
+struct OpenLines {
+    by_id: HashMap<LineId, Arc<Line>>,
+    has_left: bool,
+}
 
 impl Lines {
     /// A fast rank may write on a line before this one has asked for it.
     pub fn get(&self, id: LineId) -> Arc<Line> {
-        let (by_id, has_left) = &mut *self.0.lock();
+        let OpenLines { by_id, has_left } = &mut *self.0.lock();
         let line = by_id.entry(id).or_insert_with(|| {
             let (deliver, inbox) = unbounded();
             if *has_left {
@@ -88,7 +94,7 @@ impl Lines {
     }
 
     pub fn close(&self) {
-        let (by_id, has_left) = &mut *self.0.lock();
+        let OpenLines { by_id, has_left } = &mut *self.0.lock();
         *has_left = true;
         by_id.values().for_each(|line| line.deliver(Arrival::Left));
     }
