@@ -253,7 +253,9 @@ int cuCtxPopCurrent_v2(Context** context) { return *context = current.back(), cu
 int cuCtxSynchronize() {
     IN_CONTEXT;
     Clock all;
-    for (Stream* stream : current.back()->streams) all[stream] = stream->clock[stream];
+    for (Stream* stream : current.back()->streams) {
+        for (auto [other, end] : stream->clock) all[other] = std::max(all[other], end);
+    }
     host_waits(all);
     return std::erase_if(current.back()->streams, [](Stream* own) { return own->seen == own->clock[own]; }), OK;
 }
