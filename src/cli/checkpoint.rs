@@ -7,7 +7,7 @@ use crate::note;
 use crate::settings::Settings;
 use std::num::{NonZeroU64, NonZeroUsize};
 use std::path::{Path, PathBuf};
-use sternwheel::{Checkpoint, Checkpoints, Dataset};
+use sternwheel::{Checkpoint, Checkpoints, Dataset, Trainer};
 
 const USUAL_EVERY: NonZeroU64 = NonZeroU64::new(500).unwrap();
 
@@ -79,4 +79,18 @@ pub fn open(path: &Path, model: &Model) -> Result<Checkpoint, Failure> {
         }
     }
     Ok(checkpoint)
+}
+
+/// Each rank opens the newest for itself, and a job that is saving there may add one in between.
+pub fn check_same_on_all_ranks(
+    checkpoint: &Checkpoint,
+    trainer: &mut Trainer,
+) -> Result<(), Failure> {
+    for is_set in (0..u64::BITS).map(|bit| checkpoint.step() >> bit & 1 == 1) {
+        if trainer.on_any_rank(is_set)? & trainer.on_any_rank(!is_set)? {
+            let cause = "another rank found another step to be the newest; name one step's folder";
+            return Err(Failure::in_file(checkpoint.path(), cause));
+        }
+    }
+    Ok(())
 }

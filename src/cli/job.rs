@@ -219,6 +219,13 @@ impl Job {
         Failure::Run(format!("{}: {what} is not finite", place.join(", ")))
     }
 
+    /// Whether what it saves rests on the files that it started from: an adapter names them, and frozen
+    /// weights that training rounds are taken from them.
+    pub fn saves_from_base(&self) -> bool {
+        self.exports.iter().any(|(export, _)| *export == Export::Adapter)
+            || self.model.language().is_some_and(|own| own.rounds_frozen_weights())
+    }
+
     /// Starts a trainer whose weights a checkpoint is about to replace, so that it needs no other file.
     pub fn start_bare(&self, data: &Dataset) -> Result<Trainer, Failure> {
         let program = self.program(Some(data))?;
@@ -251,7 +258,9 @@ impl Job {
             note(format_args!("Reading the weights of {:?}", checkpoint.path()));
             let read = |name: &str| Ok(Some(checkpoint.weight(name)?));
             let trainer = Trainer::from_weights(&program, &optimizer, &self.strategy, read);
-            return Ok((trainer.map_err(|error| self.explain(error))?, None));
+            let mut trainer = trainer.map_err(|error| self.explain(error))?;
+            checkpoint::check_same_on_all_ranks(&checkpoint, &mut trainer)?;
+            return Ok((trainer, None));
         }
         if let Some(language) = self.model.language() {
             // A mistake in the layout should cost no download.

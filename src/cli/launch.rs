@@ -2,7 +2,7 @@
 
 use crate::download::hex;
 use crate::failure::Failure;
-use rustix::process::{Pid, Signal, kill_process_group};
+use rustix::process::{Pid, Signal, kill_process_group, test_kill_process_group};
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 use signal_hook::iterator::Signals;
 use std::ffi::OsString;
@@ -100,6 +100,12 @@ impl Rank {
         Ok(Self { child, relays, last_words })
     }
 
+    /// Whether something that it started is still running. A zombie has closed the pipes.
+    fn has_offspring(&self) -> bool {
+        test_kill_process_group(Pid::from_child(&self.child)).is_ok()
+            && !self.relays.iter().all(JoinHandle::is_finished)
+    }
+
     fn signal(&self, signal: Signal) {
         // The group may have ended.
         let _ = kill_process_group(Pid::from_child(&self.child), signal);
@@ -189,7 +195,10 @@ fn supervise(ranks: &mut [Rank], signals: &mut Relayed) -> io::Result<Vec<(usize
             deadline = Some(Instant::now() + GRACE);
         }
         for rank in std::mem::take(&mut running) {
-            match ranks[rank].child.try_wait()? {
+            // A script that SIGTERM ends may have started a job that is still saving.
+            let was_wrapper = |status: &ExitStatus| signals.1 && status.signal() == Some(SIGTERM);
+            let ended = ranks[rank].child.try_wait()?;
+            match ended.filter(|status| !(was_wrapper(status) && ranks[rank].has_offspring())) {
                 None => {
                     due.iter().for_each(|&signal| ranks[rank].signal(signal));
                     running.push(rank);

@@ -94,8 +94,9 @@ impl Progress {
         self.last_shown = Instant::now();
     }
 
-    pub fn last_loss(&self) -> Option<f64> {
-        self.last_loss
+    /// Whether the last loss is not finite.
+    pub fn has_diverged(&self) -> bool {
+        self.last_loss.is_some_and(|loss| !loss.is_finite())
     }
 
     /// Writes a line above the bar.

@@ -11,15 +11,15 @@ use crate::save::Saver;
 use crate::{outputs, signals};
 use std::num::NonZeroU64;
 use std::ops::ControlFlow;
-use sternwheel::{Checkpoints, Error, Trainer};
+use sternwheel::{Checkpoint, Checkpoints, Error, Trainer};
 
-/// Returns the step that the job goes on from, if it does.
+/// Returns what the job goes on from, if it does.
 fn resume(
     job: &Job,
     trainer: &mut Trainer,
     folder: &Checkpoints,
     total: u64,
-) -> Result<Option<u64>, Failure> {
+) -> Result<Option<Checkpoint>, Failure> {
     let found = trainer.resume(folder).map_err(|error| match error {
         Error::Read { .. } | Error::Write { .. } | Error::Mismatch { .. } => {
             job.settings.blame("checkpoint.dir", error)
@@ -36,7 +36,7 @@ fn resume(
         ));
     }
     note(format_args!("Resuming after step {step}, from {path:?}"));
-    Ok(Some(step))
+    Ok(Some(checkpoint))
 }
 
 fn finish_saving(trainer: &mut Trainer, log: &mut Log) -> Result<(), Failure> {
@@ -46,9 +46,7 @@ fn finish_saving(trainer: &mut Trainer, log: &mut Log) -> Result<(), Failure> {
 pub fn train(job: &Job) -> Result<String, Failure> {
     let (training, held_out) = (job.training()?, job.held_out()?);
     let folder = job.checkpoint.as_ref().map(|own| own.folder(job, &training)).transpose()?;
-    // Frozen weights that training rounds are saved from their first files, so those are still needed.
-    let is_bare = folder.as_ref().is_some_and(|own| !own.is_empty())
-        && !job.model.language().is_some_and(|own| own.rounds_frozen_weights());
+    let is_bare = folder.as_ref().is_some_and(|own| !own.is_empty()) && !job.saves_from_base();
     let (mut trainer, stored) = match is_bare {
         true => (job.start_bare(&training)?, None),
         false => job.start(&training, job.initial_weights.as_deref())?,
@@ -66,9 +64,15 @@ pub fn train(job: &Job) -> Result<String, Failure> {
             .settings
             .blame("train.eval_every", "there is no held-out data; set `data.eval_path`"));
     }
-    let saver = Saver::new(job, stored)?;
     let total = job.steps(&training);
     let resumed = folder.as_ref().map_or(Ok(None), |own| resume(job, &mut trainer, own, total))?;
+    if let (Some(language), Some(base), Some(checkpoint), 0) =
+        (job.model.language(), &stored, &resumed, trainer.rank())
+        && job.saves_from_base()
+    {
+        language.check_base(base, checkpoint)?;
+    }
+    let (saver, resumed) = (Saver::new(job, stored)?, resumed.map(|own| own.step()));
     if is_bare && resumed.is_none() {
         return Err(job
             .settings
@@ -107,25 +111,33 @@ pub fn train(job: &Job) -> Result<String, Failure> {
         logged?;
         let done = trainer.steps();
         let stops = trainer.on_any_rank(signals::is_asked_to_stop())? && done < total;
-        if let Some(folder) = folder.as_ref().filter(|_| stops || done == next_save) {
+        // A restart would find such a run finished, and so would succeed.
+        let has_failed = done == total && held_out.is_none() && progress.has_diverged();
+        let mut saving = Ok(());
+        if let Some(folder) =
+            folder.as_ref().filter(|_| (stops || done == next_save) && !has_failed)
+        {
+            // A save that failed ends the job, but only once this one and the results have been tried.
+            saving = finish_saving(&mut trainer, &mut log)
+                .and(trainer.save(folder).map_err(Failure::from));
+        }
+        // Before the last evaluation, so that nothing in it can cost the run its result.
+        if done == total {
+            saving = saving.and(saver.save(&mut trainer, |name| {
+                job.not_finite(&training, Some(total), Spoilt::Weight(name))
+            }));
+        }
+        saving?;
+        if stops || done == total {
             finish_saving(&mut trainer, &mut log)?;
-            trainer.save(folder)?;
         }
         if stops {
-            finish_saving(&mut trainer, &mut log)?;
             return Err(Failure::Run(format!(
                 "stopped by a signal after step {done} of {total}, which is saved; run the job again to resume"
             )));
         }
         if done < next_eval {
             continue;
-        }
-        // Before the last evaluation, so that nothing in it can cost the run its result.
-        if done == total {
-            saver.save(&mut trainer, |name| {
-                job.not_finite(&training, Some(total), Spoilt::Weight(name))
-            })?;
-            finish_saving(&mut trainer, &mut log)?;
         }
         let evaluation = held_out.clone().map(|batches| trainer.evaluate(batches)).transpose()?;
         evaluation
@@ -143,7 +155,7 @@ pub fn train(job: &Job) -> Result<String, Failure> {
     };
 
     // Loss scaling lets a run go on through such losses, and nothing else has judged the result.
-    if evaluation.is_none() && progress.last_loss().is_some_and(|loss| !loss.is_finite()) {
+    if evaluation.is_none() && progress.has_diverged() {
         return Err(job.not_finite(&training, Some(total), Spoilt::LastLoss));
     }
     let mut summary = progress.summary();

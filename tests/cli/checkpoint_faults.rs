@@ -185,3 +185,91 @@ fn as_root_a_full_or_read_only_disk_leaves_the_earlier_checkpoints_whole() {
         }
     }
 }
+
+#[test]
+fn a_job_whose_folder_was_replaced_leaves_the_new_one_alone() {
+    let folder = Folder::new();
+    let first = folder.start(&[], &format!("{JOB} train.steps=100000000 output.log=log.jsonl"));
+    wait_for_steps(&folder);
+    first.signal("STOP");
+    wait_until(|| std::fs::remove_dir_all(folder.path("saves")).is_ok());
+    folder.succeed(&format!("{JOB} train.steps=2 train.seed=1"));
+    let before = folder.names("saves");
+    first.signal("CONT");
+    assert_refused(&first.finish(), 1, &["saves"]);
+    assert_eq!(folder.names("saves"), before);
+}
+
+#[test]
+fn one_checkpoint_is_no_folder_of_them_and_a_misnamed_one_is_passed_over() {
+    let folder = saved();
+    let inside = folder.run("train job.toml checkpoint.dir=saves/step-00000002");
+    assert_refused(&inside, 2, &["checkpoint.dir", "name the folder above it"]);
+    folder.copy(&folder.path("saves/step-00000002"), "saves/step-00000099");
+    folder.write("saves/manifest.json", "someone else's");
+    let exported = folder.succeed("export saves plain");
+    assert!(exported.stdout.contains("step 4") && exported.stderr.contains("it holds step 2"));
+}
+
+#[test]
+fn a_save_that_failed_costs_neither_the_next_one_nor_the_final_weights() {
+    let folder = Folder::new();
+    let job = "train job.toml checkpoint.dir=saves checkpoint.every=900 train.steps=1000";
+    let job = folder.start(&[], &format!("{job} output.weights=out output.log=log.jsonl"));
+    wait_for_steps(&folder);
+    job.signal("STOP");
+    std::fs::create_dir(folder.path("saves/step-00000900")).unwrap();
+    job.signal("CONT");
+    assert_refused(&job.finish(), 1, &["step-00000900", "it exists already"]);
+    assert!(
+        Checkpoint::open(folder.path("saves")).unwrap().weights().unwrap() == folder.weights("out")
+    );
+}
+
+#[test]
+fn a_restart_does_not_turn_a_diverged_run_into_a_success() {
+    let job = "train job.toml model.activation=relu optimizer.kind=sgd optimizer.lr=1000 \
+               optimizer.loss_scale=1 train.precision=fp16 train.steps=6 checkpoint.dir=saves";
+    let finished = Folder::new().run(&format!("launch --procs 1 --max-restarts 1 -- $SELF {job}"));
+    assert_refused(&finished, 1, &["the last loss is not finite"]);
+    assert!(finished.stderr.contains("Restart 1 of 1"));
+}
+
+#[test]
+fn lora_does_not_resume_on_another_base() {
+    for saved in ["train.precision=bf16 output.model_dir=tuned", "output.adapter_dir=adapter"] {
+        let folder = Folder::with_language_models();
+        folder.succeed("train job.toml output.model_dir=other");
+        let job = format!("train job.toml model.lora_rank=2 checkpoint.dir=saves {saved}");
+        folder.succeed(&format!("{job} train.steps=1"));
+        let moved = folder.run(&format!("{job} train.steps=2 model.pretrained=other"));
+        assert_refused(&moved, 2, &["another base model"]);
+        folder.succeed(&format!("{job} train.steps=2"));
+    }
+}
+
+#[test]
+fn ranks_that_find_different_newest_checkpoints_do_not_mix_them() {
+    let folder = saved();
+    let eval = |step| {
+        format!(
+            "eval job.toml data.eval_path=data.safetensors parallel.stages=2 model.weights=saves/step-0000000{step}"
+        )
+    };
+    assert_all_refused(start_ranks(&folder, &[&eval(2), &eval(4)]), 2, &["another step"]);
+}
+
+#[test]
+fn launch_waits_for_the_save_of_a_job_that_a_script_started() {
+    let folder = Folder::new();
+    folder.write("wrapper.sh", "\"$@\"\necho done\n");
+    let job =
+        "train job.toml checkpoint.dir=saves checkpoint.every=100000000 train.steps=100000000";
+    let launch = folder
+        .start(&[], &format!("launch --procs 2 -- sh wrapper.sh $SELF {job} output.log=log.jsonl"));
+    wait_for_steps(&folder);
+    launch.signal("TERM");
+    assert_ne!(launch.finish().status, 0);
+    let last = column(&folder.log(), "step", "step").pop();
+    assert_eq!(Some(Checkpoint::open(folder.path("saves")).unwrap().step() as f64), last);
+}

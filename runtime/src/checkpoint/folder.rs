@@ -6,6 +6,7 @@ use super::manifest::{MANIFEST, Manifest, is_own_file};
 use super::part::write_file;
 use super::{Fault, Trouble, write_fault};
 use crate::watch::Watch;
+use same_file::Handle;
 use std::fs::{self, File, TryLockError};
 use std::io;
 use std::path::Path;
@@ -55,7 +56,11 @@ fn sync(folder: &Path) -> io::Result<()> {
 }
 
 /// Keeps other jobs out while the file is open, and clears away the drafts of those that crashed.
-pub fn lock(folder: &Path) -> Result<File, Fault> {
+pub fn lock(folder: &Path) -> Result<Handle, Fault> {
+    if step_of(folder).is_some() && folder.join(MANIFEST).exists() {
+        let cause = "it is one checkpoint, and not a folder of them; name the folder above it";
+        return Err(Trouble::Unwritable.at(folder, cause));
+    }
     let attempt = || {
         fs::create_dir_all(folder)?;
         // Its parent may not be ours to open.
@@ -71,9 +76,18 @@ pub fn lock(folder: &Path) -> Result<File, Fault> {
             .iter()
             .filter(|name| is_draft(name))
             .for_each(|name| discard(&folder.join(name)));
-        Ok(lock)
+        Handle::from_file(lock)
     };
     attempt().map_err(write_fault(folder))
+}
+
+/// A folder that was deleted and made again may be another job's by now.
+pub fn check_lock(folder: &Path, lock: &Handle) -> Result<(), Fault> {
+    match Handle::from_path(folder.join(LOCK)) {
+        Ok(found) if found == *lock => Ok(()),
+        _ => Err(Trouble::Unwritable
+            .at(folder, format!("its {LOCK} is no longer the one that this job took"))),
+    }
 }
 
 /// Returns its name.

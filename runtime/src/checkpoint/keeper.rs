@@ -9,10 +9,10 @@ use crate::cluster::{Cluster, Topic};
 use crate::error::Halt;
 use crate::watch::Watch;
 use crossbeam_channel::{Receiver, bounded};
+use same_file::Handle;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use std::collections::BTreeMap;
-use std::fs::File;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::thread;
@@ -148,7 +148,13 @@ impl Ranks {
         outcome
     }
 
-    fn write(&self, store: &Store, mut manifest: Manifest, snapshots: &[Snapshot]) -> Outcome<()> {
+    fn write(
+        &self,
+        store: &Store,
+        lock: Option<&Handle>,
+        mut manifest: Manifest,
+        snapshots: &[Snapshot],
+    ) -> Outcome<()> {
         let write_own = |draft: &Path| {
             let write_part = |snapshot: &Snapshot| {
                 let name = part_name(snapshot.device);
@@ -167,6 +173,7 @@ impl Ranks {
         };
         self.draft(&store.folder, manifest.step, write_own, |draft, all| {
             manifest.files.extend(all.into_iter().flatten());
+            lock.iter().try_for_each(|lock| folder::check_lock(&store.folder, lock))?;
             folder::commit(&store.folder, draft, &manifest, &self.watch)?;
             folder::prune(&store.folder, manifest.step, store.keep)
         })
@@ -177,8 +184,8 @@ impl Ranks {
 struct Claim {
     folder: PathBuf,
     /// On rank 0.
-    _lock: Option<File>,
-    /// The step of its newest checkpoint, while that is what the trainer still has at that step.
+    lock: Option<Arc<Handle>>,
+    /// The step of its newest checkpoint, written or under way, while that is what the trainer still has at that step.
     current: Option<u64>,
 }
 
@@ -213,7 +220,8 @@ impl Keeper {
                 )
             };
             agreed!(self.ranks.draft(folder, 0, try_out, |_, _| Ok(())));
-            self.claim = Some(Claim { folder: folder.clone(), _lock: lock, current: None });
+            self.claim =
+                Some(Claim { folder: folder.clone(), lock: lock.map(Arc::new), current: None });
         }
         self.ranks.on_first(|| folder::steps(folder))
     }
@@ -293,15 +301,20 @@ impl Keeper {
             files: BTreeMap::new(),
         };
         let (own, pause, started) = (store.clone(), paused.elapsed(), Instant::now());
-        self.in_background(store, move |ranks, snapshots| {
-            agreed!(ranks.write(&own, manifest, snapshots));
+        let lock = self.claim.as_mut().and_then(|claim| {
+            claim.current = Some(step);
+            claim.lock.clone()
+        });
+        let writing = self.in_background(store, move |ranks, snapshots| {
+            agreed!(ranks.write(&own, lock.as_deref(), manifest, snapshots));
             Ok(Ok(Some(Saved {
                 step,
                 path: own.folder.join(folder::name(step)),
                 pause,
                 write: started.elapsed(),
             })))
-        })
+        });
+        writing.inspect_err(|_| self.forget_current())
     }
 
     /// Starts to get memory for snapshots that were rehearsed, so that the first save need not.
@@ -337,10 +350,9 @@ impl Keeper {
             watch.receive(&news, || "its checkpoint to be written".into())?;
         // A write that the end of the job cut short is no fault of the disk's.
         self.ranks.watch.check()?;
-        let saved = agreed!(outcome);
-        if let Some((claim, saved)) = self.claim.as_mut().zip(saved.as_ref()) {
-            claim.current = Some(saved.step);
+        if !matches!(outcome, Ok(Ok(_))) {
+            self.forget_current();
         }
-        Ok(Ok(saved))
+        outcome
     }
 }

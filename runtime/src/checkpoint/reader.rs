@@ -29,6 +29,8 @@ pub(super) fn first_sound<E>(
     let mut passed_over = Vec::new();
     for &step in steps {
         match attempt(&folder.join(folder::name(step)))? {
+            Ok(own) if own.step() != step => passed_over
+                .push(Trouble::Damaged.at(&own.path, format!("it holds step {}", own.step()))),
             Err(fault) if fault.trouble == Trouble::Damaged => passed_over.push(fault),
             result => return Ok(result.map(|own| Checkpoint { passed_over, ..own })),
         }
@@ -54,7 +56,8 @@ impl Checkpoint {
 
     /// Whether this is one checkpoint's own folder.
     pub fn is_at(path: &Path) -> bool {
-        path.join(MANIFEST).exists() || folder::step_of(path).is_some()
+        path.join(MANIFEST).exists() && !folder::holds_checkpoints(path)
+            || folder::step_of(path).is_some()
     }
 
     /// Verifies only one rank's share of the files.
@@ -65,8 +68,11 @@ impl Checkpoint {
     ) -> Result<Self, Fault> {
         let manifest = Manifest::read(path)?;
         let (mut files, mut slices) = (BTreeMap::new(), BTreeMap::<_, Vec<_>>::new());
-        for (index, (name, seal)) in manifest.files.iter().enumerate() {
-            let file = Opened::new(path.join(name), seal.clone())?;
+        // All are opened first, since a running job may prune it while they are verified.
+        let opened =
+            manifest.files.iter().map(|(name, seal)| Opened::new(path.join(name), seal.clone()));
+        let opened: Vec<_> = opened.collect::<Result<_, _>>()?;
+        for (index, (name, file)) in manifest.files.keys().zip(opened).enumerate() {
             if index % ranks == rank {
                 file.verify(watch)?;
             }

@@ -23,7 +23,7 @@ pub use stored::Stored;
 
 use crate::failure::Failure;
 use std::path::{Path, PathBuf};
-use sternwheel::{DType, Dataset, Program};
+use sternwheel::{Checkpoint, DType, Dataset, Program};
 
 const NOT_UTF8: &str = "it is not UTF-8 text; save it as UTF-8";
 
@@ -74,6 +74,20 @@ impl Language {
             (None, None) => return Ok(None),
         };
         stored.fitted_to(program).map(Some)
+    }
+
+    /// Refuses a checkpoint whose frozen weights did not come from these files.
+    pub fn check_base(&self, base: &Stored, checkpoint: &Checkpoint) -> Result<(), Failure> {
+        for (name, _) in self.program(0)?.parameters().filter(|(name, _)| !lora::is_lora(name)) {
+            let own = base.read(name).map_err(|cause| Failure::Job(cause.to_string()))?;
+            if own.map(|own| own.cast(self.dtype))
+                != Some(checkpoint.weight(name)?.cast(self.dtype))
+            {
+                let cause = format!("it was trained on another base model, whose `{name}` differs");
+                return Err(Failure::in_file(checkpoint.path(), cause));
+            }
+        }
+        Ok(())
     }
 
     /// The folders that it is read from.
