@@ -61,11 +61,12 @@ impl Device {
     }
 }
 
+pub(crate) fn counted(count: usize, noun: &str) -> String {
+    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
+}
+
 impl fmt::Display for Chosen {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let counted = |count: usize, noun: &str| {
-            format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
-        };
         let Layout { stages, replicas, threads, .. } = self.layout;
         write!(f, "{} x {}, ", counted(stages, "stage"), counted(replicas, "replica"))?;
         let Hardware::Cuda { gpus, .. } = &self.hardware else {

@@ -34,7 +34,7 @@ impl Predictor {
     ) -> Result<Self> {
         let (program, seed) = value.program()?;
         let (program, alone) = (Arc::new(program), Strategy::new().single_process());
-        let chosen = device.choose(alone.resolve(1, &alone.world()?)?.0, 1, false)?;
+        let chosen = device.choose(alone.resolve(1, &alone.world()?, 1)?.0, 1, false)?;
         let (section, objective) = (stages::sections(&program).remove(0), program.objective());
         with_initial_values(&program, seed, weights, |initial| {
             Inference::new(section, objective, initial, &chosen.hardware, chosen.layout.threads)

@@ -1,9 +1,10 @@
-//! A finished model, and the passes that fit it to an optimizer and a strategy.
+//! A finished model, and what can be asked of it without running it.
 
-use crate::{DType, Error, Optimizer, Recompute, Result, Role, Strategy};
+use crate::compile::Compiled;
+use crate::strategy::MAX_DEVICES;
+use crate::{Error, Optimizer, Plan, Result, Role, Strategy, plan};
 use std::collections::HashSet;
 use std::fmt;
-use sternwheel_runtime::{Layout, World};
 use sternwheel_stages::{self as stages, ProgramError};
 
 pub(crate) const MANUAL_STAGE: &str = "PADDLE_MANUAL_PIPELINE_STAGE";
@@ -12,16 +13,8 @@ pub(crate) const MANUAL_STAGE: &str = "PADDLE_MANUAL_PIPELINE_STAGE";
 /// It prints as its forward ops; [`inspect`](Self::inspect) shows all that will run.
 #[derive(Clone, Debug)]
 pub struct Program {
-    forward: stages::Program,
+    pub(crate) forward: stages::Program,
     pub(crate) seed: u64,
-}
-
-/// A program after every pass.
-pub(crate) struct Compiled {
-    pub program: stages::Program,
-    pub plan: stages::UpdatePlan,
-    pub layout: Layout,
-    pub world: World,
 }
 
 impl Program {
@@ -29,40 +22,27 @@ impl Program {
         stages::differentiate(forward.clone(), &HashSet::new()).map(|_| Self { forward, seed })
     }
 
-    pub(crate) fn compile(&self, optimizer: &Optimizer, strategy: &Strategy) -> Result<Compiled> {
-        let world = strategy.world()?;
-        let (layout, cut) = strategy.resolve(self.forward.guard_count(), &world)?;
-        let ((reduction, wire), narrowing) =
-            (strategy.reduction(layout.replicas)?, strategy.precision.narrowing());
-        let names: Vec<_> =
-            self.forward.parameters().map(|(_, value)| value.name.as_str()).collect();
-        let frozen = optimizer.frozen(&names)?;
-        let optimizer = optimizer.settings(&names, matches!(narrowing, Some((DType::F16, _))))?;
-
-        let mut program = self.forward.clone();
-        if let Some((narrow, level)) = narrowing {
-            program = stages::mix_precision(program, narrow, level, &frozen);
-        }
-        // `new` has differentiated it once, so only what is frozen can be at fault.
-        program = stages::differentiate(program, &frozen)
-            .map_err(|cause| Error::setting("freeze", cause))?;
-        program = stages::add_updates(program, &optimizer, reduction);
-        if let Some(wire) = wire {
-            program = stages::compress_gradients(program, wire);
-        }
-        if layout.replicas == 1 {
-            program = stages::drop_lone_reductions(program);
-        }
-        let setting = if matches!(cut, stages::Cut::At(_)) { "cut" } else { "stages" };
-        program = stages::cut(program, cut).map_err(|cause| Error::setting(setting, cause))?;
-        if strategy.recompute == Recompute::Block {
-            if !program.has_blocks() {
-                return Err(Error::setting("recompute", "the model has no blocks"));
-            }
-            program = stages::recompute_blocks(program);
-        }
-        let plan = stages::UpdatePlan::lower(&program, optimizer.rate);
-        Ok(Compiled { program, plan, layout, world })
+    /// Predicts the time and memory of a [`Trainer`](crate::Trainer) with these settings, and what
+    /// other schedules would give. It loads no weights, and needs [`Strategy::plan_for`].
+    ///
+    /// Unless [rates are stated](Strategy::device_rates), it times each distinct op, which takes a
+    /// few seconds the first time. Under a launcher, every rank must call it.
+    ///
+    /// ```
+    /// use sternwheel::{Builder, Optimizer, Schedule, Strategy};
+    ///
+    /// let net = Builder::new();
+    /// let hidden = net.input("x", &[4096]).linear("a", 4096).relu().linear("b", 4096).relu();
+    /// let program = net.finish(hidden.linear("c", 10).softmax_cross_entropy(net.labels("y")).mean())?;
+    ///
+    /// let strategy = Strategy::new().stages(2).schedule(Schedule::Auto).plan_for(8192, 1);
+    /// let plan = program.plan(&Optimizer::adam(1e-3), &strategy.device_rates(50.0, 2000.0).link_rate(100.0))?;
+    /// println!("{plan}");
+    /// assert_eq!(plan.peak_bytes().len(), 2);
+    /// # Ok::<(), sternwheel::Error>(())
+    /// ```
+    pub fn plan(&self, optimizer: &Optimizer, strategy: &Strategy) -> Result<Plan> {
+        plan::report(&Compiled::new(self, optimizer, strategy, plan::MAX_DEVICES)?)
     }
 
     /// Each parameter's name and shape, in the order of their declaration.
@@ -75,8 +55,11 @@ impl Program {
     /// The ops that a [`Trainer`](crate::Trainer) with these settings would run. If
     /// `PADDLE_MANUAL_PIPELINE_STAGE` is set, they are that stage's alone.
     pub fn inspect(&self, optimizer: &Optimizer, strategy: &Strategy) -> Result<Listing> {
-        let Compiled { program, layout, world, .. } = self.compile(optimizer, strategy)?;
-        let placement = layout.placement(program.section_count()).map_err(Error::from_runtime)?;
+        let compiled = Compiled::new(self, optimizer, strategy, MAX_DEVICES)?;
+        let arrangement = plan::choose_alone(&compiled)?;
+        let Compiled { program, layout, world, .. } = compiled;
+        let (placement, program) =
+            (arrangement.schedule.placement(layout.stages), arrangement.apply(program));
         let name = |&id: &stages::ValueId| program[id].name.clone();
         let op = |listed: stages::Listed| Op {
             kind: listed.name,

@@ -1,6 +1,9 @@
 //! What steps and evaluations report.
 
-use std::time::Duration;
+use crate::Trace;
+use crate::telemetry::Telemetry;
+use std::time::{Duration, Instant};
+use sternwheel_runtime::Outcome;
 use sternwheel_stages::Objective;
 
 /// One training step.
@@ -32,6 +35,8 @@ pub struct Step {
     pub elapsed: Duration,
     /// The time that each stage spent computing, averaged over the replicas.
     pub busy: Vec<Duration>,
+    /// For each stage, the most tensor memory that any of its devices has held so far.
+    pub peak_bytes: Vec<usize>,
 }
 
 /// A pass over held-out data.
@@ -66,5 +71,53 @@ impl Metrics {
     /// Each metric with its name, in the order of their declaration.
     pub fn iter(&self) -> impl Iterator<Item = (&str, f64)> {
         self.0.iter().map(|(name, value)| (name.as_str(), *value))
+    }
+}
+
+/// Turns the pipeline's outcomes into reports, metrics and a trace.
+pub(crate) struct Reporter {
+    pub objective: Objective,
+    pub trace: Trace,
+    pub telemetry: Telemetry,
+    last_end: Option<Instant>,
+}
+
+impl Reporter {
+    pub fn new(objective: Objective) -> Self {
+        Self { objective, trace: Trace::new(), telemetry: Telemetry::default(), last_end: None }
+    }
+
+    /// The first step's time counts from when it is asked for.
+    pub fn start_clock(&mut self) {
+        self.last_end.get_or_insert_with(Instant::now);
+    }
+
+    /// Takes what the actors did for a batch of any purpose.
+    pub fn observe(&mut self, outcome: &mut Outcome) {
+        self.trace.extend(std::mem::take(&mut outcome.records));
+        self.telemetry.sent(&outcome.sent);
+    }
+
+    pub fn step(&mut self, mut outcome: Outcome) -> Step {
+        self.observe(&mut outcome);
+        let Outcome { sums, counts, decision, finished, .. } = outcome;
+        let to_replicas = outcome.sent.iter().filter(|sent| sent.to.is_none());
+        let step = Step {
+            number: outcome.step,
+            loss: self.objective.loss.value(&sums, &counts) as f32,
+            metrics: Metrics::new(&self.objective, &sums, &counts),
+            rate: outcome.rate,
+            samples: outcome.samples,
+            tokens: self.objective.scored_labels(&counts),
+            gradient_norm: decision.gradient_norm,
+            loss_scale: decision.loss_scale,
+            skipped: decision.skipped,
+            replica_traffic: to_replicas.map(|sent| sent.bytes).sum(),
+            elapsed: finished - self.last_end.replace(finished).unwrap_or(finished),
+            busy: outcome.busy,
+            peak_bytes: outcome.peak_bytes,
+        };
+        self.telemetry.step(&step);
+        step
     }
 }

@@ -1,25 +1,21 @@
 //! What the processes of a job compare when they meet.
 
-use crate::Strategy;
-use crate::program::Compiled;
+use crate::compile::{Arrangement, Compiled};
 use sha2::{Digest, Sha256};
 use sternwheel_runtime::{Hardware, Terms};
 
 /// For what is too long to show.
-fn digest(text: String) -> String {
-    format!(
-        "hash {}",
-        String::from_iter(Sha256::digest(text)[..8].iter().map(|byte| format!("{byte:02x}")))
-    )
+pub fn digest(text: String) -> String {
+    String::from_iter(Sha256::digest(text)[..8].iter().map(|byte| format!("{byte:02x}")))
 }
 
 /// Those that explain a difference best come first.
 pub fn terms(
-    Compiled { program, plan, layout, .. }: &Compiled,
-    strategy: &Strategy,
+    Compiled { source, strategy, program, update: plan, layout, schedules, .. }: &Compiled,
+    arrangement: &Arrangement,
     hardware: &Hardware,
-    seed: u64,
 ) -> Terms {
+    let hash = |text| format!("hash {}", digest(text));
     let device = if let Hardware::Cuda { allows_tf32, .. } = hardware {
         format!("cuda, with allow_tf32 {allows_tf32}")
     } else {
@@ -30,10 +26,19 @@ pub fn terms(
         ("the device", device),
         ("stages", layout.stages.to_string()),
         ("microbatches", format!("{:?}", layout.microbatches)),
-        ("the schedule", format!("{:?}", strategy.schedule)),
+        (
+            "the schedule",
+            if strategy.is_auto() { "auto".into() } else { arrangement.schedule.to_string() },
+        ),
+        ("the schedule's table", hash(format!("{schedules:?}"))),
+        (
+            "what the planner is told",
+            format!("{:?}", strategy.needs_plan().then_some(strategy.planning)),
+        ),
+        ("tracing", layout.is_traced.to_string()),
         ("the precision", format!("{:?}", strategy.precision)),
         ("recompute", format!("{:?}", strategy.recompute)),
-        ("the seed", seed.to_string()),
+        ("the seed", source.seed.to_string()),
         ("the learning rate", format!("{:?}", plan.rate)),
         ("clip_norm", format!("{:?}", plan.clip_norm)),
         ("loss scaling", format!("{:?}", plan.loss_scaling)),
@@ -46,11 +51,11 @@ pub fn terms(
     });
     let sources = program.parameters().map(|(_, value)| value.source);
     let rest = [
-        ("the initialisers", digest(format!("{:?}", Vec::from_iter(sources)))),
+        ("the initialisers", hash(format!("{:?}", Vec::from_iter(sources)))),
         ("the loss", format!("{:?}", program.objective().loss.parts)),
         (
             "the ops or their cut, which `inspect` lists",
-            digest(format!("{program} {:?}", program.nodes())),
+            hash(format!("{program} {:?} {:?}", program.nodes(), arrangement.starts)),
         ),
     ];
     let named = |(name, value): (&str, String)| (name.to_owned(), value);

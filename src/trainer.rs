@@ -1,22 +1,23 @@
 //! Runs a program.
 
+use crate::compile::Compiled;
 use crate::device::Chosen;
 use crate::initial::with_initial_values;
-use crate::program::{Compiled, MANUAL_STAGE};
-use crate::terms::terms;
+use crate::program::MANUAL_STAGE;
+use crate::report::Reporter;
+use crate::strategy::MAX_DEVICES;
 use crate::{
     Batch, Batches, Checkpoint, Checkpoints, Error, Evaluation, Metrics, Optimizer, Program,
-    Result, Saved, Step, Strategy, Tensor, Weights,
+    Result, Saved, Step, Strategy, Tensor, Trace, Weights, plan,
 };
 use std::collections::BTreeMap;
 use std::fmt;
 use std::ops::ControlFlow;
 use std::path::Path;
 use std::sync::Arc;
-use std::time::Instant;
 use sternwheel_kernels::Shape;
 use sternwheel_runtime::{Model, Outcome, Pipeline, Purpose, seat};
-use sternwheel_stages::{self as stages, Objective};
+use sternwheel_stages as stages;
 
 /// A program running on its stages.
 ///
@@ -32,37 +33,8 @@ pub struct Trainer {
     ranks: [usize; 2],
     shapes: BTreeMap<String, Shape>,
     reporter: Reporter,
-}
-
-struct Reporter {
-    objective: Objective,
-    last_end: Option<Instant>,
-}
-
-impl Reporter {
-    /// The first step's time counts from when it is asked for.
-    fn start_clock(&mut self) {
-        self.last_end.get_or_insert_with(Instant::now);
-    }
-
-    fn step(&mut self, outcome: Outcome) -> Step {
-        let Outcome { step, rate, samples, sums, counts, decision, sent_bytes, busy, finished } =
-            outcome;
-        Step {
-            number: step,
-            loss: self.objective.loss.value(&sums, &counts) as f32,
-            metrics: Metrics::new(&self.objective, &sums, &counts),
-            rate,
-            samples,
-            tokens: self.objective.scored_labels(&counts),
-            gradient_norm: decision.gradient_norm,
-            loss_scale: decision.loss_scale,
-            skipped: decision.skipped,
-            replica_traffic: sent_bytes,
-            elapsed: finished - self.last_end.replace(finished).unwrap_or(finished),
-            busy,
-        }
-    }
+    /// What the planner chose, in words, if it ran.
+    planned: Option<String>,
 }
 
 impl Trainer {
@@ -82,26 +54,26 @@ impl Trainer {
         weights: impl Fn(&str) -> Result<Option<Tensor>, Box<dyn std::error::Error + Send + Sync>>,
     ) -> Result<Self> {
         let seed = program.seed;
-        let compiled = program.compile(optimizer, strategy)?;
+        let compiled = Compiled::new(program, optimizer, strategy, MAX_DEVICES)?;
         let (is_alone, Compiled { layout, world, .. }) = (compiled.world.size == 1, &compiled);
         if is_alone && world.stage.is_some() {
             seat(&[world.stage], layout.stages)
                 .map_err(|cause| Error::setting(MANUAL_STAGE, cause))?;
         }
-        let own = if is_alone { layout.stages * layout.replicas } else { 1 };
-        let devices = strategy.device.choose(*layout, own, strategy.allows_tf32)?;
-        let terms = (!is_alone).then(|| terms(&compiled, strategy, &devices.hardware, seed));
-        let Compiled { program, plan, world, .. } = compiled;
-        let (objective, program) = (program.objective(), Arc::new(program));
+        let mut arrangement = compiled.arrangement()?;
+        let devices = compiled.devices()?;
+        let mut assembly = compiled.assemble(&arrangement, &devices)?;
+        if strategy.needs_plan() {
+            arrangement = plan::choose(&compiled, &devices, &mut assembly)?;
+        }
+        let planned = strategy.needs_plan().then(|| arrangement.describe(&compiled.program));
+        let Compiled { program, update, world, .. } = compiled;
+        let (objective, program) = (program.objective(), Arc::new(arrangement.apply(program)));
         let pipeline = with_initial_values(&program, seed, weights, |initial| {
-            let sections = &|| stages::sections(&program);
-            let model = Model { objective: objective.clone(), plan: &plan, sections, initial };
-            Pipeline::start_among(
-                &model,
-                devices.layout,
-                &devices.hardware,
-                terms.map(|terms| (&world, terms)),
-            )
+            let (schedule, sections) = (&arrangement.schedule, &|| stages::sections(&program));
+            let model =
+                Model { objective: objective.clone(), plan: &update, schedule, sections, initial };
+            Pipeline::start(&model, &devices.hardware, assembly)
         })?;
         let shapes = program
             .parameters()
@@ -112,7 +84,8 @@ impl Trainer {
             devices,
             ranks: [world.rank, world.size],
             shapes,
-            reporter: Reporter { objective, last_end: None },
+            reporter: Reporter::new(objective),
+            planned,
         })
     }
 
@@ -156,10 +129,10 @@ impl Trainer {
     /// Finds the loss and the metrics over some batches, through the same pipeline.
     pub fn evaluate(&mut self, batches: Batches) -> Result<Evaluation> {
         self.check(&batches)?;
-        let objective = &self.reporter.objective;
-        let terms = objective.terms.len();
+        let terms = self.reporter.objective.terms.len();
         let (mut sums, mut counts, mut samples) = (vec![0.0; terms], vec![0; terms], 0);
-        let add = &mut |outcome: Outcome| {
+        let add = &mut |mut outcome: Outcome| {
+            self.reporter.observe(&mut outcome);
             for term in 0..terms {
                 sums[term] += outcome.sums[term];
                 counts[term] += outcome.counts[term];
@@ -168,13 +141,21 @@ impl Trainer {
             ControlFlow::Continue(())
         };
         batches.read(|source| self.pipeline.stream(Purpose::Evaluate, source, add))?;
-        let loss = objective.loss.value(&sums, &counts) as f32;
-        Ok(Evaluation {
-            loss,
+        let objective = &self.reporter.objective;
+        let evaluation = Evaluation {
+            loss: objective.loss.value(&sums, &counts) as f32,
             metrics: Metrics::new(objective, &sums, &counts),
             samples,
             tokens: objective.scored_labels(&counts),
-        })
+        };
+        self.reporter.telemetry.evaluation(&evaluation);
+        Ok(evaluation)
+    }
+
+    /// What the actors of all ranks did most recently, even after a failure. It is empty without
+    /// [`Strategy::trace`], and on any rank but 0.
+    pub fn trace(&self) -> &Trace {
+        &self.reporter.trace
     }
 
     /// Checks the types, shapes and labels of every sample in memory against the model. Training and
@@ -233,6 +214,7 @@ impl Trainer {
 impl fmt::Display for Trainer {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.devices.fmt(f)?;
+        self.planned.iter().try_for_each(|plan| write!(f, "; planned as {plan}"))?;
         let [rank, size] = self.ranks;
         self.pipeline.place().map_or(Ok(()), |(place, link)| {
             write!(f, "; rank {rank} of {size} processes runs {place}, linked by {link}")

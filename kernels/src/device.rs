@@ -2,8 +2,11 @@
 
 use crate::cpu::{Cpu, InstructionSet};
 use crate::cuda::{Cuda, Event, Timing};
+use crate::meter::{Charge, Meter};
 use crate::span::{Operands, check_overlaps, with_host_memory};
 use crate::{DType, DeviceError, Gpu, Kernel, Span, Stray, Tensor};
+use smallvec::{SmallVec, smallvec};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 use std::{io, mem};
 
@@ -13,7 +16,11 @@ type Result<T = ()> = std::result::Result<T, DeviceError>;
 ///
 /// A CPU does the work at once. A GPU queues it, so errors may come only from [`wait`](Self::wait).
 /// A tensor is used by one device at a time, and goes to another with a [`Ready`].
-pub struct Device(Backend);
+pub struct Device {
+    backend: Backend,
+    meter: Arc<Meter>,
+    workspace: Charge,
+}
 
 enum Backend {
     /// With the time of what was timed since the last wait.
@@ -24,6 +31,14 @@ enum Backend {
 /// A point in one device's work, which another can be told to follow.
 #[must_use]
 pub struct Ready(Option<Event>);
+
+/// A point in one device's work whose time can be read later.
+pub struct Stamp(Moment);
+
+enum Moment {
+    Host(Instant),
+    Gpu(Event),
+}
 
 /// A kernel with its operands.
 pub struct Launch<'a> {
@@ -40,29 +55,39 @@ impl<'a> Launch<'a> {
 }
 
 impl Device {
+    fn new(backend: Backend) -> Self {
+        Self { backend, meter: Arc::default(), workspace: Charge::default() }
+    }
+
+    /// Counts its memory together with that of other handles on the same device.
+    #[must_use]
+    pub fn metered(self, meter: &Arc<Meter>) -> Self {
+        Self { meter: meter.clone(), ..self }
+    }
+
     /// A CPU device of this many threads, the caller's included.
     pub fn cpu(threads: usize) -> io::Result<Self> {
         let cpu = Cpu::new(threads, InstructionSet::best(), Cpu::GRAIN)?;
-        Ok(Self(Backend::Cpu(cpu.into(), Duration::ZERO)))
+        Ok(Self::new(Backend::Cpu(cpu.into(), Duration::ZERO)))
     }
 
     /// A CPU device for tests: it uses these instructions, and shares out even the smallest work.
     pub fn eager_cpu(threads: usize, instructions: InstructionSet) -> io::Result<Self> {
-        Ok(Self(Backend::Cpu(Cpu::new(threads, instructions, 1)?.into(), Duration::ZERO)))
+        Ok(Self::new(Backend::Cpu(Cpu::new(threads, instructions, 1)?.into(), Duration::ZERO)))
     }
 
     /// Streams of its own on a GPU. With `allows_tf32`, `f32` products may round their factors.
     pub fn cuda(gpu: &Gpu, allows_tf32: bool) -> Result<Self> {
-        Ok(Self(Backend::Cuda(Box::new(Cuda::new(gpu, allows_tf32)?))))
+        Ok(Self::new(Backend::Cuda(Box::new(Cuda::new(gpu, allows_tf32)?))))
     }
 
     /// Whether results can be read without a wait, and products gain from [`Kernel::Pack`].
     pub fn is_cpu(&self) -> bool {
-        matches!(self.0, Backend::Cpu(..))
+        matches!(self.backend, Backend::Cpu(..))
     }
 
     pub(crate) fn on_gpu(&mut self, work: impl FnOnce(&mut Cuda) -> Result) -> Result {
-        if let Backend::Cuda(cuda) = &mut self.0 { work(cuda) } else { Ok(()) }
+        if let Backend::Cuda(cuda) = &mut self.backend { work(cuda) } else { Ok(()) }
     }
 
     /// Runs a kernel over the operands that its description lists.
@@ -71,7 +96,7 @@ impl Device {
     /// If the operands do not fit the description or are on another device, or an output overlaps
     /// another operand.
     pub fn launch(&mut self, kernel: &Kernel, inputs: &[Span], outputs: &[Span]) -> Result {
-        match &mut self.0 {
+        match &mut self.backend {
             Backend::Cpu(cpu, _) => Ok(with_host_memory(inputs, outputs, |inputs, outputs| {
                 cpu.run(kernel, inputs, outputs)
             })?),
@@ -91,7 +116,7 @@ impl Device {
         explain: impl FnOnce(Stray) -> String + Send + 'static,
     ) -> Result {
         let explain = |stray| DeviceError::Explained(explain(stray));
-        let Backend::Cuda(cuda) = &mut self.0 else {
+        let Backend::Cuda(cuda) = &mut self.backend else {
             return match self.launch(kernel, inputs, outputs) {
                 Err(DeviceError::Stray(stray)) => Err(explain(stray)),
                 result => result,
@@ -107,7 +132,7 @@ impl Device {
     /// Runs several kernels in order. Updates that follow each other must share no output, because
     /// a GPU runs them at once.
     pub fn launch_together(&mut self, launches: &[Launch]) -> Result {
-        if let Backend::Cuda(cuda) = &mut self.0 {
+        if let Backend::Cuda(cuda) = &mut self.backend {
             launches.iter().for_each(|launch| check_overlaps(&launch.inputs, &launch.outputs));
             return cuda.launch_together(launches);
         }
@@ -117,12 +142,12 @@ impl Device {
     /// Counts the time that the device spends on this work.
     pub fn timed<T>(&mut self, work: impl FnOnce(&mut Self) -> T) -> Result<T> {
         let started = Instant::now();
-        let first = match &self.0 {
+        let first = match &self.backend {
             Backend::Cpu(..) => None,
             Backend::Cuda(cuda) => Some(cuda.stream.record(Timing::On)?),
         };
         let result = work(self);
-        match (&mut self.0, first) {
+        match (&mut self.backend, first) {
             (Backend::Cpu(_, busy), _) => *busy += started.elapsed(),
             (Backend::Cuda(cuda), first) => {
                 let last = cuda.stream.record(Timing::On)?;
@@ -134,30 +159,68 @@ impl Device {
 
     /// Blocks until all its work is done. Returns the time that was counted since the last wait.
     pub fn wait(&mut self) -> Result<Duration> {
-        match &mut self.0 {
+        let workspace = self.workspaces().iter().sum();
+        self.workspace.raise(&self.meter, workspace);
+        match &mut self.backend {
             Backend::Cpu(_, busy) => Ok(mem::take(busy)),
             Backend::Cuda(cuda) => cuda.wait(),
         }
     }
 
+    /// The bytes in each buffer that its kernels keep for themselves. Each grows to the largest need.
+    pub fn workspaces(&self) -> SmallVec<[usize; 16]> {
+        match &self.backend {
+            Backend::Cpu(cpu, _) => cpu.workspaces().map(Tensor::capacity).collect(),
+            Backend::Cuda(cuda) => smallvec![cuda.workspace_bytes()],
+        }
+    }
+
+    /// Marks the end of its work so far.
+    pub fn stamp(&mut self) -> Result<Stamp> {
+        Ok(Stamp(match &self.backend {
+            Backend::Cpu(..) => Moment::Host(Instant::now()),
+            Backend::Cuda(cuda) => Moment::Gpu(cuda.stream.record(Timing::On)?),
+        }))
+    }
+
+    /// Waits for its work, and returns what reads its stamps so far on the host's clock.
+    pub fn clock(&mut self) -> Result<impl Fn(&Stamp) -> Result<Instant> + use<>> {
+        let last = self.stamp()?;
+        if let Moment::Gpu(event) = &last.0 {
+            event.wait()?;
+        }
+        let now = Instant::now();
+        Ok(move |stamp: &Stamp| match (&stamp.0, &last.0) {
+            (Moment::Host(time), _) => Ok(*time),
+            (Moment::Gpu(event), Moment::Gpu(last)) => Ok(now - last.since(event)?),
+            (Moment::Gpu(_), Moment::Host(_)) => panic!("the stamp is another device's"),
+        })
+    }
+
     /// Whether all its work is done. It does not block.
     pub fn is_idle(&self) -> Result<bool> {
-        if let Backend::Cuda(cuda) = &self.0 { cuda.stream.is_idle() } else { Ok(true) }
+        if let Backend::Cuda(cuda) = &self.backend { cuda.stream.is_idle() } else { Ok(true) }
     }
 
     /// Whether resizing a tensor to this many bytes would allocate on a GPU, which waits for all of it.
     pub fn would_grow(&self, tensor: &mut Tensor, bytes: usize) -> bool {
-        !self.is_cpu()
-            && tensor.gpu_memory().and_then(|own| own.home()).map_or(0, |home| home.bytes) < bytes
+        !self.is_cpu() && tensor.capacity() < bytes
     }
 
     /// Gives a tensor, which is empty or this device's, a type and a shape. Memory only grows.
     /// If it was all zeros it still is; any other contents last only while it need not grow.
     pub fn resize(&mut self, tensor: &mut Tensor, dtype: DType, shape: &[usize]) -> Result {
-        match &mut self.0 {
-            Backend::Cpu(..) => Ok(tensor.resize(dtype, shape)?),
-            Backend::Cuda(cuda) => cuda.resize(tensor, dtype, shape),
+        match &mut self.backend {
+            Backend::Cpu(..) => tensor.resize(dtype, shape)?,
+            Backend::Cuda(cuda) => cuda.resize(tensor, dtype, shape)?,
         }
+        self.count(tensor);
+        Ok(())
+    }
+
+    /// Counts a tensor that got its memory some other way as this device's.
+    pub fn count(&self, tensor: &mut Tensor) {
+        tensor.count_in(&self.meter);
     }
 
     /// A tensor of zeros on the device.
@@ -167,8 +230,9 @@ impl Device {
     }
 
     /// Moves a tensor from the host to the device, and waits for that.
-    pub fn place(&mut self, host: Tensor) -> Result<Tensor> {
+    pub fn place(&mut self, mut host: Tensor) -> Result<Tensor> {
         if self.is_cpu() {
+            self.count(&mut host);
             return Ok(host);
         }
         let mut tensor = self.zeros(host.dtype(), host.shape())?;
@@ -177,7 +241,7 @@ impl Device {
 
     /// Overwrites a tensor with as many bytes, and waits for that.
     pub fn write(&mut self, bytes: &[u8], tensor: &mut Tensor) -> Result {
-        let Backend::Cuda(cuda) = &mut self.0 else {
+        let Backend::Cuda(cuda) = &mut self.backend else {
             tensor.as_mut_bytes().copy_from_slice(bytes);
             return Ok(());
         };
@@ -194,7 +258,7 @@ impl Device {
     /// Fills a tensor of the host with another's elements from `start` on, and waits for that.
     pub fn read(&mut self, tensor: &Tensor, start: usize, host: &mut Tensor) -> Result {
         let (size, end) = (tensor.dtype().size(), start + host.len());
-        let Backend::Cuda(cuda) = &mut self.0 else {
+        let Backend::Cuda(cuda) = &mut self.backend else {
             host.as_mut_bytes().copy_from_slice(&tensor.as_bytes()[start * size..end * size]);
             return Ok(());
         };
@@ -211,7 +275,7 @@ impl Device {
     ) -> Result {
         self.resize(tensor, dtype, shape)?;
         assert_eq!(bytes.len(), Span::read(tensor).bytes());
-        match &mut self.0 {
+        match &mut self.backend {
             Backend::Cpu(..) => self.write(bytes, tensor),
             Backend::Cuda(cuda) => cuda.upload(tensor, bytes),
         }
@@ -224,7 +288,7 @@ impl Device {
 
     /// The end of its work so far.
     pub fn ready(&mut self) -> Result<Ready> {
-        let Backend::Cuda(cuda) = &self.0 else { return Ok(Ready(None)) };
+        let Backend::Cuda(cuda) = &self.backend else { return Ok(Ready(None)) };
         cuda.stream.record(Timing::Off).map(Some).map(Ready)
     }
 

@@ -26,6 +26,7 @@ mod device;
 mod dtype;
 mod error;
 mod kernel;
+mod meter;
 pub mod naive;
 mod random;
 mod span;
@@ -36,13 +37,14 @@ mod walk;
 pub use cache::{cache_folder, map_cached};
 pub use cpu::InstructionSet;
 pub use cuda::{Communicator, Gpu, Nccl, Transfer, Unit, compile_kernels, gpu_report};
-pub use device::{Device, Launch, Ready};
+pub use device::{Device, Launch, Ready, Stamp};
 pub use dtype::{DType, Element};
 pub use error::{DeviceError, Stray};
 pub use kernel::{
     Activation, Binary, Conv, Kernel, PANEL, Pool, PoolKind, Product, RightLayout, RowMove, Rows,
     Rule, Scores, SparseRows, Store, Update, UpdateScalars,
 };
+pub use meter::Meter;
 pub use random::Dropout;
 pub use span::{Span, Spans};
 pub use tensor::{ALIGNMENT, Shape, Tensor, TensorError, host_copy};

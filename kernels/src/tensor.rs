@@ -1,9 +1,11 @@
 //! An owned, contiguous, row-major tensor.
 
 use crate::cuda::GpuMemory;
+use crate::meter::{Charge, Meter};
 use crate::{DType, DeviceError, Element};
 use smallvec::{SmallVec, smallvec};
 use std::fmt;
+use std::sync::Arc;
 
 /// The length of each axis, outermost first.
 pub type Shape = SmallVec<[usize; 4]>;
@@ -45,6 +47,7 @@ pub struct Tensor {
     lines: Vec<Line>,
     /// In place of the lines, for a tensor that a GPU has resized. Users are never given one.
     gpu: Option<Box<GpuMemory>>,
+    charge: Charge,
 }
 
 fn element_count(shape: &[usize]) -> Option<usize> {
@@ -217,6 +220,16 @@ impl Tensor {
         Ok(())
     }
 
+    /// The bytes that it has room for.
+    pub(crate) fn capacity(&self) -> usize {
+        let home = self.gpu.as_ref().and_then(|memory| memory.home());
+        home.map_or(self.lines.len() * ALIGNMENT, |home| home.bytes)
+    }
+
+    pub(crate) fn count_in(&mut self, meter: &Arc<Meter>) {
+        self.charge.raise(meter, self.capacity());
+    }
+
     pub(crate) fn gpu_memory(&mut self) -> Option<&mut GpuMemory> {
         self.gpu.as_deref_mut()
     }
@@ -234,14 +247,16 @@ impl Tensor {
 impl Clone for Tensor {
     fn clone(&self) -> Self {
         self.assert_on_host();
-        Self { shape: self.shape.clone(), lines: self.lines.clone(), gpu: None, ..*self }
+        let (shape, lines) = (self.shape.clone(), self.lines.clone());
+        Self { shape, lines, gpu: None, charge: Charge::default(), ..*self }
     }
 }
 
 /// An empty `f32` tensor, which holds no memory.
 impl Default for Tensor {
     fn default() -> Self {
-        Self { dtype: DType::F32, shape: smallvec![0], len: 0, lines: Vec::new(), gpu: None }
+        let (lines, gpu, charge) = Default::default();
+        Self { dtype: DType::F32, shape: smallvec![0], len: 0, lines, gpu, charge }
     }
 }
 

@@ -85,6 +85,13 @@ pub struct Head {
 }
 
 impl Head {
+    /// The most rows whose logits a CPU holds at once. Each run of rows reads the whole weight three
+    /// times, so it must not be short.
+    pub const CPU_RUN: usize = 256;
+
+    /// The most logits that a GPU holds at once. Each run reads and writes the weight's whole gradient.
+    pub const GPU_LOGIT_BYTES: usize = 512 << 20;
+
     /// The label of a row that is not scored, as in PyTorch.
     pub const MASKED: i64 = -100;
 

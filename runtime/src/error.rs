@@ -6,7 +6,7 @@ use std::fmt;
 use std::time::Duration;
 
 /// Names an actor in messages.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct Actor {
     /// Its position in the pipeline.
     pub stage: usize,
@@ -17,7 +17,7 @@ pub struct Actor {
 }
 
 /// What an actor does for its device.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub enum Role {
     /// It runs the sections.
     Stage,

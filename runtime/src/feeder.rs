@@ -4,9 +4,9 @@
 use crate::batch::Bound;
 use crate::layout::even_piece;
 use crate::link::Tag;
-use crate::schedule::{self, Checked};
+use crate::schedule::{self, Checked, Schedule};
 use crate::topology::{Direction, Origin, Topology};
-use crate::{Batch, Error, Layout, MAX_MICROBATCHES};
+use crate::{Batch, Error, Layout, MAX_MICROBATCHES, Model};
 use std::collections::HashMap;
 
 use std::sync::Arc;
@@ -69,6 +69,7 @@ pub struct Order {
 pub struct Feeder {
     pub objective: Arc<Objective>,
     layout: Layout,
+    schedule: Schedule,
     rate: Rate,
     placement: Vec<usize>,
     /// For each stage, which of the objective's feeds it reads.
@@ -87,10 +88,10 @@ pub struct Feeder {
 
 impl Feeder {
     pub fn new(
+        model: &Model,
         objective: Arc<Objective>,
         topology: &Topology,
         layout: Layout,
-        rate: Rate,
         devices: Vec<(usize, Device)>,
     ) -> Self {
         let feeds_of = |stage| {
@@ -106,7 +107,8 @@ impl Feeder {
         Self {
             objective,
             layout,
-            rate,
+            schedule: model.schedule.clone(),
+            rate: model.plan.rate.clone(),
             placement,
             readers,
             devices,
@@ -205,8 +207,16 @@ impl Feeder {
                 "the batch makes {microbatches} microbatches in a replica; the limit is {MAX_MICROBATCHES}"
             )));
         }
+        if let (Schedule::Custom(table), Purpose::Train) = (&self.schedule, purpose)
+            && microbatches > table.microbatches()
+        {
+            return Err(Error::Batch(format!(
+                "the batch makes {microbatches} microbatches in a replica, but the schedule's table has {}",
+                table.microbatches()
+            )));
+        }
         let table = match purpose {
-            Purpose::Train => (self.layout.schedule)(self.layout.stages, microbatches),
+            Purpose::Train => self.schedule.table(self.layout.stages, microbatches),
             Purpose::Evaluate => {
                 schedule::evaluation(self.layout.stages, &self.placement, microbatches)
             }

@@ -23,7 +23,7 @@ impl Hardware {
     }
 
     /// A handle for one more actor at one of this process's devices: threads of its own, or streams.
-    pub(crate) fn device(&self, index: usize, threads: usize) -> Result<Device, Error> {
+    pub fn device(&self, index: usize, threads: usize) -> Result<Device, Error> {
         match self {
             Self::Cpu => Device::cpu(threads).map_err(Error::start),
             Self::Cuda { gpus, allows_tf32 } => {

@@ -1,8 +1,7 @@
 //! How many devices there are, and how a batch is divided among them.
 
+use crate::Actor;
 use crate::error::Role;
-use crate::schedule::Schedule;
-use crate::{Actor, Error};
 use std::ops::Range;
 use std::time::Duration;
 
@@ -66,10 +65,10 @@ pub struct Layout {
     pub threads: usize,
     /// How a replica's samples are divided.
     pub microbatches: Microbatches,
-    /// The order of each stage's work, which also places the sections.
-    pub schedule: Schedule,
     /// How long the job may go without progress anywhere.
     pub stall_timeout: Duration,
+    /// Whether actors record what they do, and when.
+    pub is_traced: bool,
 }
 
 impl Layout {
@@ -84,10 +83,5 @@ impl Layout {
 
     pub(crate) fn device(&self, actor: Actor) -> usize {
         actor.replica.unwrap_or(0) * self.stages + actor.stage
-    }
-
-    /// The stage of each of this many sections.
-    pub fn placement(&self, sections: usize) -> Result<Vec<usize>, Error> {
-        Ok((self.schedule)(self.stages, 1).placement(sections)?)
     }
 }

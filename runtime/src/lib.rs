@@ -12,6 +12,7 @@
 //! through the supervisor's watch, so a failure or a stall ends the job with its cause.
 //! [`Pipeline`] is the handle on all of them.
 
+mod assembly;
 mod batch;
 pub mod checkpoint;
 mod cluster;
@@ -20,6 +21,7 @@ mod feeder;
 mod gradient;
 mod hardware;
 mod inference;
+mod journal;
 mod layout;
 mod link;
 mod pipeline;
@@ -32,13 +34,16 @@ mod topology;
 mod watch;
 mod wiring;
 
+pub use assembly::Assembly;
 pub use batch::Batch;
 pub use cluster::{Carrier, Choice, Misread, Terms, Variables, World, environment, seat};
 pub use error::{Actor, Error, Role};
 pub use feeder::Purpose;
-pub use gradient::Decision;
+pub use gradient::{BUCKET_ELEMENTS, Decision};
 pub use hardware::Hardware;
 pub use inference::Inference;
+pub use journal::{Activity, Record, Sent};
 pub use layout::{Layout, MAX_MICROBATCHES, Microbatches};
-pub use pipeline::{Model, Outcome, Pipeline, Source};
+pub use link::LinkRate;
+pub use pipeline::{Model, Outcome, PREFETCH, Pipeline, Source};
 pub use solo::{Gradient, Solo};

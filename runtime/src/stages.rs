@@ -4,11 +4,12 @@ use crate::cluster::agreement::{Intent, Verdict};
 use crate::cluster::{Cluster, Topic};
 use crate::error::Halt;
 use crate::feeder::{Buffers, Header};
+use crate::journal::Page;
 use crate::stage::Command;
 use crate::watch::Watch;
 use crate::wiring::Contact;
 use crate::{Decision, Layout, Outcome};
-use crossbeam_channel::{Sender, bounded};
+use crossbeam_channel::{Receiver, Sender, bounded};
 use serde::{Deserialize, Serialize};
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, Instant};
@@ -20,7 +21,9 @@ pub struct Totals {
     /// For each term, the sum over the microbatches in order.
     pub sums: Vec<f64>,
     pub decision: Decision,
-    pub sent_bytes: u64,
+    pub page: Page,
+    /// For each stage.
+    pub peak_bytes: Vec<usize>,
     /// For each stage, the time spent computing rather than waiting.
     pub busy: Vec<Duration>,
 }
@@ -29,6 +32,7 @@ pub struct Stages {
     pub contacts: Vec<Contact>,
     pub layout: Layout,
     pub watch: Watch,
+    pub pages: Receiver<Page>,
 }
 
 impl Stages {
@@ -123,7 +127,7 @@ impl Stages {
         self.watch.begin_step(header.step);
         let (mut reports, mut buffers, mut finished) = (Vec::new(), Vec::new(), None);
         let purpose = || format!("to finish step {}", header.step);
-        for Contact { actor, reports: inbox, .. } in &self.contacts {
+        for Contact { actor, reports: inbox, meter, .. } in &self.contacts {
             let report = loop {
                 let report = self.watch.receive(inbox, || format!("{actor} {}", purpose()))?;
                 if report.round == header.round {
@@ -131,21 +135,40 @@ impl Stages {
                 }
             };
             finished = finished.max(Some(report.finished));
-            reports.push((self.layout.device(*actor), report.totals));
+            let totals = Totals { peak_bytes: vec![meter.peak()], ..report.totals };
+            reports.push((self.layout.device(*actor), totals));
             buffers.push(report.buffers);
         }
-        let Totals { sums, decision, sent_bytes, busy } = match cluster {
-            None => self.add_up(reports),
+        self.pages.try_iter().for_each(|page| reports[0].1.page.append(page));
+        // The records stay with whoever adds them up.
+        let mut records = Vec::new();
+        let mut add_up = |all| {
+            let mut totals = self.add_up(all);
+            records = std::mem::take(&mut totals.page.records);
+            totals
+        };
+        let Totals { sums, decision, page: Page { sent, .. }, busy, peak_bytes } = match cluster {
+            None => add_up(reports),
             Some(cluster) => {
-                cluster.decide(&self.watch, Topic::Reports, &purpose, reports.remove(0), |all| {
-                    self.add_up(all)
-                })?
+                cluster.decide(&self.watch, Topic::Reports, &purpose, reports.remove(0), add_up)?
             }
         };
         let (&Header { step, rate, samples, .. }, counts) = (header, header.counts.clone());
         let finished = finished.filter(|_| cluster.is_none()).unwrap_or_else(Instant::now);
         Ok((
-            Outcome { step, rate, samples, sums, counts, decision, sent_bytes, busy, finished },
+            Outcome {
+                step,
+                rate,
+                samples,
+                sums,
+                counts,
+                decision,
+                sent,
+                records,
+                peak_bytes,
+                busy,
+                finished,
+            },
             buffers,
         ))
     }
@@ -157,13 +180,16 @@ impl Stages {
         let mut total = Totals {
             sums: vec![0.0; reports[0].1.sums.len()],
             busy: vec![Duration::ZERO; stages],
+            peak_bytes: vec![0; stages],
             ..Totals::default()
         };
         for (device, report) in reports {
             total.sums.iter_mut().zip(report.sums).for_each(|(total, sum)| *total += sum);
             total.busy[device % stages] += report.busy.iter().sum::<Duration>() / replicas as u32;
-            (total.decision, total.sent_bytes) =
-                (report.decision, total.sent_bytes + report.sent_bytes);
+            let peak = &mut total.peak_bytes[device % stages];
+            *peak = report.peak_bytes.into_iter().fold(*peak, usize::max);
+            total.decision = report.decision;
+            total.page.append(report.page);
         }
         total
     }

@@ -1,8 +1,9 @@
 //! Starts the actors, keeps the first failure, notices a stall, and stops everything.
 
 use crate::error::{Halt, Role};
+use crate::journal::{Journal, Page};
 use crate::watch::{Curfew, GLANCE, Pulse, Watch};
-use crate::{Actor, Error};
+use crate::{Actor, Error, Layout};
 use crossbeam_channel::{Receiver, Sender};
 use serde::{Deserialize, Serialize};
 use std::any::Any;
@@ -54,7 +55,9 @@ pub type Events = mpsc::UnboundedSender<Event>;
 pub struct Supervisor {
     pub events: Events,
     curfew: Arc<Curfew>,
-    stall_timeout: Duration,
+    layout: Layout,
+    /// The actors' journals. They are read at every step.
+    pub pages: (Sender<Page>, Receiver<Page>),
     is_clustered: bool,
     monitor: Option<JoinHandle<Option<Error>>>,
     verdict: Option<Error>,
@@ -64,10 +67,10 @@ pub struct Supervisor {
 }
 
 impl Supervisor {
-    pub fn start(stall_timeout: Duration, is_clustered: bool) -> Result<Self, Error> {
+    pub fn start(layout: Layout, is_clustered: bool) -> Result<Self, Error> {
         let (events, inbox) = mpsc::unbounded_channel();
         let curfew = Arc::new(Curfew::default());
-        let shared = curfew.clone();
+        let (shared, stall_timeout) = (curfew.clone(), layout.stall_timeout);
         let runtime = tokio::runtime::Builder::new_current_thread().enable_time().build();
         let runtime = runtime.map_err(Error::start)?;
         let monitor = thread::Builder::new().name("sw-supervisor".into()).spawn(move || {
@@ -78,14 +81,17 @@ impl Supervisor {
         let monitor = Some(monitor.map_err(Error::start)?);
         let (alive, ended) = crossbeam_channel::bounded(0);
         let (verdict, actors, running) = (None, Vec::new(), (Some(alive), ended));
-        Ok(Self { events, curfew, stall_timeout, is_clustered, monitor, verdict, actors, running })
+        let pages = crossbeam_channel::unbounded();
+        Ok(Self { events, curfew, layout, pages, is_clustered, monitor, verdict, actors, running })
     }
 
     /// Puts an actor, or with `None` the caller, under watch.
     pub fn watch(&self, actor: Option<Actor>, polls: bool) -> Watch {
         let pulse = Arc::new(Pulse::default());
         let _ = self.events.send(Event::Joined(actor, pulse.clone()));
-        Watch { pulse, curfew: self.curfew.clone(), polls }
+        let journal = |actor| Journal::new(actor, self.layout.is_traced, self.pages.0.clone());
+        let journal = actor.map(journal).unwrap_or_default();
+        Watch { pulse, curfew: self.curfew.clone(), polls, journal }
     }
 
     /// Runs an actor on a thread of its own.
@@ -123,6 +129,11 @@ impl Supervisor {
         self.verdict.as_ref()
     }
 
+    /// Why a wait was stopped.
+    pub fn cause_of_halt(&mut self) -> Error {
+        self.conclude().cloned().expect("an actor only stops after a failure has been reported")
+    }
+
     /// Ends the job if it has not ended, and returns its first failure.
     pub fn conclude(&mut self) -> Option<&Error> {
         if let Some(monitor) = self.monitor.take() {
@@ -141,7 +152,7 @@ impl Drop for Supervisor {
         let stalled = self
             .conclude()
             .is_some_and(|error| is_clustered || matches!(error, Error::Stalled { .. }));
-        let patience = if stalled { Duration::from_millis(200) } else { self.stall_timeout };
+        let patience = if stalled { Duration::from_millis(200) } else { self.layout.stall_timeout };
         self.running.0 = None;
         let all_ended =
             self.running.1.recv_timeout(patience).is_err_and(|end| end.is_disconnected());

@@ -1,6 +1,7 @@
 //! How an actor waits: visibly to the supervisor, and never past the end of the job.
 
 use crate::error::Halt;
+use crate::journal::Journal;
 use crossbeam_channel::{Receiver, RecvTimeoutError, TryRecvError};
 use parking_lot::Mutex;
 use std::sync::Arc;
@@ -52,6 +53,7 @@ pub struct Watch {
     pub pulse: Arc<Pulse>,
     pub curfew: Arc<Curfew>,
     pub polls: bool,
+    pub journal: Journal,
 }
 
 impl Watch {

@@ -17,7 +17,7 @@ use crossbeam_channel::{Receiver, Sender, bounded};
 use std::cell::RefMut;
 use std::collections::HashMap;
 use std::sync::Arc;
-use sternwheel_kernels::{DType, Device, Tensor};
+use sternwheel_kernels::{DType, Device, Meter, Tensor};
 use sternwheel_stages::{Objective, ParameterSpec, Reduction, Usage, Weights};
 
 /// The pipeline's hold on one stage actor.
@@ -25,6 +25,8 @@ pub struct Contact {
     pub actor: Actor,
     pub commands: Sender<Command>,
     pub reports: Receiver<Report>,
+    /// Of all the actors at its device.
+    pub meter: Arc<Meter>,
 }
 
 pub struct Wiring<'a> {
@@ -73,7 +75,9 @@ impl Wiring<'_> {
                 }
                 let on_stage = |hosted: &mut Hosted| self.topology.placement[hosted.index] == index;
                 let hosted: Vec<_> = sections.extract_if(.., on_stage).collect();
-                let open = || self.hardware.device(contacts.len(), threads);
+                let meter = Arc::default();
+                let open =
+                    || self.hardware.device(contacts.len(), threads).map(|own| own.metered(&meter));
                 // With no replicas, the gradient actor borrows the stage's thread and its device.
                 let (mut device, mut second) = (open()?, (replicas > 1).then(open).transpose()?);
                 let weights = hosted.iter().map(|hosted| self.weights(&mut device, hosted.index));
@@ -118,7 +122,7 @@ impl Wiring<'_> {
                 };
                 let actor = self.stage(replica, index);
                 supervisor.spawn(actor, self.polls, stage, Stage::run)?;
-                contacts.push(Contact { actor, commands: commands.0, reports: reports.1 });
+                contacts.push(Contact { actor, commands: commands.0, reports: reports.1, meter });
             }
         }
         Ok(contacts)

@@ -1,10 +1,12 @@
-//! `eval`, `inspect` and `init`. Each returns what goes to standard output.
+//! `eval`, `inspect`, `plan` and `init`. Each returns what goes to standard output.
 
 use crate::failure::Failure;
 use crate::job::{Job, Spoilt};
 use crate::log::{Event, perplexity};
-use crate::{checkpoint, note, presets};
+use crate::{checkpoint, note, outputs, presets};
 use serde::Serialize;
+use std::io::IsTerminal;
+use std::path::Path;
 use sternwheel::{Evaluation, Op};
 
 pub fn describe(evaluation: &Evaluation) -> String {
@@ -74,6 +76,25 @@ pub fn inspect(job: &Job, json: bool) -> Result<String, Failure> {
         serde_json::to_string(&op).expect("an op is plain data")
     };
     Ok(format!("{{\"ops\":[{}]}}", listing.ops().iter().map(line).collect::<Vec<_>>().join(",")))
+}
+
+pub fn plan(job: &Job, json: bool, svg: Option<&Path>) -> Result<String, Failure> {
+    if let Some(path) = svg {
+        outputs::check_alone(job, path).map_err(|cause| {
+            Failure::Job(format!("--svg: cannot write {}: {cause}", path.display()))
+        })?;
+    }
+    let plan = job.plan()?;
+    if let Some(path) = svg {
+        outputs::write_whole(path, plan.svg().as_bytes())
+            .map_err(|cause| Failure::cannot_write(path, cause))?;
+    }
+    let is_plain = std::env::var_os("NO_COLOR").is_some_and(|own| !own.is_empty());
+    Ok(match json {
+        true => plan.json(),
+        false if is_plain || !std::io::stdout().is_terminal() => plan.to_string(),
+        false => format!("{plan:#}"),
+    })
 }
 
 pub fn init(preset: &str) -> Result<String, Failure> {

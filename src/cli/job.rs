@@ -7,6 +7,7 @@ use crate::failure::Failure;
 use crate::language::export::Export;
 use crate::language::{LanguageSpec, Stored, lora};
 use crate::model::{Kind, Model};
+use crate::monitors::Monitors;
 use crate::optimizer::OptimizerSpec;
 use crate::settings::{Settings, all_keys};
 use crate::strategy;
@@ -16,7 +17,8 @@ use std::io::Read;
 use std::num::NonZeroU64;
 use std::path::{Path, PathBuf};
 use sternwheel::{
-    DType, Dataset, Error, Listing, Optimizer, Program, Role, Strategy, Tensor, Trainer, Weights,
+    DType, Dataset, Error, Listing, Optimizer, Plan, Program, Role, Strategy, Tensor, Trainer,
+    Weights, fleet,
 };
 
 const MAX_JOB_BYTES: u64 = 1 << 20;
@@ -36,7 +38,7 @@ pub enum Spoilt<'a> {
 
 pub struct Job {
     pub settings: Settings,
-    /// The job file and the tokenizer, if they are files.
+    /// The job file, its schedule and its tokenizer, if they are files.
     pub files: Vec<PathBuf>,
     pub model: Model,
     pub initial_weights: Option<PathBuf>,
@@ -48,32 +50,43 @@ pub struct Job {
     pub eval_every: Option<NonZeroU64>,
     pub checkpoint: Option<CheckpointSpec>,
     pub log: Option<PathBuf>,
+    pub monitors: Monitors,
     pub final_weights: Option<PathBuf>,
     pub exports: Vec<(Export, PathBuf)>,
 }
 
-fn read_job_file(path: &Path) -> Result<String, String> {
+/// What a command reads of a job's samples.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Reads {
+    Samples,
+    /// A language model then needs no tokenizer and no text.
+    Sizes,
+}
+
+/// Reads a file that a person wrote.
+pub fn read_text(path: &Path, most_bytes: u64) -> Result<String, String> {
     let mut bytes = Vec::new();
     let read = std::fs::File::open(path)
-        .and_then(|file| file.take(MAX_JOB_BYTES + 1).read_to_end(&mut bytes));
-    read.map_err(|cause| {
-        format!("{cause}; a job is a TOML file or a preset ({})", presets::names())
-    })?;
-    if bytes.len() as u64 > MAX_JOB_BYTES {
-        return Err(format!("it is larger than a job file may be ({MAX_JOB_BYTES} bytes)"));
+        .and_then(|file| file.take(most_bytes + 1).read_to_end(&mut bytes));
+    if read.map_err(|cause| cause.to_string())? as u64 > most_bytes {
+        return Err(format!("it is larger than such a file may be ({most_bytes} bytes)"));
     }
     String::from_utf8(bytes).map_err(|_| "it is not UTF-8 text; save it as UTF-8".into())
 }
 
 impl Job {
-    pub fn load(job: &Path, overrides: &[String]) -> Result<Self, Failure> {
+    pub fn load(job: &Path, overrides: &[String], reads: Reads) -> Result<Self, Failure> {
         let name = job.display().to_string();
         let preset = presets::find(&name);
         let mut settings = match preset {
             Some(text) => Settings::parse(format!("preset {name}"), PathBuf::new(), text)?,
             None => {
-                let text =
-                    read_job_file(job).map_err(|cause| Failure::Job(format!("{name}: {cause}")))?;
+                let hint = match job.is_file() {
+                    true => String::new(),
+                    false => format!("; a job is a TOML file or a preset ({})", presets::names()),
+                };
+                let text = read_text(job, MAX_JOB_BYTES)
+                    .map_err(|cause| Failure::Job(format!("{name}: {cause}{hint}")))?;
                 Settings::parse(name, job.parent().unwrap_or(Path::new("")).into(), &text)?
             }
         };
@@ -101,18 +114,22 @@ impl Job {
                 settings.blame(export.key(), "it is for language models; set `output.weights`")
             );
         }
+        let table = settings.path(strategy::SCHEDULE_FILE)?;
         let files = [
+            table.as_deref(),
             preset.is_none().then_some(job),
             language.as_ref().and_then(LanguageSpec::tokenizer_path),
         ];
         let (epochs, precision) =
             (settings.get("train.epochs")?.unwrap_or(1), strategy::precision(&mut settings)?);
+        let monitors = Monitors::read(&mut settings)?;
         Ok(Self {
             files: files.into_iter().flatten().map(Into::into).collect(),
             initial_weights,
             data,
             optimizer: OptimizerSpec::read(&mut settings)?,
-            strategy: strategy::read(&mut settings)?,
+            strategy: strategy::read(&mut settings)?.trace(monitors.is_traced()),
+            monitors,
             length: settings.get("train.steps")?.map_or(Length::Epochs(epochs), Length::Steps),
             seed: settings.get("train.seed")?.unwrap_or(0),
             eval_every: settings.get("train.eval_every")?,
@@ -122,7 +139,7 @@ impl Job {
             exports,
             // Last, so that a mistake in the job costs no download.
             model: match language {
-                Some(spec) => Model::Language(spec.open(&settings, precision)?.into()),
+                Some(spec) => Model::Language(spec.open(&settings, precision, reads)?.into()),
                 None => Model::Classifier(classifier.expect("it is one or the other")),
             },
             settings,
@@ -177,6 +194,18 @@ impl Job {
             .freeze(self.optimizer.frozen.iter().map(String::as_str).chain(base))
     }
 
+    fn strategy(&self) -> Strategy {
+        let sequence = self.model.language().map_or(1, |language| language.seq_len);
+        self.strategy.clone().plan_for(self.data.batch_size, sequence)
+    }
+
+    pub fn plan(&self) -> Result<Plan, Failure> {
+        let program = self.program(None)?;
+        program
+            .plan(&self.optimizer(&program, 1), &self.strategy())
+            .map_err(|error| self.explain(error))
+    }
+
     /// How many steps the job takes on these samples.
     pub fn steps(&self, data: &Dataset) -> u64 {
         match self.length {
@@ -189,7 +218,7 @@ impl Job {
         // The length of the job changes no op.
         let program = self.program(data)?;
         program
-            .inspect(&self.optimizer(&program, 1), &self.strategy)
+            .inspect(&self.optimizer(&program, 1), &self.strategy())
             .map_err(|error| self.explain(error))
     }
 
@@ -237,7 +266,7 @@ impl Job {
         let trainer = Trainer::from_weights(
             &program,
             &self.optimizer(&program, self.steps(data)),
-            &self.strategy,
+            &self.strategy(),
             zeros,
         );
         trainer.map_err(|error| self.explain(error))
@@ -257,20 +286,25 @@ impl Job {
             checkpoint.check(&program)?;
             note(format_args!("Reading the weights of {:?}", checkpoint.path()));
             let read = |name: &str| Ok(Some(checkpoint.weight(name)?));
-            let trainer = Trainer::from_weights(&program, &optimizer, &self.strategy, read);
+            let trainer = Trainer::from_weights(&program, &optimizer, &self.strategy(), read);
             let mut trainer = trainer.map_err(|error| self.explain(error))?;
             checkpoint::check_same_on_all_ranks(&checkpoint, &mut trainer)?;
             return Ok((trainer, None));
         }
         if let Some(language) = self.model.language() {
-            // A mistake in the layout should cost no download.
-            program.inspect(&optimizer, &self.strategy).map_err(|error| self.explain(error))?;
+            // A mistake in the layout should cost no download. But ranks that each planned here
+            // would spoil each other's timings.
+            if fleet::Role::from_env()?.worker_num() == 1 {
+                program
+                    .inspect(&optimizer, &self.strategy())
+                    .map_err(|error| self.explain(error))?;
+            }
             let stored = language.weights(weights, &program)?;
             let read = |name: &str| stored.as_ref().map_or(Ok(None), |stored| stored.read(name));
-            let trainer = Trainer::from_weights(&program, &optimizer, &self.strategy, read);
+            let trainer = Trainer::from_weights(&program, &optimizer, &self.strategy(), read);
             return Ok((trainer.map_err(|error| self.explain(error))?, stored));
         }
-        let mut trainer = Trainer::new(&program, &optimizer, &self.strategy)
+        let mut trainer = Trainer::new(&program, &optimizer, &self.strategy())
             .map_err(|error| self.explain(error))?;
         if let Some(path) = weights {
             let misfit = |cause| Failure::Job(format!("{}: {cause}", path.display()));

@@ -1,6 +1,7 @@
 //! The JSON Lines log. A number that is not finite is written as `null`.
 
 use crate::failure::Failure;
+use crate::tensorboard::Board;
 use serde::Serialize;
 use std::fs::File;
 use std::io::{Read, Seek, SeekFrom, Write};
@@ -84,16 +85,16 @@ impl Event {
     }
 }
 
-/// A log, or nothing if the job has none.
-pub struct Log(Option<(File, PathBuf)>);
+/// Where a job's events go: its log and its TensorBoard folder, if it has them.
+#[derive(Default)]
+pub struct Log {
+    file: Option<(File, PathBuf)>,
+    pub board: Option<Board>,
+}
 
 impl Log {
-    pub fn none() -> Self {
-        Self(None)
-    }
-
     pub fn create(path: &Path) -> std::io::Result<Self> {
-        Ok(Self(Some((File::create(path)?, path.into()))))
+        Ok(Self { file: Some((File::create(path)?, path.into())), board: None })
     }
 
     /// A line that a crash or a full disk cut short is ended first, so that it spoils no other.
@@ -104,12 +105,13 @@ impl Log {
             earlier.seek(SeekFrom::End(-1)).and_then(|_| earlier.read_exact(&mut last))?;
             file.write_all(if last == *b"\n" { b"" } else { b"\n" })?;
         }
-        Ok(Self(Some((file, path.into()))))
+        Ok(Self { file: Some((file, path.into())), board: None })
     }
 
     /// One write for each line, so that a reader never sees half of one.
     pub fn write(&mut self, event: &Event) -> Result<(), Failure> {
-        let Some((file, path)) = &mut self.0 else { return Ok(()) };
+        self.board.iter_mut().try_for_each(|board| board.write(event))?;
+        let Some((file, path)) = &mut self.file else { return Ok(()) };
         let written = file.write_all(event.line().as_bytes());
         written.map_err(|cause| Failure::cannot_write(path, cause))
     }

@@ -14,6 +14,7 @@ mod language;
 mod launch;
 mod log;
 mod model;
+mod monitors;
 mod optimizer;
 mod outputs;
 mod presets;
@@ -22,10 +23,12 @@ mod save;
 mod settings;
 mod signals;
 mod strategy;
+mod tensorboard;
 mod train;
 
 use clap::{Args, Parser, Subcommand};
 use failure::Failure;
+use job::{Job, Reads};
 use std::io::{ErrorKind, Write};
 use std::path::PathBuf;
 use std::process::ExitCode;
@@ -38,6 +41,7 @@ use std::process::ExitCode;
   sternwheel train mnist
   sternwheel train mnist --set parallel.stages=3 --set output.log=run.jsonl
   sternwheel init mnist > job.toml
+  sternwheel plan gpt-small --set parallel.schedule=auto
   sternwheel train distilgpt2 --set data.path=notes.txt --set output.model_dir=tuned
   sternwheel generate tuned --prompt 'Once upon a time'"
 )]
@@ -54,6 +58,8 @@ enum Command {
     Eval(ReportArgs),
     /// List a job's program as it will run
     Inspect(ReportArgs),
+    /// Predict a job's step time and memory, and compare schedules; train nothing
+    Plan(PlanArgs),
     /// Print a preset as a commented job file
     Init {
         /// The preset's name: mnist, gpt-small or distilgpt2
@@ -88,6 +94,15 @@ struct ReportArgs {
     json: bool,
 }
 
+#[derive(Args)]
+struct PlanArgs {
+    #[command(flatten)]
+    report: ReportArgs,
+    /// Also draw the timeline in this file
+    #[arg(long, value_name = "FILE")]
+    svg: Option<PathBuf>,
+}
+
 /// Writes a line of progress. A closed standard error is no reason to stop a job.
 fn note(line: impl std::fmt::Display) {
     if is_first_rank() {
@@ -109,7 +124,7 @@ fn is_first_rank() -> bool {
 }
 
 fn run(command: Command) -> Result<(), Failure> {
-    let load = |args: JobArgs| job::Job::load(&args.job, &args.overrides);
+    let load = |args: JobArgs| Job::load(&args.job, &args.overrides, Reads::Samples);
     let result = match command {
         Command::Train(args) if !is_first_rank() => return train::train(&load(args)?).map(drop),
         Command::Eval(args) if !is_first_rank() => {
@@ -120,6 +135,13 @@ fn run(command: Command) -> Result<(), Failure> {
         #[cfg(unix)]
         Command::Launch(request) => return launch::launch(&request),
         Command::Inspect(args) => commands::inspect(&load(args.job)?, args.json)?,
+        Command::Plan(PlanArgs { report: ReportArgs { job, json }, svg }) => {
+            let job = Job::load(&job.job, &job.overrides, Reads::Sizes)?;
+            if !is_first_rank() {
+                return job.plan().map(drop);
+            }
+            commands::plan(&job, json, svg.as_deref())?
+        }
         Command::Init { preset } => commands::init(&preset)?,
         Command::Export(request) => export::export(&request)?,
         Command::Generate(request) => {

@@ -4,16 +4,13 @@ use crate::failure::Failure;
 use crate::job::Job;
 use crate::log::Log;
 use crate::save::Saver;
+use crate::tensorboard::Board;
 use std::fs::File;
 use std::io::{self, Error, Write};
 use std::path::{Path, PathBuf};
 
-pub fn prepare(job: &Job, saver: &Saver, is_resumed: bool) -> Result<Log, Failure> {
-    let refuse = |key, path: &Path, cause: Error| {
-        job.settings.blame(key, format!("cannot write {}: {cause}", path.display()))
-    };
-    let mut in_use: Vec<&Path> =
-        job.data.paths().chain(job.files.iter().map(PathBuf::as_path)).collect();
+/// The files that a job reads.
+fn inputs(job: &Job) -> Vec<PathBuf> {
     let sources = job.model.language().into_iter().flat_map(|language| language.folders());
     let sources: Vec<_> = sources
         .flat_map(|folder| folder.read_dir())
@@ -25,7 +22,24 @@ pub fn prepare(job: &Job, saver: &Saver, is_resumed: bool) -> Result<Log, Failur
         path.extension()
             .is_some_and(|end| ["json", "jinja", "safetensors"].iter().any(|own| end == *own))
     };
-    in_use.extend(sources.iter().filter(is_part).map(PathBuf::as_path));
+    let named = job.data.paths().map(Into::into).chain(job.files.iter().cloned());
+    named.chain(sources.iter().filter(is_part).cloned()).collect()
+}
+
+/// For a file that is written in place of running the job.
+pub fn check_alone(job: &Job, path: &Path) -> io::Result<()> {
+    let inputs = inputs(job);
+    let others = [&job.initial_weights, &job.final_weights, &job.log].into_iter().flatten();
+    check_replaceable(path, &Vec::from_iter(inputs.iter().chain(others).map(PathBuf::as_path)))
+}
+
+/// `resumed` is the step that the job goes on from, if it does.
+pub fn prepare(job: &Job, saver: &Saver, resumed: Option<u64>) -> Result<Log, Failure> {
+    let refuse = |key, path: &Path, cause: Error| {
+        job.settings.blame(key, format!("cannot write {}: {cause}", path.display()))
+    };
+    let inputs = inputs(job);
+    let mut in_use = Vec::from_iter(inputs.iter().map(PathBuf::as_path));
     let exported: Vec<_> = saver
         .folders
         .iter()
@@ -53,17 +67,39 @@ pub fn prepare(job: &Job, saver: &Saver, is_resumed: bool) -> Result<Log, Failur
     in_use.extend(
         [&job.initial_weights, &job.final_weights].into_iter().flatten().map(PathBuf::as_path),
     );
-    let Some(path) = &job.log else { return Ok(Log::none()) };
-    make_way(path, &in_use)
-        .and_then(|()| if is_resumed { Log::append(path) } else { Log::create(path) })
-        .map_err(|cause| refuse("output.log", path, cause))
+    for (key, path) in job.monitors.traces() {
+        check_replaceable(path, &in_use).map_err(|cause| refuse(key, path, cause))?;
+        in_use.push(path);
+    }
+    let (mut log, board) = (Log::default(), job.monitors.tensorboard.as_deref());
+    let refuse_board = |folder, cause| refuse("output.tensorboard", folder, cause);
+    if let Some(folder) = board {
+        let probe = std::fs::create_dir_all(folder).and_then(|()| tempfile::tempfile_in(folder));
+        probe.map_err(|cause| refuse_board(folder, cause))?;
+    }
+    job.monitors.listen(&job.settings)?;
+    if let Some(path) = &job.log {
+        log = make_way(path, &in_use)
+            .and_then(|()| if resumed.is_some() { Log::append(path) } else { Log::create(path) })
+            .map_err(|cause| refuse("output.log", path, cause))?;
+    }
+    if let Some(folder) = board {
+        let first = resumed.map_or(0, |step| step + 1);
+        log.board =
+            Some(Board::create(folder, first).map_err(|cause| refuse_board(folder, cause))?);
+    }
+    Ok(log)
 }
 
 /// The file appears whole or not at all, with the permissions of any new one.
 pub fn write_whole(path: &Path, bytes: &[u8]) -> io::Result<()> {
+    fill_whole(path, |file| file.write_all(bytes))
+}
+
+pub fn fill_whole(path: &Path, fill: impl FnOnce(&mut File) -> io::Result<()>) -> io::Result<()> {
     let mut draft =
         tempfile::Builder::new().make_in(folder_of(path), |path| File::create_new(path))?;
-    draft.write_all(bytes)?;
+    fill(draft.as_file_mut())?;
     draft.as_file().sync_all()?;
     Ok(draft.persist(path).map(drop)?)
 }

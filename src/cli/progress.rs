@@ -14,6 +14,7 @@ pub struct Progress {
     last_shown: Instant,
     /// Of the last step that scored anything.
     last_loss: Option<f64>,
+    peak_bytes: Vec<usize>,
 }
 
 #[derive(Default)]
@@ -58,13 +59,22 @@ impl Progress {
         let bar =
             if crate::is_first_rank() { ProgressBar::new(total) } else { ProgressBar::hidden() };
         let bar = bar.with_position(done).with_style(style).with_finish(ProgressFinish::AndClear);
-        let (overall, recent) = Default::default();
-        Self { bar, total, overall, recent, last_shown: Instant::now(), last_loss: None }
+        let (overall, recent, peak_bytes) = Default::default();
+        Self {
+            bar,
+            total,
+            overall,
+            recent,
+            last_shown: Instant::now(),
+            last_loss: None,
+            peak_bytes,
+        }
     }
 
     pub fn step(&mut self, step: &Step) {
         self.overall.add(step);
         self.recent.add(step);
+        self.peak_bytes.clone_from(&step.peak_bytes);
         if step.tokens != Some(0) {
             self.last_loss = Some(step.loss.into());
         }
@@ -104,7 +114,7 @@ impl Progress {
         self.bar.suspend(|| note(line));
     }
 
-    /// The lines on speed and on how busy the stages were.
+    /// The lines on speed, and on how busy and how full the stages were.
     pub fn summary(&self) -> Vec<String> {
         let Tally { steps, skipped, time, busy, .. } = &self.overall;
         if *steps == 0 {
@@ -115,7 +125,10 @@ impl Progress {
             self.last_loss.map_or(String::new(), |loss| format!("; last loss {loss:.4}")),
         );
         let share = |(stage, busy): (usize, &Duration)| {
-            format!("stage {stage} {:.0}%", 100.0 * busy.div_duration_f64(*time))
+            format!("stage {stage} {:.1}%", 100.0 * busy.div_duration_f64(*time))
+        };
+        let peak = |(stage, &bytes): (usize, &usize)| {
+            format!("stage {stage} {:.2} MiB", bytes as f64 / f64::from(1 << 20))
         };
         let mut lines = vec![
             format!(
@@ -123,6 +136,10 @@ impl Progress {
                 if *steps == 1 { "" } else { "s" }
             ),
             format!("Busy: {}", busy.iter().enumerate().map(share).collect::<Vec<_>>().join(", ")),
+            format!(
+                "Tensor memory: {}",
+                Vec::from_iter(self.peak_bytes.iter().enumerate().map(peak)).join(", ")
+            ),
         ];
         lines.extend((*skipped > 0).then(|| format!("Steps skipped after an overflow: {skipped}")));
         lines

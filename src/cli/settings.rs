@@ -10,7 +10,7 @@ use toml::Value;
 use toml::de::DeTable;
 
 /// Each table with its keys. `docs/jobs.md` describes them, and a test keeps the two in step.
-pub const KEYS: [(&str, &[&str]); 7] = [
+pub const KEYS: [(&str, &[&str]); 8] = [
     (
         "model",
         &[
@@ -76,6 +76,9 @@ pub const KEYS: [(&str, &[&str]); 7] = [
             "microbatches",
             "microbatch_size",
             "schedule",
+            "schedule_file",
+            "sections_per_stage",
+            "memory_limit_gib",
             "device",
             "threads",
             "stall_timeout_s",
@@ -89,13 +92,27 @@ pub const KEYS: [(&str, &[&str]); 7] = [
     ),
     ("train", &["steps", "epochs", "seed", "eval_every", "precision", "allow_tf32"]),
     ("checkpoint", &["dir", "every", "keep"]),
-    ("output", &["log", "weights", "model_dir", "adapter_dir"]),
+    ("plan", &["device_tflops", "memory_gb_per_s", "link_gb_per_s"]),
+    (
+        "output",
+        &[
+            "log",
+            "weights",
+            "model_dir",
+            "adapter_dir",
+            "trace",
+            "timeline",
+            "tensorboard",
+            "metrics_listen",
+        ],
+    ),
 ];
 
 /// Pairs of which a job has at most one. `--set` on either replaces the file's other.
-const ALTERNATIVES: [[&str; 2]; 3] = [
+const ALTERNATIVES: [[&str; 2]; 4] = [
     ["data.path", "data.dataset"],
     ["parallel.microbatches", "parallel.microbatch_size"],
+    ["parallel.schedule", "parallel.schedule_file"],
     ["train.steps", "train.epochs"],
 ];
 

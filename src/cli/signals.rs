@@ -1,4 +1,4 @@
-//! SIGINT and SIGTERM, for a job that can save itself.
+//! SIGINT and SIGTERM, for a job that has something to write before it ends.
 
 use crate::failure::Failure;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
@@ -23,7 +23,7 @@ pub fn catch() -> Result<(), Failure> {
         let mut signals = signals.forever();
         let (_, first) = (signals.next(), Instant::now());
         IS_ASKED_TO_STOP.store(true, Relaxed);
-        crate::say("Stopping to save a checkpoint; another signal ends the job at once");
+        crate::say("Stopping after the steps under way; another signal ends the job at once");
         let second = signals.find(|_| first.elapsed() > ECHO);
         second.map(signal_hook::low_level::emulate_default_handler)
     };

@@ -1,17 +1,27 @@
-//! A job's `parallel` table, and its precision.
+//! A job's `parallel` and `plan` tables, and its precision.
 
 use crate::failure::Failure;
+use crate::job::read_text;
 use crate::settings::{Settings, apply};
 use serde::Deserialize;
 use std::time::Duration;
 use sternwheel::{DType, Device, Link, Precision, Recompute, Schedule, Strategy};
 
+pub const SCHEDULE_FILE: &str = "parallel.schedule_file";
+const MAX_TABLE_BYTES: u64 = 16 << 20;
+
 #[derive(Deserialize)]
+#[serde(rename_all = "kebab-case")]
 enum ScheduleName {
     #[serde(rename = "gpipe", alias = "F-then-B")]
     GPipe,
     #[serde(rename = "1f1b", alias = "1F1B")]
     OneFOneB,
+    Interleaved,
+    ZbH1,
+    ZbV,
+    DualpipeV,
+    Auto,
 }
 
 #[derive(Clone, Copy, Deserialize, clap::ValueEnum)]
@@ -37,6 +47,7 @@ impl From<DeviceName> for Device {
 enum RecomputeName {
     None,
     Block,
+    Auto,
 }
 
 #[derive(Deserialize)]
@@ -89,11 +100,17 @@ pub fn read(settings: &mut Settings) -> Result<Strategy, Failure> {
         "parallel.schedule" => |own: Strategy, name| own.schedule(match name {
             ScheduleName::GPipe => Schedule::GPipe,
             ScheduleName::OneFOneB => Schedule::OneFOneB,
+            ScheduleName::Interleaved => Schedule::Interleaved,
+            ScheduleName::ZbH1 => Schedule::ZbH1,
+            ScheduleName::ZbV => Schedule::ZbV,
+            ScheduleName::DualpipeV => Schedule::DualPipeV,
+            ScheduleName::Auto => Schedule::Auto,
         }),
         "parallel.device" => |own: Strategy, name: DeviceName| own.device(name.into()),
         "parallel.recompute" => |own: Strategy, name| own.recompute(match name {
             RecomputeName::None => Recompute::None,
             RecomputeName::Block => Recompute::Block,
+            RecomputeName::Auto => Recompute::Auto,
         }),
         "parallel.allreduce" => |own: Strategy, name| own.allreduce(match name {
             WireName::F32 => DType::F32,
@@ -107,7 +124,19 @@ pub fn read(settings: &mut Settings) -> Result<Strategy, Failure> {
             LinkName::Nccl => Link::Nccl,
         }),
         "train.allow_tf32" => Strategy::allow_tf32,
+        "parallel.sections_per_stage" => Strategy::sections_per_stage,
+        "parallel.memory_limit_gib" => Strategy::memory_limit_gib,
+        "plan.link_gb_per_s" => Strategy::link_rate,
     );
+    if settings.has("plan.device_tflops") || settings.has("plan.memory_gb_per_s") {
+        let tflops = settings.require("plan.device_tflops")?;
+        strategy = strategy.device_rates(tflops, settings.require("plan.memory_gb_per_s")?);
+    }
+    if let Some(path) = settings.path(SCHEDULE_FILE)? {
+        let unreadable =
+            |cause| settings.blame(SCHEDULE_FILE, format!("{}: {cause}", path.display()));
+        strategy = strategy.schedule_table(read_text(&path, MAX_TABLE_BYTES).map_err(unreadable)?);
+    }
     type Setter = fn(Strategy, Duration) -> Strategy;
     let timeouts: [(_, Setter); 3] = [
         ("parallel.stall_timeout_s", Strategy::stall_timeout),

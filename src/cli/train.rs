@@ -11,7 +11,7 @@ use crate::save::Saver;
 use crate::{outputs, signals};
 use std::num::NonZeroU64;
 use std::ops::ControlFlow;
-use sternwheel::{Checkpoint, Checkpoints, Error, Trainer};
+use sternwheel::{Batches, Checkpoint, Checkpoints, Dataset, Error, Trainer};
 
 /// Returns what the job goes on from, if it does.
 fn resume(
@@ -78,16 +78,36 @@ pub fn train(job: &Job) -> Result<String, Failure> {
             .settings
             .blame("checkpoint.dir", "its checkpoints went away while the job was starting"));
     }
-    let mut log = if trainer.rank() == 0 {
-        outputs::prepare(job, &saver, resumed.is_some())?
-    } else {
-        Log::none()
-    };
+    let mut log =
+        if trainer.rank() == 0 { outputs::prepare(job, &saver, resumed)? } else { Log::default() };
     resumed.iter().try_for_each(|&step| log.write(&Event::Resume { step }))?;
-    folder.iter().try_for_each(|_| signals::catch())?;
+    if folder.is_some() || job.monitors.is_traced() {
+        signals::catch()?;
+    }
 
     job.data.announce();
     note(format_args!("Training on {trainer}"));
+    let course = Course { job, training: &training, batches, held_out, folder, saver };
+    let summary = follow(course, &mut trainer, log);
+    // A failed job's trace is the one that is most wanted.
+    let traced = if trainer.rank() == 0 { job.monitors.write(trainer.trace()) } else { Ok(()) };
+    summary.and_then(|summary| traced.map(|()| summary))
+}
+
+/// All that has been found sound, and that the steps need.
+struct Course<'a> {
+    job: &'a Job,
+    training: &'a Dataset,
+    batches: Batches<'a>,
+    held_out: Option<Batches<'a>>,
+    folder: Option<Checkpoints>,
+    saver: Saver<'a>,
+}
+
+/// Trains, saves and evaluates, and returns the summary.
+fn follow(course: Course, trainer: &mut Trainer, mut log: Log) -> Result<String, Failure> {
+    let Course { job, training, batches, held_out, folder, saver } = course;
+    let total = job.steps(training);
     let mut progress = Progress::new(trainer.steps(), total);
     let evaluation = loop {
         let done = trainer.steps();
@@ -118,22 +138,24 @@ pub fn train(job: &Job) -> Result<String, Failure> {
             folder.as_ref().filter(|_| (stops || done == next_save) && !has_failed)
         {
             // A save that failed ends the job, but only once this one and the results have been tried.
-            saving = finish_saving(&mut trainer, &mut log)
-                .and(trainer.save(folder).map_err(Failure::from));
+            saving =
+                finish_saving(trainer, &mut log).and(trainer.save(folder).map_err(Failure::from));
         }
         // Before the last evaluation, so that nothing in it can cost the run its result.
         if done == total {
-            saving = saving.and(saver.save(&mut trainer, |name| {
-                job.not_finite(&training, Some(total), Spoilt::Weight(name))
-            }));
+            saving =
+                saving.and(saver.save(trainer, |name| {
+                    job.not_finite(training, Some(total), Spoilt::Weight(name))
+                }));
         }
         saving?;
         if stops || done == total {
-            finish_saving(&mut trainer, &mut log)?;
+            finish_saving(trainer, &mut log)?;
         }
         if stops {
+            let saved = folder.map_or("", |_| ", which is saved; run the job again to resume");
             return Err(Failure::Run(format!(
-                "stopped by a signal after step {done} of {total}, which is saved; run the job again to resume"
+                "stopped by a signal after step {done} of {total}{saved}"
             )));
         }
         if done < next_eval {
@@ -144,7 +166,7 @@ pub fn train(job: &Job) -> Result<String, Failure> {
             .iter()
             .try_for_each(|evaluation| log.write(&Event::eval(Some(done), evaluation)))?;
         if evaluation.as_ref().is_some_and(|evaluation| !evaluation.loss.is_finite()) {
-            return Err(job.not_finite(&training, Some(done), Spoilt::HeldOutLoss));
+            return Err(job.not_finite(training, Some(done), Spoilt::HeldOutLoss));
         }
         match evaluation {
             Some(evaluation) if done < total => {
@@ -156,7 +178,7 @@ pub fn train(job: &Job) -> Result<String, Failure> {
 
     // Loss scaling lets a run go on through such losses, and nothing else has judged the result.
     if evaluation.is_none() && progress.has_diverged() {
-        return Err(job.not_finite(&training, Some(total), Spoilt::LastLoss));
+        return Err(job.not_finite(training, Some(total), Spoilt::LastLoss));
     }
     let mut summary = progress.summary();
     summary.extend(evaluation.as_ref().map(describe));

@@ -8,9 +8,6 @@ use crate::ops::Operands;
 use crate::{Dims, Node, Program, Role, Source};
 use std::cmp::Ordering;
 
-/// Costs are compared at one fixed size, so that the cut does not depend on the data.
-const TYPICAL: Dims = Dims { batch: 32, sequence: 128 };
-
 /// How much costlier the slowest section may become for the sake of less traffic.
 const SLACK: f64 = 1.03;
 
@@ -19,6 +16,8 @@ const SLACK: f64 = 1.03;
 pub enum Cut<'a> {
     /// This many, balanced by cost. Fewer than the guards merges them; more subdivides them.
     Balanced(usize),
+    /// The same with a cost for each layer, in place of the ops' own.
+    Weighed(usize, &'a [f64]),
     /// At the ops whose results have these names, and at the first op.
     At(&'a [String]),
 }
@@ -35,12 +34,17 @@ pub enum CutError {
     OutOfOrder(String),
 }
 
+/// The first layer of every section but the first. Layers are the user's ops, counted in order.
+pub fn starts(program: &Program, cut: Cut) -> Result<Vec<usize>, CutError> {
+    match cut {
+        Cut::Balanced(count) => balanced(program, count, &costs(program)),
+        Cut::Weighed(count, costs) => balanced(program, count, costs),
+        Cut::At(names) => named(program, names),
+    }
+}
+
 /// Gives each op its section.
-pub fn cut(mut program: Program, cut: Cut) -> Result<Program, CutError> {
-    let starts = match cut {
-        Cut::Balanced(count) => balanced(&program, count)?,
-        Cut::At(names) => named(&program, names)?,
-    };
+pub fn cut(mut program: Program, starts: &[usize]) -> Program {
     let mut first_readers = vec![0; program.values.len()];
     for node in program.nodes.iter_mut().rev() {
         node.section = starts.partition_point(|&start| start <= node.anchor);
@@ -51,7 +55,7 @@ pub fn cut(mut program: Program, cut: Cut) -> Result<Program, CutError> {
     for node in &mut program.updates {
         node.section = node.parameter.map_or(0, |parameter| first_readers[parameter.0]);
     }
-    Ok(program)
+    program
 }
 
 /// The user's own ops, by anchor.
@@ -59,7 +63,11 @@ fn layers(program: &Program) -> Vec<&Node> {
     program.nodes.iter().filter(|node| node.role == Role::Forward && !node.is_inserted).collect()
 }
 
-/// The first op of every section but the first, here and below.
+/// The name of each layer's result.
+pub fn layer_names(program: &Program) -> Vec<&str> {
+    layers(program).into_iter().map(|node| program[node.output].name.as_str()).collect()
+}
+
 fn named(program: &Program, names: &[String]) -> Result<Vec<usize>, CutError> {
     let layers = layers(program).into_iter().map(|node| &program[node.output].name);
     let mut starts = Vec::new();
@@ -76,20 +84,24 @@ fn named(program: &Program, names: &[String]) -> Result<Vec<usize>, CutError> {
 }
 
 /// A place where a section may start or end.
-struct Border {
-    op: usize,
-    cost_before: f64,
-    bytes_across: f64,
-    /// No section may span it.
-    required: bool,
+#[derive(Clone, Copy, Debug)]
+pub struct Border {
+    /// The layer after it.
+    pub layer: usize,
+    /// Whether no section may span it.
+    pub required: bool,
 }
 
-fn borders(program: &Program, sections: usize) -> Vec<Border> {
-    let forward = layers(program);
-    let mut costs = vec![0.0; forward.len()];
+fn costs(program: &Program) -> Vec<f64> {
+    let mut costs = vec![0.0; layers(program).len()];
     for node in &program.nodes {
-        costs[node.anchor] += node.op.cost(&Operands::of(program, node, TYPICAL)) as f64;
+        costs[node.anchor] += node.op.cost(&Operands::of(program, node, Dims::TYPICAL)) as f64;
     }
+    costs
+}
+
+/// For each layer, and for the program's end, the bytes of the chosen values that cross just before it.
+pub fn bytes_across(program: &Program, dims: Dims, is_chosen: fn(Source) -> bool) -> Vec<f64> {
     // A value crosses every border between its first appearance and its last reader.
     let mut spans = vec![None; program.values.len()];
     for node in program.nodes.iter().filter(|node| node.role == Role::Forward) {
@@ -97,21 +109,24 @@ fn borders(program: &Program, sections: usize) -> Vec<Border> {
             spans[value.0].get_or_insert((node.anchor, node.anchor)).1 = node.anchor;
         }
     }
-    let mut byte_changes = vec![0.0; forward.len()];
+    let mut across = vec![0.0; layers(program).len() + 1];
     for (value, span) in program.values.iter().zip(spans) {
-        if let Some((first, last)) = span.filter(|_| value.source != Source::Input) {
-            let bytes = TYPICAL.count(&value.ty.dims) as f64 * value.ty.dtype.size() as f64;
-            byte_changes[first] += bytes;
-            byte_changes[last] -= bytes;
+        if let Some((first, last)) = span.filter(|_| is_chosen(value.source)) {
+            let bytes = dims.count(&value.ty.dims) as f64 * value.ty.dtype.size() as f64;
+            across[first + 1] += bytes;
+            across[last + 1] -= bytes;
         }
     }
+    (1..across.len()).for_each(|layer| across[layer] += across[layer - 1]);
+    across
+}
 
+/// The borders that a cut into this many sections may use, with the program's start and end.
+pub fn borders(program: &Program, sections: usize) -> Vec<Border> {
+    let forward = layers(program);
     let against_guards = sections.cmp(&program.guard_count());
-    let mut borders = vec![Border { op: 0, cost_before: 0.0, bytes_across: 0.0, required: true }];
-    let (mut cost_before, mut bytes_across) = (0.0, 0.0);
+    let mut borders = vec![Border { layer: 0, required: true }];
     for op in 1..=forward.len() {
-        cost_before += costs[op - 1];
-        bytes_across += byte_changes[op - 1];
         let next = forward.get(op);
         let guarded = next.is_none_or(|next| next.guard != forward[op - 1].guard);
         // A reshape or a score's final sum is too slight to start a section.
@@ -119,25 +134,28 @@ fn borders(program: &Program, sections: usize) -> Vec<Border> {
             |node: &Node| node.inputs.len() == 1 && program[node.output].ty.dims.is_empty();
         let substantial = next.is_some_and(|next| !next.op.is_alias() && !is_sum(next));
         if guarded || (substantial && against_guards == Ordering::Greater) {
-            let required = guarded && against_guards != Ordering::Less;
-            borders.push(Border { op, cost_before, bytes_across, required });
+            let required = next.is_none() || (guarded && against_guards != Ordering::Less);
+            borders.push(Border { layer: op, required });
         }
     }
     borders
 }
 
-fn balanced(program: &Program, sections: usize) -> Result<Vec<usize>, CutError> {
+fn balanced(program: &Program, sections: usize, costs: &[f64]) -> Result<Vec<usize>, CutError> {
     let borders = borders(program, sections);
     if sections >= borders.len() {
         return Err(CutError::TooMany { asked: sections, most: borders.len() - 1 });
     }
-    let (slowest, _) = best_path(&borders, sections, |before, cost, _, best| {
+    let mut before = vec![0.0];
+    costs.iter().for_each(|cost| before.push(before[before.len() - 1] + cost));
+    let (slowest, _) = best_path(&borders, &before, sections, |before, cost, _, best| {
         (cost <= best).then_some(before.max(cost))
     });
-    let (_, path) = best_path(&borders, sections, |before, cost, start, _| {
-        (cost <= slowest * SLACK).then_some(before + start.bytes_across)
+    let across = bytes_across(program, Dims::TYPICAL, |source| source != Source::Input);
+    let (_, path) = best_path(&borders, &before, sections, |before, cost, start, _| {
+        (cost <= slowest * SLACK).then_some(before + across[start.layer])
     });
-    Ok(path.into_iter().map(|border| borders[border].op).collect())
+    Ok(path.into_iter().map(|border| borders[border].layer).collect())
 }
 
 /// The way through the borders, in exactly `sections` hops, with the lowest score.
@@ -146,6 +164,7 @@ fn balanced(program: &Program, sections: usize) -> Result<Vec<usize>, CutError> 
 /// section. `None` rules it out, and every longer one with the same end.
 fn best_path(
     borders: &[Border],
+    cost_before: &[f64],
     sections: usize,
     extend: impl Fn(f64, f64, &Border, f64) -> Option<f64>,
 ) -> (f64, Vec<usize>) {
@@ -155,7 +174,7 @@ fn best_path(
     for hops in 1..=sections {
         for end in 1..borders.len() {
             for start in (0..end).rev() {
-                let cost = borders[end].cost_before - borders[start].cost_before;
+                let cost = cost_before[borders[end].layer] - cost_before[borders[start].layer];
                 let (before, best) = (table[hops - 1][start].0, table[hops][end].0);
                 let Some(score) = extend(before, cost, &borders[start], best) else { break };
                 if score < best {

@@ -31,10 +31,10 @@ mod types;
 mod update;
 
 pub use autodiff::differentiate;
-pub use cut::{Cut, CutError, cut};
+pub use cut::{Border, Cut, CutError, borders, bytes_across, cut, layer_names, starts};
 pub use init::{Init, initial_value};
 pub use listing::{Listed, list};
-pub use lower::sections;
+pub use lower::{Survey, Work, sections, survey};
 pub use objective::{Count, Feed, Objective, Score, Table};
 pub use optimizer::{Curve, Decay, LossScaling, Optimizer, Rate};
 pub use precision::{Level, mix_precision};

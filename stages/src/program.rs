@@ -263,6 +263,12 @@ impl Program {
         self.nodes.iter().any(|node| node.block.is_some())
     }
 
+    /// For each layer, the block that it is in.
+    pub fn blocks(&self) -> impl Iterator<Item = Option<usize>> {
+        let own = self.nodes.iter().filter(|node| node.role == Role::Forward && !node.is_inserted);
+        own.map(|node| node.block)
+    }
+
     /// Gives an op's result a name of the user's.
     pub fn rename(&mut self, value: ValueId, name: &str) -> Result<(), ProgramError> {
         if self[value].source != Source::Computed {

@@ -11,13 +11,15 @@ fn part(node: &Node) -> Option<(usize, usize)> {
     Some((node.block?, node.section))
 }
 
-/// Makes each block keep only what it was given, and what it gave to others.
-pub fn recompute_blocks(mut program: Program) -> Program {
+/// Makes blocks keep only what they were given, and what they gave to others. In each section, that
+/// is done to the layers before its own of `ends`.
+pub fn recompute_blocks(mut program: Program, ends: &[usize]) -> Program {
+    let part = |node: &Node| part(node).filter(|_| node.anchor < ends[node.section]);
     let nodes = std::mem::take(&mut program.nodes);
     let (forward, backward) =
         nodes.split_at(nodes.partition_point(|node| node.role == Role::Forward));
     // What is made from weights alone does not grow with the microbatches in flight.
-    let is_activation = |node: &Node| node.block.is_some() && program[node.output].ty.is_batched();
+    let is_activation = |node: &Node| part(node).is_some() && program[node.output].ty.is_batched();
     let numbered = forward.iter().enumerate().filter(|(_, node)| is_activation(node));
     let mut inner: HashMap<_, _> = numbered.map(|(at, node)| (node.output, at)).collect();
     for reader in forward {

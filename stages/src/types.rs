@@ -24,6 +24,9 @@ pub struct Dims {
 }
 
 impl Dims {
+    /// The size at which costs are compared when no other is known, so that a cut does not depend on the data.
+    pub const TYPICAL: Self = Self { batch: 32, sequence: 128 };
+
     /// The length of one axis.
     pub fn len(self, dim: Dim) -> usize {
         match dim {

@@ -214,13 +214,14 @@ fn one_checkpoint_is_no_folder_of_them_and_a_misnamed_one_is_passed_over() {
 #[test]
 fn a_save_that_failed_costs_neither_the_next_one_nor_the_final_weights() {
     let folder = Folder::new();
-    let job = "train job.toml checkpoint.dir=saves checkpoint.every=900 train.steps=1000";
-    let job = folder.start(&[], &format!("{job} output.weights=out output.log=log.jsonl"));
-    wait_for_steps(&folder);
-    job.signal("STOP");
-    std::fs::create_dir(folder.path("saves/step-00000900")).unwrap();
-    job.signal("CONT");
-    assert_refused(&job.finish(), 1, &["step-00000900", "it exists already"]);
+    // The job opens its log once it has taken the folder, and cannot get far until the pipe is read.
+    assert!(Command::new("mkfifo").arg(folder.path("pipe")).status().unwrap().success());
+    let job = "train job.toml checkpoint.dir=saves checkpoint.every=1500 train.steps=1600";
+    let job = folder.start(&[], &format!("{job} output.weights=out output.log=pipe"));
+    let mut log = std::fs::File::open(folder.path("pipe")).unwrap();
+    std::fs::create_dir(folder.path("saves/step-00001500")).unwrap();
+    std::io::copy(&mut log, &mut std::io::sink()).unwrap();
+    assert_refused(&job.finish(), 1, &["step-00001500", "it exists already"]);
     assert!(
         Checkpoint::open(folder.path("saves")).unwrap().weights().unwrap() == folder.weights("out")
     );

@@ -10,7 +10,9 @@ mod hub;
 mod language;
 mod language_files;
 mod launch;
+mod monitoring;
 #[cfg(feature = "mpi")]
 mod mpi;
 mod nccl;
+mod plan;
 mod support;

@@ -63,6 +63,10 @@ fn under_mpirun_every_link_and_a_reversed_assignment_give_the_bits_of_threads() 
         &Folder::with_language_models(),
         &format!("{job} parallel.shard_optimizer=true"),
     );
+    for schedule in ["interleaved", "zb-h1", "zb-v", "dualpipe-v"] {
+        let job = format!("{job} train.steps=2 parallel.schedule={schedule}");
+        assert_all_links_agree(&Folder::with_language_models(), &job);
+    }
 }
 
 #[test]

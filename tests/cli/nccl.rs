@@ -70,6 +70,10 @@ fn over_nccl_every_schedule_gives_the_bits_of_one_process() {
         // The short last batch leaves a replica with no samples.
         ([2, 2], "parallel.schedule=1f1b data.batch_size=33"),
         ([2, 2], "parallel.schedule=gpipe parallel.shard_optimizer=true"),
+        ([3, 1], "parallel.schedule=zb-h1"),
+        ([2, 1], "parallel.schedule=interleaved parallel.microbatches=3"),
+        ([3, 1], "parallel.schedule=dualpipe-v"),
+        ([2, 2], "parallel.schedule=zb-v data.batch_size=33"),
     ] {
         assert_matches_one_process(&folder, layout, 0.0, &format!("{job} {settings}"));
     }
@@ -82,6 +86,15 @@ fn over_nccl_ties_and_ragged_lines_give_the_bits_of_one_process() {
     let job =
         "model.dropout=0.1 optimizer.kind=adamw optimizer.lr=0.01 data.batch_size=3 train.steps=3";
     assert_matches_one_process(&folder, [3, 1], 0.0, job);
+    // The tie's two ends share a stage in a V, and do not when interleaved.
+    for schedule in ["zb-v", "interleaved"] {
+        assert_matches_one_process(
+            &folder,
+            [2, 1],
+            0.0,
+            &format!("{job} parallel.schedule={schedule}"),
+        );
+    }
     assert_matches_one_process(
         &folder,
         [2, 2],

@@ -83,4 +83,9 @@ fn a_refused_save_or_load_leaves_the_trainer_and_the_folder_as_they_were() {
             .ends_with("it exists already")
     );
     assert_eq!(folder.path().read_dir().unwrap().count(), 2);
+    // Nor is there while the save before is still being written.
+    losses(&mut second, 1);
+    second.save(&checkpoints).unwrap();
+    second.set_weights(trainer(1).weights().unwrap()).unwrap();
+    assert!(second.save(&checkpoints).and_then(|()| second.finish_saving()).is_err());
 }

@@ -103,6 +103,14 @@ fn random_program(rng: &mut ChaCha8Rng, width: usize) -> Program {
     net.finish(loss.unwrap() + penalty.unwrap()).unwrap()
 }
 
+/// Leaves the rest to the planner, with a little less memory than it would like if it can do with that.
+fn planned(program: &Program, optimizer: &Optimizer, layout: Strategy, samples: usize) -> Strategy {
+    let free = on_paper(layout).schedule(Schedule::Auto).plan_for(samples, 1);
+    let peak = *program.plan(optimizer, &free).unwrap().peak_bytes().iter().max().unwrap();
+    let tight = free.clone().recompute(Recompute::Auto).memory_limit_gib(0.97 * peak as f64 / GIB);
+    if program.inspect(optimizer, &tight).is_ok() { tight } else { free }
+}
+
 #[test]
 fn any_cut_schedule_sharding_and_thread_count_gives_the_bits_of_one_stage() {
     // Each trainer is slower to start on a GPU.
@@ -160,11 +168,16 @@ fn any_cut_schedule_sharding_and_thread_count_gives_the_bits_of_one_stage() {
                 .clone()
                 .threads(pick(rng, &[1, 2, 3]))
                 .shard_optimizer(rng.random())
-                .recompute(pick(rng, &[Recompute::None, Recompute::Block]))
-                .schedule(pick(rng, &[Schedule::GPipe, Schedule::OneFOneB]));
-            let layout = match rng.random() {
-                true => layout.stages(rng.random_range(1..=6)),
-                false => layout.cut(layers[1..].iter().filter(|_| rng.random_ratio(1, 4))),
+                .recompute(pick(rng, &[Recompute::None, Recompute::Block]));
+            let (schedule, depth) = pick(rng, &SCHEDULES);
+            let mut cut = Vec::from_iter(layers[1..].iter().filter(|_| rng.random_ratio(1, 4)));
+            let layout = match rng.random_range(0..5) {
+                0 => planned(&program, optimizer, layout.stages(rng.random_range(1..=3)), most),
+                1 | 2 if cut.len() + 1 >= depth => {
+                    cut.truncate((cut.len() + 1) / depth * depth - 1);
+                    layout.schedule(schedule).cut(cut)
+                }
+                _ => layout.schedule(schedule).stages(rng.random_range(1..=6 / depth)),
             };
             assert!(
                 finish(&layout) == expected,

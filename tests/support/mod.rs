@@ -12,6 +12,55 @@ pub fn strategy() -> Strategy {
     Strategy::new().device(target::device()).threads(1).stall_timeout(Duration::from_secs(60))
 }
 
+pub const GIB: f64 = (1 << 30) as f64;
+
+/// Each named schedule, and the sections that it has on a stage.
+pub const SCHEDULES: [(Schedule, usize); 6] = [
+    (Schedule::GPipe, 1),
+    (Schedule::OneFOneB, 1),
+    (Schedule::ZbH1, 1),
+    (Schedule::Interleaved, 2),
+    (Schedule::ZbV, 2),
+    (Schedule::DualPipeV, 2),
+];
+
+/// Has the planner time nothing, so that it always finds the same.
+pub fn on_paper(strategy: Strategy) -> Strategy {
+    strategy.device_rates(0.1, 20.0).link_rate(10.0)
+}
+
+/// Residual blocks of two dense layers each, between a first layer and a last that share a weight.
+pub fn tower(blocks: usize, width: usize) -> Program {
+    let net = Builder::new();
+    let tied = net.parameter("tied", &[width, width], Init::Xavier);
+    let first = net.input("x", &[width]).linear_with(tied, None);
+    let top = (0..blocks).fold(first, |x, at| {
+        net.block(|| {
+            x + x.linear(&format!("in{at}"), 2 * width).tanh().linear(&format!("out{at}"), width)
+                * 0.3
+        })
+    });
+    let logits = (top + first).linear_with(tied, None);
+    net.finish(logits.softmax_cross_entropy(net.labels("label")).mean()).unwrap()
+}
+
+pub fn tower_batch(samples: usize, width: usize) -> Batch {
+    let seed = samples as u64;
+    Batch::new()
+        .with("x", floats(&[samples, width], seed))
+        .with("label", labels(&[samples], 3, seed))
+}
+
+/// The events of a trainer's trace.
+pub fn traced(trainer: &Trainer) -> Vec<serde_json::Value> {
+    let mut json = Vec::new();
+    trainer.trace().write_perfetto(&mut json).unwrap();
+    serde_json::from_slice::<serde_json::Value>(&json).unwrap()["traceEvents"]
+        .as_array()
+        .unwrap()
+        .clone()
+}
+
 pub fn floats(shape: &[usize], seed: u64) -> Tensor {
     let (mut rng, mut tensor) = (ChaCha8Rng::seed_from_u64(seed), Tensor::zeros(DType::F32, shape));
     tensor.as_mut_slice().fill_with(|| rng.random_range(-1.0f32..1.0));

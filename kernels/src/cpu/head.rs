@@ -10,8 +10,7 @@ use super::simd::vectorized;
 use super::team::{ELEMENT_COST, Team, even_blocks, floats};
 use crate::{Head, PANEL, Product, RightLayout, Store, Stray, Tensor};
 
-/// Each run of rows reads the whole weight three times, so it must not be short.
-const RUN: usize = 256;
+const RUN: usize = Head::CPU_RUN;
 /// The classes in each part of the input's gradient. In one long sum, the many unlikely classes would
 /// each be rounded away.
 const PART: usize = 1024;
@@ -23,6 +22,12 @@ pub struct Buffers {
     rows: Tensor,
     packed: Tensor,
     logits: Tensor,
+}
+
+impl Buffers {
+    pub fn tensors(&self) -> [&Tensor; 3] {
+        [&self.logits, &self.rows, &self.packed]
+    }
 }
 
 /// Returns the sum. The seed is its gradient, if any other is wanted.

@@ -54,6 +54,10 @@ impl Cpu {
         Ok(Self { team: Team::new(threads, set.arch(), grain)?, widened: Vec::new() })
     }
 
+    pub fn workspaces(&self) -> impl Iterator<Item = &Tensor> {
+        self.team.workspaces().chain(&self.widened)
+    }
+
     pub fn run(
         &mut self,
         kernel: &Kernel,

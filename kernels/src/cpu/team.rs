@@ -67,6 +67,12 @@ impl Team {
         self.arch
     }
 
+    pub fn workspaces(&self) -> impl Iterator<Item = &Tensor> {
+        let each = self.workspaces.iter();
+        let each = each.flat_map(|own| [&own.packed, &own.images, &own.patches, &own.features]);
+        self.head.tensors().into_iter().chain(each)
+    }
+
     /// How many threads this many multiply-adds deserve.
     pub fn threads_for(&self, work: usize) -> usize {
         if self.pool.is_none() { 1 } else { (work / self.grain).clamp(1, self.workspaces.len()) }

@@ -5,9 +5,6 @@ use super::product::multiply;
 use super::{Buffer, Cuda, Result};
 use crate::{DType, Head, Product, RightLayout, Store};
 
-/// Each run reads and writes the weight's whole gradient, so it must not be short.
-const LOGIT_BYTES: usize = 512 << 20;
-
 pub fn run(
     cuda: &mut Cuda,
     Head { width, classes, .. }: Head,
@@ -18,7 +15,7 @@ pub fn run(
 ) -> Result {
     // Tensor cores want aligned rows, and vocabularies such as GPT-2's are odd.
     let (rows, pitch) = (labels.len, classes.next_multiple_of(64));
-    let runs = (rows * pitch * x.dtype.size()).div_ceil(LOGIT_BYTES).max(1);
+    let runs = (rows * pitch * x.dtype.size()).div_ceil(Head::GPU_LOGIT_BYTES).max(1);
     let run = rows.div_ceil(runs).next_multiple_of(128).min(rows).max(1);
     let [logits, losses] = cuda.workspace([(x.dtype, run * pitch), (DType::F32, rows)])?;
     let (labels, alarm) = (labels.pointer(DType::I64, rows), cuda.alarm(Some(classes))?);

@@ -85,6 +85,10 @@ impl Cuda {
         self.stretches.drain(..).map(|[start, end]| end.since(&start)).sum()
     }
 
+    pub fn workspace_bytes(&self) -> usize {
+        self.workspace.as_ref().map_or(0, |workspace| workspace.bytes)
+    }
+
     /// Dense updates that follow each other become one launch.
     pub fn launch_together(&mut self, launches: &[Launch]) -> Result {
         for run in launches.chunk_by(optimizer::share_a_launch) {

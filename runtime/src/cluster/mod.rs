@@ -39,6 +39,7 @@ pub enum Topic {
     Reports,
     Weights,
     Checkpoints,
+    Trials,
 }
 
 pub struct Cluster {

@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use sternwheel_stages::{Parameter, Weights};
 
 /// Large enough that messages are few, and small enough that reduction starts early.
-const BUCKET_ELEMENTS: usize = 1 << 18;
+pub const BUCKET_ELEMENTS: usize = 1 << 18;
 
 /// Some parameters of one section, away from it.
 pub type Bucket = Vec<Parameter>;

@@ -154,9 +154,6 @@ impl Replicas for Collective {
         members: &[Owned],
         bucket: &mut Bucket,
     ) -> Result<(), Halt> {
-        if !self.is_sharded {
-            return Ok(());
-        }
         let Share { index: own, count } = self.own;
         let layouts = Vec::from_iter(
             (0..count).map(|index| Weights::new(members, bucket, Share { index, count })),

@@ -142,9 +142,6 @@ impl Replicas for Exchange {
         members: &[Owned],
         bucket: &mut Bucket,
     ) -> Result<(), Halt> {
-        if !self.is_sharded {
-            return Ok(());
-        }
         let layouts =
             Vec::from_iter(self.shares().map(|share| Weights::new(members, bucket, share)));
         let (own, message) = (&layouts[self.own], &mut self.messages[0][self.own]);

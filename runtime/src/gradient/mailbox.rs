@@ -68,7 +68,9 @@ impl Mailbox {
                 Mail::Begin(header) => {
                     watch.begin_step(header.step);
                     let call = &mut Call { watch, device: &mut self.device, tag: header.tag() };
-                    Reply::Done(self.actor.step(call, header.rate, &mut post)?)
+                    let update = self.actor.step(call, header.rate, &mut post)?;
+                    watch.journal.hand_in(&mut self.device, header.round, header.step)?;
+                    Reply::Done(update)
                 }
                 Mail::Errand(errand) => {
                     errand(&mut self.actor, &mut self.device);

@@ -13,7 +13,7 @@ mod message;
 mod owned;
 mod scaler;
 
-pub use buckets::{Bucket, Members, plan_buckets};
+pub use buckets::{BUCKET_ELEMENTS, Bucket, Members, plan_buckets};
 pub use collective::Collective;
 pub use council::Council;
 pub use exchange::Exchange;
@@ -23,6 +23,7 @@ pub use scaler::Scaler;
 
 use crate::checkpoint::{Checkpoint, Progress, Snapshot};
 use crate::error::Halt;
+use crate::journal::Activity;
 use crate::link::{Contents, Port, Tag};
 use crate::watch::Watch;
 use std::collections::BTreeMap;
@@ -114,11 +115,21 @@ impl Call<'_> {
     }
 
     fn send(&mut self, port: &Port, tensor: Tensor) -> Result<(), Halt> {
-        port.send(self.device, self.tag, tensor)
+        port.send(self.watch, self.device, self.tag, tensor, Contents::All)
     }
 
     fn receive(&mut self, port: &Port) -> Result<Tensor, Halt> {
         port.receive(self.watch, self.device, self.tag)
+    }
+
+    fn record(
+        &mut self,
+        activity: Activity,
+        work: impl FnOnce(&mut Self) -> Result<(), Halt>,
+    ) -> Result<(), Halt> {
+        let began = self.watch.journal.begin(self.device)?;
+        work(self)?;
+        self.watch.journal.end(self.device, began, || activity)
     }
 
     /// `total += term`, over `len` elements.
@@ -159,14 +170,15 @@ impl GradientActor {
                     let Parameter { value, gradients, rows } = bucket.remove(0);
                     lent.push((index, gradients.len(), rows));
                     gradients.into_iter().try_for_each(|tensor| call.send(owner, tensor))?;
-                    owner.link.send(call.device, call.tag, value, *contents)?;
+                    owner.send(call.watch, call.device, call.tag, value, *contents)?;
                 }
                 Duty::Own(members) => {
                     for (member, parameter) in members.iter().zip(&mut bucket) {
                         member.sum_uses(call, parameter)?;
                     }
                     if let Some(replicas) = &mut self.replicas {
-                        replicas.sum(call, members, &mut bucket)?;
+                        let activity = Activity::Reduce { bucket: index };
+                        call.record(activity, |call| replicas.sum(call, members, &mut bucket))?;
                     }
                     // Only a decision about the whole model makes a bucket wait for the others.
                     if let Some(council) = &mut self.council {
@@ -233,10 +245,14 @@ impl GradientActor {
         for (member, parameter) in members.iter_mut().zip(&mut *bucket) {
             member.update(parameter, scalars, widened, &mut launches);
         }
-        call.device.timed(|device| device.launch_together(&launches))??;
+        call.record(Activity::Update { bucket: index }, |call| {
+            Ok(call.device.timed(|device| device.launch_together(&launches))??)
+        })?;
         drop(launches);
-        if let Some(replicas) = &mut self.replicas {
-            replicas.gather_weights(call, members, bucket)?;
+        let is_sharded = members.iter().any(|member| member.share != Share::WHOLE);
+        if let Some(replicas) = self.replicas.as_mut().filter(|_| is_sharded) {
+            let activity = Activity::Gather { bucket: index };
+            call.record(activity, |call| replicas.gather_weights(call, members, bucket))?;
         }
         let mut pairs = members.iter().zip(bucket);
         pairs.try_for_each(|(member, parameter)| member.refresh_borrowers(call, parameter))

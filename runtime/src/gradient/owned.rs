@@ -288,7 +288,7 @@ impl Owned {
             self.copy_changed(call, Span::read(&parameter.rows), (source, rows), (target, rows))?;
             let theirs = parameter.gradients.len() - uses..;
             for tensor in parameter.gradients.drain(theirs) {
-                borrower.link.send(call.device, call.tag, tensor, Contents::Blank)?;
+                borrower.send(call.watch, call.device, call.tag, tensor, Contents::Blank)?;
             }
             call.send(borrower, copy)?;
         }

@@ -63,7 +63,7 @@ impl<'a> End<'a> {
         };
         self.dispatch
             .iter()
-            .for_each(|own| own.begin(1, groups.iter().map(launch).collect()).unwrap());
+            .for_each(|own| own.begin((1, 1, groups.iter().map(launch).collect())).unwrap());
         check(self);
         self.dispatch.iter().for_each(|own| own.finish_step(&self.watch).unwrap());
     }

@@ -10,18 +10,22 @@ mod engine;
 #[cfg(feature = "mpi")]
 pub mod mpi;
 pub mod nccl;
+mod rate;
 mod remote;
 
 pub use channel::Channel;
 pub use engine::Engine;
+pub use rate::LinkRate;
 pub use remote::Remote;
 
 use crate::Actor;
 use crate::error::Halt;
+use crate::journal::Activity;
 use crate::topology::Holder;
 use crate::watch::Watch;
 use serde::{Deserialize, Serialize};
-use sternwheel_kernels::{Device, Tensor};
+use std::sync::Arc;
+use sternwheel_kernels::{Device, Span, Tensor};
 
 /// Which message of a value this is.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -83,14 +87,25 @@ pub trait Link: Send {
 
 /// A link, with the names that messages need.
 pub struct Port {
-    pub value: String,
+    pub value: Arc<str>,
     pub peer: Actor,
     pub link: Box<dyn Link>,
 }
 
 impl Port {
-    pub fn send(&self, device: &mut Device, tag: Tag, tensor: Tensor) -> Result<(), Halt> {
-        self.link.send(device, tag, tensor, Contents::All)
+    pub fn send(
+        &self,
+        Watch { journal, .. }: &Watch,
+        device: &mut Device,
+        tag: Tag,
+        tensor: Tensor,
+        contents: Contents,
+    ) -> Result<(), Halt> {
+        let bytes = if contents == Contents::All { Span::read(&tensor).bytes() } else { 0 };
+        let (began, peer) = (journal.begin(device)?, self.peer);
+        self.link.send(device, tag, tensor, contents)?;
+        journal.count_sent(peer, bytes);
+        journal.end(device, began, || Activity::Send { value: self.value.clone(), peer, bytes })
     }
 
     pub fn receive(
@@ -99,14 +114,17 @@ impl Port {
         device: &mut Device,
         expected: Tag,
     ) -> Result<Tensor, Halt> {
-        let (value, peer) = (&self.value, self.peer);
-        let (tag, tensor) = self.link.receive(watch, device, &|| match expected.microbatch {
-            Some(microbatch) => format!("{value} of microbatch {microbatch} from {peer}"),
-            None => format!("{value} from {peer}"),
-        })?;
+        let (value, peer, began) = (&self.value, self.peer, watch.journal.begin(device)?);
+        let (tag, mut tensor) =
+            self.link.receive(watch, device, &|| match expected.microbatch {
+                Some(microbatch) => format!("{value} of microbatch {microbatch} from {peer}"),
+                None => format!("{value} from {peer}"),
+            })?;
         if tag != expected {
             return Err(Halt::Failed(format!("{peer} sent {value} as {tag:?}, not {expected:?}")));
         }
+        device.count(&mut tensor);
+        watch.journal.end(device, began, || Activity::Receive { value: value.clone(), peer })?;
         Ok(tensor)
     }
 

@@ -5,17 +5,18 @@ mod saving;
 use crate::batch::Bound;
 use crate::checkpoint::{Contents, Keeper, Ranks};
 use crate::cluster::agreement::{Intent, Verdict};
-use crate::cluster::{Choice, Cluster, Terms, World};
+use crate::cluster::{Choice, Cluster};
 use crate::error::Halt;
 use crate::feeder::{Buffers, Feeder, Purpose};
 use crate::link::Engine;
+use crate::schedule::Schedule;
 use crate::stage::Command;
 use crate::stages::{Stages, agree};
 use crate::supervisor::Supervisor;
 use crate::topology::Topology;
 use crate::watch::Watch;
 use crate::wiring::Wiring;
-use crate::{Batch, Decision, Error, Hardware, Layout};
+use crate::{Assembly, Batch, Decision, Error, Hardware, Record, Sent};
 use crossbeam_channel::bounded;
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::ControlFlow;
@@ -26,7 +27,7 @@ use sternwheel_kernels::Tensor;
 use sternwheel_stages::{Objective, ParameterSpec, Section, SectionError, UpdatePlan};
 
 /// How many batches the feeder may have in the stages' hands, the running one included.
-pub(crate) const PREFETCH: usize = 3;
+pub const PREFETCH: usize = 3;
 
 /// All that the runtime is told of a model.
 pub struct Model<'a> {
@@ -34,6 +35,8 @@ pub struct Model<'a> {
     pub objective: Objective,
     /// How its gradients change its weights.
     pub plan: &'a UpdatePlan,
+    /// The order of each stage's work, which also places the sections.
+    pub schedule: &'a Schedule,
     /// Makes its sections, in order. Each replica gets its own.
     pub sections: &'a dyn Fn() -> Vec<Box<dyn Section>>,
     /// Makes a parameter's first value in `f32`, the same every time.
@@ -61,8 +64,12 @@ pub struct Outcome {
     pub counts: Vec<u64>,
     /// What the gradient actors decided.
     pub decision: Decision,
-    /// What they all sent to other replicas.
-    pub sent_bytes: u64,
+    /// What the stages of all replicas have sent. Between stages, it may include some of the next batch's.
+    pub sent: Vec<Sent>,
+    /// On rank 0 of a traced job, what the actors have done since the last outcome.
+    pub records: Vec<Record>,
+    /// For each stage, the most tensor memory that any of its devices has held.
+    pub peak_bytes: Vec<usize>,
     /// Each stage's time spent computing, averaged over the replicas.
     pub busy: Vec<Duration>,
     /// When the last stage to finish did.
@@ -93,53 +100,37 @@ fn go_on(verdict: Verdict) -> Result<(), Error> {
     }
 }
 
-fn cause_of_halt(supervisor: &mut Supervisor) -> Error {
-    supervisor.conclude().cloned().expect("an actor only stops after a failure has been reported")
-}
-
 fn intent(purpose: Purpose, batch: &Batch, objective: &Objective) -> Intent {
     Bound::new(batch, objective).map_or_else(Intent::Refuse, |_| Intent::run(purpose, batch))
 }
 
 impl Pipeline {
-    /// Checks that the model fits the layout, and starts its actors, all in this process.
-    pub fn start(model: &Model, layout: Layout, hardware: &Hardware) -> Result<Self, Error> {
-        Self::start_among(model, layout, hardware, None)
-    }
-
-    /// The same or, in a world of a process for each device, starts this one's device. The ranks
-    /// must have equal terms, and make the same calls from then on.
-    pub fn start_among(
-        model: &Model,
-        layout: Layout,
-        hardware: &Hardware,
-        world: Option<(&World, Terms)>,
-    ) -> Result<Self, Error> {
+    /// Checks that the model fits the layout, and starts the actors of this process's devices.
+    pub fn start(model: &Model, hardware: &Hardware, assembly: Assembly) -> Result<Self, Error> {
+        let Assembly { layout, mut supervisor, watch, cluster, polls } = assembly;
         let signatures: Vec<_> =
             (model.sections)().iter().map(|section| section.signature().clone()).collect();
-        let placement = layout.placement(signatures.len())?;
+        let placement = model.schedule.placement(layout.stages);
+        if placement.len() != signatures.len() {
+            let (placed, given) = (placement.len(), signatures.len());
+            return Err(Error::Sections(format!(
+                "the schedule places {placed}, but there are {given}"
+            )));
+        }
         let topology = &Topology::new(signatures, placement, &model.objective, model.plan)?;
-        let objective = &Arc::new(model.objective.clone());
-        let neighbours =
-            world.as_ref().map_or(layout.stages * layout.replicas, |(world, _)| world.local_size);
-        let polls =
-            neighbours * layout.threads <= thread::available_parallelism().map_or(1, usize::from);
-        let mut supervisor = Supervisor::start(layout.stall_timeout, world.is_some())?;
-        let (watch, feeding) = (supervisor.watch(None, false), supervisor.watch(None, false));
-        let join = |(world, terms)| {
-            let cluster = Cluster::join(world, layout, terms, supervisor.events.clone())?;
+        let (objective, feeding) =
+            (&Arc::new(model.objective.clone()), supervisor.watch(None, false));
+        let link = |(cluster, world): (Cluster, _)| {
             let linked =
-                cluster.choose_carrier(&watch, world, hardware).and_then(|choice| match choice {
+                cluster.choose_carrier(&watch, &world, hardware).and_then(|choice| match choice {
                     Ok(choice) => Ok(Engine::new(&cluster, &watch, choice.carrier, hardware)?
                         .map(|engine| (choice, engine))),
                     Err(refusal) => Ok(Err(refusal)),
                 });
-            Ok::<_, Error>((
-                cluster,
-                linked.map_err(|_| cause_of_halt(&mut supervisor))?.map_err(Error::Start)?,
-            ))
+            let linked = linked.map_err(|_| supervisor.cause_of_halt())?.map_err(Error::Start)?;
+            Ok::<_, Error>((cluster, linked))
         };
-        let (cluster, linked) = world.map(join).transpose()?.unzip();
+        let (cluster, linked) = cluster.map(link).transpose()?.unzip();
         let (choice, engine) = linked.unzip();
         let wiring = Wiring {
             model,
@@ -152,7 +143,10 @@ impl Pipeline {
         };
         let started = wiring.start(&mut supervisor).and_then(|contacts| {
             let device = |(index, contact): (usize, &crate::wiring::Contact)| {
-                Ok((layout.device(contact.actor), hardware.device(index, 1)?))
+                Ok((
+                    layout.device(contact.actor),
+                    hardware.device(index, 1)?.metered(&contact.meter),
+                ))
             };
             Ok((contacts.iter().enumerate().map(device).collect::<Result<_, Error>>()?, contacts))
         });
@@ -167,15 +161,9 @@ impl Pipeline {
         let cluster = cluster.map(Arc::new);
         let ranks = Ranks { cluster: cluster.clone(), watch: supervisor.watch(None, false) };
         let mut this = Self {
-            feeder: Feeder::new(
-                objective.clone(),
-                topology,
-                layout,
-                model.plan.rate.clone(),
-                devices,
-            ),
+            feeder: Feeder::new(model, objective.clone(), topology, layout, devices),
             spare: Vec::new(),
-            stages: Stages { contacts, layout, watch },
+            stages: Stages { contacts, layout, watch, pages: supervisor.pages.1.clone() },
             supervisor,
             feeding,
             keeper: Keeper::new(Contents::new(topology, model.plan), ranks),
@@ -352,7 +340,7 @@ impl Pipeline {
         if self.choice.as_ref().is_some_and(|own| own.carrier == crate::Carrier::Mpi) {
             crate::link::mpi::abandon();
         }
-        let cause = cause_of_halt(&mut self.supervisor);
+        let cause = self.supervisor.cause_of_halt();
         self.stages.contacts.clear();
         cause
     }

@@ -15,9 +15,11 @@ pub enum TableError {
     Missing(Action),
     #[error("{action} has no place in the row of stage {stage}")]
     Stray { action: Action, stage: usize },
-    #[error("{0} is repeated, or comes before an action of its section that must precede it")]
-    OutOfOrder(Action),
-    #[error("it deadlocks with the stages waiting to run {0}")]
+    #[error("{action} in the row of stage {stage} is repeated")]
+    Repeated { action: Action, stage: usize },
+    #[error("{action} in the row of stage {stage} must come after {after}")]
+    OutOfOrder { action: Action, stage: usize, after: Action },
+    #[error("it deadlocks: {0}")]
     Deadlock(String),
 }
 
@@ -36,6 +38,12 @@ struct Ticks {
 pub struct Checked {
     table: Table,
     ticks: Vec<Ticks>,
+    /// The stage of each action, in the order of the play.
+    turns: Vec<usize>,
+    /// These are asked for at every action.
+    in_flight: Vec<usize>,
+    /// To and from each section's next.
+    neighbour_buffers: Vec<[usize; 2]>,
 }
 
 impl Checked {
@@ -49,10 +57,11 @@ impl Checked {
         check_rows(&table, placement, microbatches, training)?;
         let mut ticks = vec![Ticks::default(); placement.len()];
         let mut rows: Vec<&[Action]> = table.0.iter().map(Vec::as_slice).collect();
+        let mut turns = Vec::new();
         for tick in 0.. {
             let happened = |at: Option<&usize>| at.is_some_and(|&at| at < tick);
-            let mut moved = false;
-            for row in &mut rows {
+            let so_far = turns.len();
+            for (stage, row) in rows.iter_mut().enumerate() {
                 let Some(&Action { section, pass, microbatch }) = row.first() else { continue };
                 let ready = match pass {
                     Pass::Forward => {
@@ -65,20 +74,46 @@ impl Checked {
                 };
                 if ready {
                     ticks[section].record(pass, training, tick);
-                    (*row, moved) = (&row[1..], true);
+                    turns.push(stage);
+                    *row = &row[1..];
                 }
             }
-            if !moved {
+            if turns.len() == so_far {
                 break;
             }
         }
-        let stuck: Vec<_> =
-            rows.iter().filter_map(|row| row.first()).map(Action::to_string).collect();
-        if stuck.is_empty() {
-            Ok(Self { table, ticks })
-        } else {
-            Err(TableError::Deadlock(stuck.join(", ")))
+        let wait = |&action @ Action { section, pass, microbatch }: &Action| {
+            let (other, what) = match pass {
+                Pass::Forward => (section - 1, "forward"),
+                _ => (section + 1, "backward"),
+            };
+            let (stage, theirs) = (placement[section], placement[other]);
+            format!(
+                "stage {stage} waits at {action} for the {what} pass of section {other} on microbatch {microbatch}, from stage {theirs}"
+            )
+        };
+        let stuck = Vec::from_iter(rows.iter().filter_map(|row| row.first()).map(wait));
+        if !stuck.is_empty() {
+            return Err(TableError::Deadlock(stuck.join("; ")));
         }
+        let in_flight = ticks.iter().map(|own| peak(&own.forward, &own.finished)).collect();
+        let this = Self { table, ticks, turns, in_flight, neighbour_buffers: Vec::new() };
+        let both = |next| [this.count_buffers(next - 1, next), this.count_buffers(next, next - 1)];
+        Ok(Self { neighbour_buffers: (1..placement.len()).map(both).collect(), ..this })
+    }
+
+    /// Every action with its stage, each after all that it can wait for.
+    pub fn in_order(&self) -> impl Iterator<Item = (usize, Action)> {
+        let mut rows = Vec::from_iter(self.table.0.iter().map(|row| row.iter().copied()));
+        self.turns.iter().filter_map(move |&stage| Some((stage, rows[stage].next()?)))
+    }
+
+    /// The most microbatches that a section has between their I and their W.
+    pub fn postponed(&self, section: usize) -> usize {
+        let Ticks { backward, finished, .. } = &self.ticks[section];
+        let split = backward.iter().zip(finished).filter(|(sent, done)| sent != done);
+        let (taken, released): (Vec<usize>, Vec<usize>) = split.unzip();
+        peak(&taken, &released)
     }
 
     /// One stage's actions.
@@ -88,7 +123,7 @@ impl Checked {
 
     /// The most microbatches that a section holds at once.
     pub fn in_flight(&self, section: usize) -> usize {
-        peak(&self.ticks[section].forward, &self.ticks[section].finished)
+        self.in_flight[section]
     }
 
     /// The tick at which one section sends each microbatch's values to another.
@@ -98,6 +133,13 @@ impl Checked {
 
     /// How many buffers one section needs for a value that it sends to another.
     pub fn buffers(&self, from: usize, to: usize) -> usize {
+        match from.abs_diff(to) {
+            1 => self.neighbour_buffers[from.min(to)][usize::from(from > to)],
+            _ => self.count_buffers(from, to),
+        }
+    }
+
+    fn count_buffers(&self, from: usize, to: usize) -> usize {
         let sent = self.sent(from, to);
         // One spare, because real actions do not take equal times.
         (peak(sent, &self.ticks[to].finished) + 1).min(sent.len())
@@ -140,18 +182,27 @@ fn check_rows(
             }
             let done = &mut sections[section];
             let (forward, backward) = (done.forward.len(), done.backward.len());
-            let in_order = match pass {
-                Pass::Forward => microbatch == forward,
-                Pass::InputGradient => microbatch == backward && microbatch < forward,
-                Pass::WeightGradient => microbatch == done.finished.len() && microbatch < backward,
-                Pass::Backward => {
-                    microbatch == backward
-                        && microbatch == done.finished.len()
-                        && microbatch < forward
-                }
+            let finished = done.finished.len();
+            let next = match pass {
+                Pass::Forward => forward,
+                Pass::InputGradient | Pass::Backward => backward,
+                Pass::WeightGradient => finished,
             };
-            if !in_order {
-                return Err(TableError::OutOfOrder(action));
+            let after = match pass {
+                _ if microbatch < next => return Err(TableError::Repeated { action, stage }),
+                _ if microbatch > next => Some(pass.of(section, next)),
+                Pass::Forward => None,
+                _ if microbatch >= forward => Some(Pass::Forward.of(section, microbatch)),
+                Pass::WeightGradient if microbatch >= backward => {
+                    Some(Pass::InputGradient.of(section, microbatch))
+                }
+                Pass::Backward if microbatch > finished => {
+                    Some(Pass::WeightGradient.of(section, finished))
+                }
+                _ => None,
+            };
+            if let Some(after) = after {
+                return Err(TableError::OutOfOrder { action, stage, after });
             }
             done.record(pass, training, 0);
         }
@@ -171,22 +222,37 @@ fn check_rows(
 
 #[cfg(test)]
 mod tests {
-    use super::super::{evaluation, gpipe, one_f_one_b};
+    use super::super::Schedule::{self, *};
+    use super::super::evaluation;
     use super::*;
 
     #[test]
     fn named_schedules_are_sound_and_hold_what_their_papers_say() {
-        for (stages, microbatches) in (1..=8).flat_map(|p| (0..=20).map(move |m| (p, m))) {
-            let placement: Vec<_> = (0..stages).collect();
-            let check =
-                |table, training| Checked::new(table, &placement, microbatches, training).unwrap();
-            let all = check(gpipe(stages, microbatches), true);
-            let few = check(one_f_one_b(stages, microbatches), true);
-            let none = check(evaluation(stages, &placement, microbatches), false);
-            for stage in 0..stages {
-                assert_eq!(all.in_flight(stage), microbatches);
-                assert_eq!(few.in_flight(stage), microbatches.min(stages - stage));
-                assert_eq!(none.in_flight(stage), microbatches.min(1));
+        for (stages, microbatches) in (1..=8).flat_map(|p| (0..=32).map(move |m| (p, m))) {
+            let in_flight = |schedule: Schedule| {
+                let (table, placement) =
+                    (schedule.table(stages, microbatches), schedule.placement(stages));
+                let plain = evaluation(stages, &placement, microbatches);
+                let plain = Checked::new(plain, &placement, microbatches, false).unwrap();
+                let checked = Checked::new(table, &placement, microbatches, true).unwrap();
+                assert!(
+                    (0..placement.len()).all(|own| plain.in_flight(own) == microbatches.min(1))
+                );
+                Vec::from_iter((0..placement.len()).map(|section| checked.in_flight(section)))
+            };
+            let falling = Vec::from_iter((0..stages).map(|own| microbatches.min(stages - own)));
+            assert_eq!(in_flight(GPipe), vec![microbatches; stages]);
+            assert_eq!(in_flight(OneFOneB), falling);
+            assert_eq!(in_flight(ZbH1), vec![microbatches.min(stages); stages]);
+            for (schedule, depth) in [
+                (Interleaved(1), 1),
+                (Interleaved(2), 2),
+                (Interleaved(3), 3),
+                (ZbV, 2),
+                (DualPipeV, 2),
+            ] {
+                let held = in_flight(schedule);
+                assert!(held.len() == depth * stages && held.iter().all(|&own| own <= 3 * stages));
             }
         }
     }
@@ -194,18 +260,28 @@ mod tests {
     #[test]
     fn unsound_tables_are_refused_with_the_action_at_fault() {
         let fault = |edit: fn(&mut Vec<Vec<Action>>)| {
-            let mut table = gpipe(2, 2);
+            let mut table = GPipe.table(2, 2);
             edit(&mut table.0);
             Checked::new(table, &[0, 1], 2, true).unwrap_err().to_string()
         };
         assert_eq!(fault(|rows| rows[1].truncate(3)), "1B1 is missing");
         assert_eq!(fault(|rows| rows[1][3].pass = Pass::InputGradient), "1W1 is missing");
-        assert!(fault(|rows| rows[0].swap(2, 3)).starts_with("0B1 is repeated, or comes before"));
-        assert!(fault(|rows| rows[0][2].pass = Pass::InputGradient).starts_with("0B1 is repeated"));
+        assert_eq!(
+            fault(|rows| rows[0].swap(2, 3)),
+            "0B1 in the row of stage 0 must come after 0B0"
+        );
+        assert_eq!(
+            fault(|rows| rows[1][1].microbatch = 0),
+            "1F0 in the row of stage 1 is repeated"
+        );
+        assert!(fault(|rows| rows[0][2].pass = Pass::InputGradient).ends_with("come after 0W0"));
+        assert!(fault(|rows| rows[0][2].pass = Pass::WeightGradient).ends_with("come after 0I0"));
+        assert!(fault(|rows| rows[0].swap(0, 2)).ends_with("come after 0F0"));
         assert_eq!(fault(|rows| rows[0][0].section = 1), "1F0 has no place in the row of stage 0");
         assert_eq!(
             fault(|rows| rows[0].swap(1, 2)),
-            "it deadlocks with the stages waiting to run 0B0, 1F1"
+            "it deadlocks: stage 0 waits at 0B0 for the backward pass of section 1 on microbatch 0, from stage 1; \
+             stage 1 waits at 1F1 for the forward pass of section 0 on microbatch 1, from stage 0"
         );
     }
 }

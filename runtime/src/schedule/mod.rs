@@ -3,24 +3,81 @@
 //! Tables print in PyTorch's notation, where `1F0` is section 1's forward pass of microbatch 0.
 //!
 //! ```
-//! use sternwheel_runtime::schedule::one_f_one_b;
+//! use sternwheel_runtime::schedule::Schedule;
 //!
 //! let rows = "0F0,0F1,0B0,0F2,0B1,0B2\n1F0,1B0,1F1,1B1,1F2,1B2\n";
-//! assert_eq!(one_f_one_b(2, 3).to_string(), rows);
+//! assert_eq!(Schedule::OneFOneB.table(2, 3).to_string(), rows);
 //! ```
 
 mod check;
+mod csv;
 mod named;
+mod simulate;
 
 pub use check::{Checked, TableError};
-pub use named::{evaluation, gpipe, one_f_one_b};
+pub use named::evaluation;
+use serde::{Deserialize, Serialize};
+pub use simulate::{Costs, Play, SectionCosts, StageCosts, Tie, simulate};
 use std::fmt;
+use std::sync::Arc;
 
-/// Makes the table for this many stages and microbatches.
-pub type Schedule = fn(stages: usize, microbatches: usize) -> Table;
+/// A family of tables, with one for every number of microbatches.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[allow(missing_docs, reason = "`named` describes them")]
+pub enum Schedule {
+    GPipe,
+    OneFOneB,
+    /// With this many sections on each stage.
+    Interleaved(usize),
+    ZbH1,
+    ZbV,
+    DualPipeV,
+    /// A sound table. It serves for as many microbatches as it has, or fewer.
+    Custom(Arc<Table>),
+}
+
+impl Schedule {
+    /// Its table. One that needs more microbatches is made for them and loses the extra ones, which
+    /// keeps it sound because no action needs a later microbatch.
+    pub fn table(&self, stages: usize, microbatches: usize) -> Table {
+        let mut table = match self {
+            Self::GPipe => named::gpipe(stages, microbatches),
+            Self::OneFOneB => named::one_f_one_b(stages, microbatches),
+            Self::Interleaved(depth) => {
+                named::interleaved(stages, *depth, microbatches.next_multiple_of(stages))
+            }
+            Self::ZbH1 => named::zb_h1(stages, microbatches),
+            Self::ZbV => named::zb_v(stages, microbatches.max(2 * stages - 1)),
+            Self::DualPipeV => named::dualpipe_v(stages, microbatches.max(2 * stages)),
+            Self::Custom(table) => Table::clone(table),
+        };
+        table.0.iter_mut().for_each(|row| row.retain(|action| action.microbatch < microbatches));
+        table
+    }
+
+    /// The stage of each of its sections.
+    pub fn placement(&self, stages: usize) -> Vec<usize> {
+        self.table(stages, 1).placement().expect("a schedule has every section")
+    }
+}
+
+/// Its name in job files.
+impl fmt::Display for Schedule {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::GPipe => "gpipe",
+            Self::OneFOneB => "1f1b",
+            Self::Interleaved(_) => "interleaved",
+            Self::ZbH1 => "zb-h1",
+            Self::ZbV => "zb-v",
+            Self::DualPipeV => "dualpipe-v",
+            Self::Custom(_) => "file",
+        })
+    }
+}
 
 /// What a section can do with a microbatch.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Pass {
     /// F: the forward pass.
     Forward,
@@ -33,7 +90,7 @@ pub enum Pass {
 }
 
 /// One cell of a table.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[allow(missing_docs, reason = "the names say it")]
 pub struct Action {
     pub section: usize,
@@ -42,6 +99,16 @@ pub struct Action {
 }
 
 impl Pass {
+    /// Its letter in PyTorch's notation.
+    pub fn letter(self) -> char {
+        match self {
+            Self::Forward => 'F',
+            Self::Backward => 'B',
+            Self::InputGradient => 'I',
+            Self::WeightGradient => 'W',
+        }
+    }
+
     /// This pass, by one section on one microbatch.
     pub fn of(self, section: usize, microbatch: usize) -> Action {
         Action { section, pass: self, microbatch }
@@ -49,32 +116,34 @@ impl Pass {
 }
 
 /// Each stage's actions, in the order in which it runs them.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Table(pub Vec<Vec<Action>>);
 
 impl Table {
     /// The stage of each section: the first row that names it.
-    pub fn placement(&self, sections: usize) -> Result<Vec<usize>, TableError> {
-        let stage_of = |section| {
-            let names_it = |row: &Vec<Action>| row.iter().any(|action| action.section == section);
-            self.0
-                .iter()
-                .position(names_it)
-                .ok_or(TableError::Missing(Pass::Forward.of(section, 0)))
+    pub fn placement(&self) -> Result<Vec<usize>, TableError> {
+        let mut placement = Vec::new();
+        for (stage, row) in self.0.iter().enumerate() {
+            for action in row {
+                placement.resize(placement.len().max(action.section + 1), None);
+                placement[action.section].get_or_insert(stage);
+            }
+        }
+        let found = |(section, stage): (usize, Option<usize>)| {
+            stage.ok_or(TableError::Missing(Pass::Forward.of(section, 0)))
         };
-        (0..sections).map(stage_of).collect()
+        placement.into_iter().enumerate().map(found).collect()
+    }
+
+    /// How many microbatches it runs.
+    pub fn microbatches(&self) -> usize {
+        self.0.iter().flatten().map(|action| action.microbatch + 1).max().unwrap_or(0)
     }
 }
 
 impl fmt::Display for Action {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let letter = match self.pass {
-            Pass::Forward => 'F',
-            Pass::Backward => 'B',
-            Pass::InputGradient => 'I',
-            Pass::WeightGradient => 'W',
-        };
-        write!(f, "{}{letter}{}", self.section, self.microbatch)
+        write!(f, "{}{}{}", self.section, self.pass.letter(), self.microbatch)
     }
 }
 

@@ -2,7 +2,7 @@
 
 use crate::error::Halt;
 use crate::feeder::Order;
-use crate::link::{Port, Tag};
+use crate::link::{Contents, Port, Tag};
 use crate::watch::Watch;
 use std::mem;
 use sternwheel_kernels::{DType, Device, Kernel, Span, Tensor};
@@ -78,9 +78,15 @@ impl Reader {
         Ok(buffer)
     }
 
-    fn send(&mut self, device: &mut Device, tag: Tag, tensor: Tensor) -> Result<(), Halt> {
+    fn send(
+        &mut self,
+        watch: &Watch,
+        device: &mut Device,
+        tag: Tag,
+        tensor: Tensor,
+    ) -> Result<(), Halt> {
         self.largest = self.largest.max(Span::read(&tensor).bytes());
-        self.port.send(device, tag, tensor)
+        self.port.send(watch, device, tag, tensor, Contents::All)
     }
 }
 
@@ -132,9 +138,9 @@ impl Edges {
                 let mut copy = reader.buffer(watch, device)?;
                 device.resize(&mut copy, tensor.dtype(), tensor.shape())?;
                 device.launch(&Kernel::Cast, &[Span::read(&tensor)], &[Span::write(&mut copy)])?;
-                reader.send(device, tag(order, microbatch), copy)?;
+                reader.send(watch, device, tag(order, microbatch), copy)?;
             }
-            readers[0].send(device, tag(order, microbatch), tensor)?;
+            readers[0].send(watch, device, tag(order, microbatch), tensor)?;
         }
         Ok(())
     }

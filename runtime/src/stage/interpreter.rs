@@ -5,6 +5,7 @@ use super::{Hosted, Report, Stage};
 use crate::Purpose;
 use crate::error::Halt;
 use crate::feeder::Order;
+use crate::journal::{Activity, Sent};
 use crate::schedule::{Action, Pass};
 use crate::stages::Totals;
 use crate::watch::Watch;
@@ -65,16 +66,19 @@ impl Stage {
         self.dispatch.iter().try_for_each(|own| own.finish_step(watch))?;
         // A loss that is not finite is reported ahead of the gradients that it spoilt.
         self.memory.ledger.settle(finite)?;
-        let (mut decision, mut sent_bytes) = Default::default();
+        let mut totals = Totals { busy: vec![busy], ..Totals::default() };
         if let Some(update) = update {
             update.fault.map_or(Ok(()), |what| Err(Halt::NonFinite(what)))?;
-            (decision, sent_bytes) = (update.decision, update.sent_bytes);
+            totals.decision = update.decision;
+            if update.sent_bytes > 0 {
+                totals.page.add_sent(Sent { from: self.index, to: None, bytes: update.sent_bytes });
+            }
             self.loss_scale = self.loss_scale.and(Some(update.next_loss_scale));
             self.memory.version += 1;
         }
+        watch.journal.hand_in(&mut self.device, header.round, header.step)?;
         let (round, finished) = (header.round, Instant::now());
-        let sums = std::mem::take(&mut self.memory.ledger.totals);
-        let totals = Totals { sums, decision, sent_bytes, busy: vec![busy] };
+        totals.sums = std::mem::take(&mut self.memory.ledger.totals);
         Ok(Report { round, totals, finished, buffers: order.buffers })
     }
 
@@ -160,6 +164,7 @@ impl Stage {
             if is_final { handover.release(device, local, weights, parameter) } else { Ok(()) }
         };
         let (weights, version) = (&mut self.weights[local], *version);
+        let began = watch.journal.begin(device)?;
         let result = device.timed(|device| {
             let context =
                 &mut Context { device, scratch, weights, version, training, seeds, on_finished };
@@ -174,6 +179,7 @@ impl Stage {
                 }
             }
         })?;
+        watch.journal.end(device, began, || Activity::Run(action, run.len()))?;
         result.map_err(|cause| match cause.downcast_ref() {
             // It names its sample, in the words that a GPU's wait has for it.
             Some(DeviceError::Explained(_)) => Halt::failed(cause),

@@ -89,5 +89,6 @@ fn sections_that_do_not_fit_are_refused_before_any_work() {
     assert!(without(1).ends_with("section 1 receives `h2`, which nothing upstream sends"));
     assert!(without(2).ends_with("the objective has 1 terms, but the sections report []"));
     let too_few_stages = start(&|| chain(3, &well_behaved()), &sgd(0.1), layout(2, 1, 1));
-    assert!(too_few_stages.err().unwrap().to_string().ends_with("2F0 is missing"));
+    let refusal = too_few_stages.err().unwrap().to_string();
+    assert!(refusal.ends_with("the schedule places 2, but there are 3"), "{refusal}");
 }

@@ -1,17 +1,18 @@
 //! The same sections with a rank for each device. The ranks are threads, linked by loopback TCP.
 
 use crate::scripted::*;
-use crate::training::{Repeat, postponing_v, train, tripling};
+use crate::training::{Repeat, postponing_v, train_as, tripling};
 use std::net::TcpListener;
 use std::ops::ControlFlow;
 use std::sync::Arc;
 use std::thread;
 use std::time::Duration;
+use sternwheel_runtime::schedule::Schedule;
 use sternwheel_runtime::{Layout, Outcome, Purpose::Train, World};
 
-fn assert_ranks_match_threads(sections: usize, layout: Layout, hook: &Hook) {
+fn assert_ranks_match_threads(sections: usize, layout: (Layout, &Schedule), hook: &Hook) {
     let (expected, size) =
-        (train(sections, layout, &well_behaved(), 5), layout.stages * layout.replicas);
+        (train_as(sections, layout, &well_behaved(), 5), layout.0.stages * layout.0.replicas);
     let meeting = TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().to_string();
     let run = |rank| {
         let world = World {
@@ -37,11 +38,7 @@ fn assert_ranks_match_threads(sections: usize, layout: Layout, hook: &Hook) {
 #[test]
 fn activations_and_gradients_of_two_sections_share_a_peer_and_do_not_cross() {
     // Microbatches of 2, 2, 1 and 1 samples.
-    assert_ranks_match_threads(
-        4,
-        Layout { schedule: postponing_v, ..layout(2, 1, 4) },
-        &well_behaved(),
-    );
+    assert_ranks_match_threads(4, (layout(2, 1, 4), &postponing_v(2)), &well_behaved());
 }
 
 #[test]
@@ -51,6 +48,6 @@ fn a_slow_rank_keeps_the_next_steps_messages_for_the_next_step() {
             thread::sleep(Duration::from_millis(2 * u64::from(section == slow && pass == 'B')));
             Ok(())
         });
-        assert_ranks_match_threads(3, layout(3, 2, 3), &hook);
+        assert_ranks_match_threads(3, (layout(3, 2, 3), &Schedule::OneFOneB), &hook);
     }
 }

@@ -4,7 +4,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 use sternwheel_kernels::{DType, Rule, Shape, Tensor};
-use sternwheel_runtime::schedule::one_f_one_b;
+use sternwheel_runtime::schedule::Schedule;
 use sternwheel_runtime::*;
 use sternwheel_stages::*;
 
@@ -127,7 +127,7 @@ pub fn layout(stages: usize, replicas: usize, microbatches: usize) -> Layout {
         replicas,
         threads: 1,
         microbatches: Microbatches::Count(microbatches),
-        schedule: one_f_one_b,
+        is_traced: false,
         // Every test's deadline: a hang becomes an error.
         stall_timeout: Duration::from_secs(30),
     }
@@ -143,13 +143,13 @@ pub fn start(
     optimizer: &Optimizer,
     layout: Layout,
 ) -> Result<Pipeline, Error> {
-    start_among(sections, optimizer, layout, None)
+    start_among(sections, optimizer, (layout, &Schedule::OneFOneB), None)
 }
 
 pub fn start_among(
     sections: &dyn Fn() -> Vec<Box<dyn Section>>,
     optimizer: &Optimizer,
-    layout: Layout,
+    (layout, schedule): (Layout, &Schedule),
     world: Option<&World>,
 ) -> Result<Pipeline, Error> {
     let feed = |name: &str| Feed {
@@ -170,11 +170,11 @@ pub fn start_among(
     let initial = &|spec: &ParameterSpec| {
         Ok(Tensor::new(&spec.shape, &vec![1.0f32; spec.shape.iter().product()])?)
     };
-    Pipeline::start_among(
-        &Model { objective, plan, sections, initial },
-        layout,
+    let assembly = Assembly::new(layout, world.map(|world| (world, Terms::new())))?;
+    Pipeline::start(
+        &Model { objective, plan, schedule, sections, initial },
         &Hardware::Cpu,
-        world.map(|world| (world, Terms::new())),
+        assembly,
     )
 }
 

@@ -5,7 +5,8 @@ use std::ops::ControlFlow;
 use std::sync::Arc;
 use std::time::Duration;
 use sternwheel_kernels::Tensor;
-use sternwheel_runtime::schedule::{Pass, Schedule, Table, gpipe, one_f_one_b};
+use sternwheel_runtime::schedule::Schedule::{self, *};
+use sternwheel_runtime::schedule::{Pass, Table};
 use sternwheel_runtime::{Batch, Layout, Purpose::Train, Source};
 use sternwheel_stages::*;
 
@@ -16,7 +17,16 @@ pub fn tripling() -> Batch {
 }
 
 pub fn train(sections: usize, layout: Layout, hook: &Hook, steps: usize) -> (Vec<f64>, Vec<f32>) {
-    let mut pipeline = start(&|| chain(sections, hook), &sgd(0.02), layout).unwrap();
+    train_as(sections, (layout, &OneFOneB), hook, steps)
+}
+
+pub fn train_as(
+    sections: usize,
+    layout: (Layout, &Schedule),
+    hook: &Hook,
+    steps: usize,
+) -> (Vec<f64>, Vec<f32>) {
+    let mut pipeline = start_among(&|| chain(sections, hook), &sgd(0.02), layout, None).unwrap();
     let losses =
         (0..steps).map(|_| pipeline.run(Train, &tripling()).unwrap().sums[0] / 6.0).collect();
     (losses, weights(&mut pipeline))
@@ -38,7 +48,7 @@ fn two_hand_written_sections_follow_plain_gradient_descent() {
 }
 
 /// Two sections a stage, in a V, with every weight pass postponed to the end.
-pub fn postponing_v(stages: usize, microbatches: usize) -> Table {
+pub fn postponing_v(stages: usize) -> Schedule {
     let row = |down: usize| {
         let up = 2 * stages - 1 - down;
         let (forward, input, weight) = (Pass::Forward, Pass::InputGradient, Pass::WeightGradient);
@@ -52,23 +62,18 @@ pub fn postponing_v(stages: usize, microbatches: usize) -> Table {
         ];
         passes
             .into_iter()
-            .flat_map(|(pass, section)| (0..microbatches).map(move |m| pass.of(section, m)))
+            .flat_map(|(pass, section)| (0..6).map(move |m| pass.of(section, m)))
             .collect()
     };
-    Table((0..stages).map(row).collect())
+    Custom(Table((0..stages).map(row).collect()).into())
 }
 
 #[test]
 fn any_table_gives_the_same_bits_also_with_fewer_microbatches_than_stages() {
     for (microbatches, replicas) in [(1, 1), (2, 1), (3, 1), (6, 1), (2, 2)] {
-        let schedules: [(usize, Schedule); 3] = [(4, one_f_one_b), (4, gpipe), (2, postponing_v)];
+        let schedules = [(4, OneFOneB), (4, GPipe), (2, postponing_v(2))];
         let runs = schedules.map(|(stages, schedule)| {
-            train(
-                4,
-                Layout { schedule, ..layout(stages, replicas, microbatches) },
-                &well_behaved(),
-                3,
-            )
+            train_as(4, (layout(stages, replicas, microbatches), &schedule), &well_behaved(), 3)
         });
         assert!(runs[0].0[2] < runs[0].0[0]);
         assert!(runs[0] == runs[1] && runs[0] == runs[2], "{runs:?}");
@@ -77,10 +82,9 @@ fn any_table_gives_the_same_bits_also_with_fewer_microbatches_than_stages() {
 
 #[test]
 fn only_the_last_microbatch_has_a_gradient_and_the_reduction_waits_for_it() {
-    let schedules: [(usize, Schedule); 2] = [(2, one_f_one_b), (1, postponing_v)];
-    for (stages, schedule) in schedules {
-        let layout = Layout { schedule, ..layout(stages, 2, 2) };
-        let mut pipeline = start(&|| chain(2, &well_behaved()), &sgd(1.0), layout).unwrap();
+    for (stages, schedule) in [(2, OneFOneB), (1, postponing_v(1))] {
+        let (layout, sections) = ((layout(stages, 2, 2), &schedule), &|| chain(2, &well_behaved()));
+        let mut pipeline = start_among(sections, &sgd(1.0), layout, None).unwrap();
         pipeline.run(Train, &batch(&[0.0, 0.0, 0.0, 1.0], &[0.0, 0.0, 0.0, 3.0])).unwrap();
         assert_eq!(weights(&mut pipeline), [2.0, 2.0]);
         // Each replica scores one sample, so a loss of zero shows that both have these weights.

@@ -33,7 +33,7 @@ pub struct Language {
     tokenizer: tokenizer::Tokenizer,
     pretrained: Option<pretrained::Pretrained>,
     lora: Option<lora::Lora>,
-    seq_len: usize,
+    pub seq_len: usize,
     /// Of the parameters.
     dtype: DType,
 }

@@ -7,6 +7,7 @@ use super::lora::Lora;
 use super::pretrained::Pretrained;
 use super::tokenizer::Tokenizer;
 use crate::failure::Failure;
+use crate::job::Reads;
 use crate::settings::Settings;
 use std::num::NonZeroUsize;
 use std::path::{Path, PathBuf};
@@ -89,7 +90,12 @@ impl LanguageSpec {
     }
 
     /// Reads the config and the tokenizer, which may take downloads.
-    pub fn open(self, settings: &Settings, precision: Precision) -> Result<Language, Failure> {
+    pub fn open(
+        self,
+        settings: &Settings,
+        precision: Precision,
+        reads: Reads,
+    ) -> Result<Language, Failure> {
         let (mut config, tokenizer, pretrained) = match &self.start {
             Start::Fresh(fresh) => {
                 let missing = || {
@@ -114,7 +120,10 @@ impl LanguageSpec {
                 if kind.is_some_and(|kind| kind != config.kind()) {
                     return Err(settings.blame("model.kind", format!("{name} is of another kind")));
                 }
-                let tokenizer = self.own_tokenizer(Some(&config))?;
+                let tokenizer = match reads {
+                    Reads::Samples => self.own_tokenizer(Some(&config))?,
+                    Reads::Sizes => Some(Tokenizer::bytes()),
+                };
                 let tokenizer = tokenizer
                     .map_or_else(|| pretrained.tokenizer(&config, "; set `data.tokenizer`"), Ok)?;
                 (config, tokenizer, Some(pretrained))
@@ -136,7 +145,9 @@ impl LanguageSpec {
         };
         let lora = self.lora.map(|lora| lora.for_kind(config.kind()));
         let language = Language { config, tokenizer, pretrained, lora, seq_len, dtype };
-        language.check_vocabulary().map_err(|cause| settings.blame("data.tokenizer", cause))?;
+        if reads == Reads::Samples {
+            language.check_vocabulary().map_err(|cause| settings.blame("data.tokenizer", cause))?;
+        }
         check_lora(&language, settings).map(|()| language)
     }
 

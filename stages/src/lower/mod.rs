@@ -2,13 +2,16 @@
 //!
 //! `border` finds what crosses each section's edge. For each shape of microbatch, `steps` picks and
 //! fuses kernels, `plan` gives every value its place, with `arena` laying out the scratch memory,
-//! and `run` launches the result.
+//! and `run` launches the result. `survey` says what it would launch, and keep.
 
 mod arena;
 mod border;
 mod plan;
 mod run;
 mod steps;
+mod survey;
+
+pub use survey::{Survey, Work, survey};
 
 use crate::{Program, Section};
 use std::sync::Arc;

@@ -14,7 +14,7 @@ use smallvec::{SmallVec, smallvec};
 use sternwheel_kernels::{DType, Kernel, PANEL, Product, RightLayout, Shape};
 
 /// A part of an arena.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Region {
     pub offset: usize,
     pub dtype: DType,
@@ -27,7 +27,7 @@ impl Region {
     }
 }
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Place {
     Input(usize),
     Gradient(usize),

@@ -4,25 +4,22 @@ use super::border::Border;
 use super::plan::{Passes, Place, Plan, Region, Routine};
 use crate::{Context, Dims, Microbatch, Program, Section, SectionError, Signature, Weights};
 use smallvec::SmallVec;
-use std::collections::HashMap;
+use std::collections::{HashMap, VecDeque};
 use std::sync::Arc;
 use sternwheel_kernels::{DType, Device, DeviceError, Span, Spans, Stray, Tensor};
 
 /// Plans are small and quick to make; this only bounds their memory under ever-changing shapes.
 const MAX_PLANS: usize = 64;
 
-/// What one microbatch in flight keeps between actions.
-#[derive(Default)]
-struct Slot {
-    stash: Tensor,
-    carry: Tensor,
-}
-
 pub struct Lowered {
     program: Arc<Program>,
     border: Border,
     plans: HashMap<(Dims, Passes), Arc<Plan>>,
-    slots: Vec<Slot>,
+    /// For each slot, what F keeps for the backward pass.
+    stashes: Vec<Tensor>,
+    /// What I keeps for W: first those in use, oldest first, and then the spare ones.
+    carries: VecDeque<Tensor>,
+    postponed: usize,
     prepared: Tensor,
     prepared_version: Option<u64>,
 }
@@ -37,14 +34,24 @@ struct Action<'a> {
     microbatch: &'a Microbatch,
     sends: &'a mut [Tensor],
     sums: &'a mut Tensor,
+    carry: &'a mut Tensor,
     /// Whether this is the action's last routine, which may report parameters as finished.
     is_last: bool,
 }
 
 impl Lowered {
     pub fn new(program: Arc<Program>, border: Border) -> Self {
-        let (plans, slots, prepared) = Default::default();
-        Self { program, border, plans, slots, prepared, prepared_version: None }
+        let (plans, stashes, carries, prepared) = Default::default();
+        Self {
+            program,
+            border,
+            plans,
+            stashes,
+            carries,
+            postponed: 0,
+            prepared,
+            prepared_version: None,
+        }
     }
 
     fn plan(&mut self, device: &Device, microbatch: &Microbatch, passes: Passes) -> Arc<Plan> {
@@ -52,8 +59,8 @@ impl Lowered {
         if self.plans.len() == MAX_PLANS && !self.plans.contains_key(&(dims, passes)) {
             self.plans.clear();
         }
-        if self.slots.len() <= microbatch.slot {
-            self.slots.resize_with(microbatch.slot + 1, Slot::default);
+        if self.stashes.len() <= microbatch.slot {
+            self.stashes.resize_with(microbatch.slot + 1, Tensor::default);
         }
         let plan =
             || Arc::new(Plan::new(&self.program, &self.border, dims, passes, device.is_cpu()));
@@ -61,13 +68,12 @@ impl Lowered {
     }
 
     fn run(&mut self, context: &mut Context, action: Action) -> Result<(), SectionError> {
-        let Action { routine, microbatch, sends, sums, is_last } = action;
+        let Action { routine, microbatch, sends, sums, carry, is_last } = action;
         reserve(context.device, context.scratch, routine.scratch_bytes)?;
         for (tensor, (dtype, shape)) in sends.iter_mut().zip(&routine.sends) {
             context.device.resize(tensor, *dtype, shape)?;
         }
-        let slot = &mut self.slots[microbatch.slot];
-        let (stash, carry) = (Span::write(&mut slot.stash), Span::write(&mut slot.carry));
+        let (stash, carry) = (Span::write(&mut self.stashes[microbatch.slot]), Span::write(carry));
         let (prepared, sums, sends) =
             (Span::write(&mut self.prepared), Span::write(sums), Spans::new(sends));
         for launch in &routine.launches {
@@ -123,10 +129,11 @@ impl Lowered {
         routine: &Routine,
         microbatch: &Microbatch,
         sends: &mut [Tensor],
+        carry: &mut Tensor,
         is_last: bool,
     ) -> Result<(), SectionError> {
         let sums = &mut Tensor::default();
-        self.run(context, Action { routine, microbatch, sends, sums, is_last })
+        self.run(context, Action { routine, microbatch, sends, sums, carry, is_last })
     }
 }
 
@@ -148,13 +155,17 @@ impl Section for Lowered {
     ) -> Result<(), SectionError> {
         let passes = if context.training { Passes::Whole } else { Passes::Evaluate };
         let plan = self.plan(context.device, microbatch, passes);
+        let carry = &mut Tensor::default();
         if self.prepared_version != Some(context.version) {
             reserve(context.device, &mut self.prepared, plan.prepared_bytes)?;
-            self.run_quietly(context, &plan.prepare, microbatch, &mut [], false)?;
+            self.run_quietly(context, &plan.prepare, microbatch, &mut [], carry, false)?;
             self.prepared_version = Some(context.version);
         }
-        reserve(context.device, &mut self.slots[microbatch.slot].stash, plan.stash_bytes)?;
-        self.run(context, Action { routine: &plan.forward, microbatch, sends, sums, is_last: true })
+        reserve(context.device, &mut self.stashes[microbatch.slot], plan.stash_bytes)?;
+        self.run(
+            context,
+            Action { routine: &plan.forward, microbatch, sends, sums, carry, is_last: true },
+        )
     }
 
     fn backward(
@@ -164,7 +175,7 @@ impl Section for Lowered {
         sends: &mut [Tensor],
     ) -> Result<(), SectionError> {
         let plan = self.plan(context.device, microbatch, Passes::Whole);
-        self.run_quietly(context, &plan.backward, microbatch, sends, true)
+        self.run_quietly(context, &plan.backward, microbatch, sends, &mut Tensor::default(), true)
     }
 
     fn backward_input(
@@ -174,8 +185,12 @@ impl Section for Lowered {
         sends: &mut [Tensor],
     ) -> Result<(), SectionError> {
         let plan = self.plan(context.device, microbatch, Passes::Split);
-        reserve(context.device, &mut self.slots[microbatch.slot].carry, plan.carry_bytes)?;
-        self.run_quietly(context, &plan.backward_input, microbatch, sends, true)
+        let mut carry = self.carries.remove(self.postponed).unwrap_or_default();
+        reserve(context.device, &mut carry, plan.carry_bytes)?;
+        self.run_quietly(context, &plan.backward_input, microbatch, sends, &mut carry, true)?;
+        self.carries.insert(self.postponed, carry);
+        self.postponed += 1;
+        Ok(())
     }
 
     fn backward_weights(
@@ -188,7 +203,11 @@ impl Section for Lowered {
                 self.plan(context.device, microbatch, Passes::Split),
                 index + 1 == microbatches.len(),
             );
-            self.run_quietly(context, &plan.backward_weights, microbatch, &mut [], is_last)?;
+            let mut carry = self.carries.pop_front().expect("W follows I");
+            let routine = &plan.backward_weights;
+            self.run_quietly(context, routine, microbatch, &mut [], &mut carry, is_last)?;
+            self.carries.push_back(carry);
+            self.postponed -= 1;
         }
         Ok(())
     }

@@ -4,12 +4,15 @@
 //! it sees NCCL's errors and the end of the job, and can abort.
 
 use super::order::{Counts, Heading, Launch, Route};
-use super::{Collectives, Direct, Dispatch, Duplex, Incoming, Outgoing, Request, Spares};
+use super::{
+    Assignment, Collectives, Direct, Dispatch, Duplex, Incoming, Outgoing, Request, Spares,
+};
 use crate::Actor;
 use crate::cluster::frame::{Form, Head, LineId};
 use crate::cluster::line::{Arrival, Line, Parcel, Way};
 use crate::cluster::{Cluster, Topic};
 use crate::error::Halt;
+use crate::journal::Activity;
 use crate::link::{Contents, Tag, Traffic};
 use crate::watch::Watch;
 use crossbeam_channel::{Receiver, Sender, TryRecvError, unbounded};
@@ -108,7 +111,7 @@ pub struct Courier {
     berths: Vec<Berth>,
     /// What it is launching, which must outlive an abort too.
     in_hand: Vec<Tensor>,
-    stage: Option<Duplex<(), (u64, Vec<Launch>)>>,
+    stage: Option<Duplex<(), Assignment>>,
     gradient_actor: Option<Duplex<(Vec<Tensor>, Ready), Request>>,
 }
 
@@ -203,7 +206,7 @@ impl Courier {
         let _ = reached.send(());
         let stage = self.stage.as_ref().expect("it has a stage");
         let stage = Duplex(stage.0.clone(), stage.1.clone());
-        while let Some((step, launches)) = watch.idle(&stage.1) {
+        while let Some((round, step, launches)) = watch.idle(&stage.1) {
             watch.begin_step(step);
             for launch in launches {
                 match launch {
@@ -213,6 +216,7 @@ impl Courier {
                 watch.beat()?;
             }
             self.communicators.drain(watch, &self.device)?;
+            watch.journal.hand_in(&mut self.device, round, step)?;
             stage.send(())?;
         }
         Ok(())
@@ -271,7 +275,10 @@ impl Courier {
         let transfers = Vec::from_iter(
             messages.iter().zip(spans).filter_map(|(own, span)| Some((own.3?, span))),
         );
+        let began = watch.journal.begin(&mut self.device)?;
         self.communicators.launch(watch, &mut self.device, STAGES, &transfers)?;
+        let activity = Activity::Transfer { tensors: transfers.len() };
+        watch.journal.end(&mut self.device, began, || activity)?;
         // An actor that has stopped takes nothing, and the tensor stays until the abort.
         for (berth, heading, tag, _) in messages {
             let (Berth { actor, spares, .. }, ready, tensor) =
@@ -348,7 +355,9 @@ impl Courier {
         self.device.follow(&ready)?;
         let group =
             Vec::from_iter(self.in_hand.iter_mut().map(|tensor| (transfer, Span::write(tensor))));
+        let began = watch.journal.begin(&mut self.device)?;
         self.communicators.launch(watch, &mut self.device, REPLICAS, &group)?;
+        watch.journal.end(&mut self.device, began, || Activity::Collective)?;
         let ready = self.device.ready()?;
         actor.0.send((std::mem::take(&mut self.in_hand), ready)).map_err(|refused| {
             self.in_hand = refused.0.0;

@@ -45,6 +45,8 @@ type Incoming = (Tag, Tensor, Ready);
 /// Tensors that have been sent or released, for the next to arrive in or be reclaimed.
 type Spares = Duplex<(Tensor, Ready), (Tensor, Ready)>;
 type Request = (Transfer, Vec<Tensor>, Ready);
+/// A round, its step, and what to launch in it.
+type Assignment = (u64, u64, Vec<order::Launch>);
 
 /// An actor's end of a link.
 pub struct Direct {
@@ -119,16 +121,17 @@ impl Collectives {
 pub struct Dispatch {
     routes: Vec<order::Route>,
     counts: Counts,
-    courier: Duplex<(u64, Vec<order::Launch>), ()>,
+    courier: Duplex<Assignment, ()>,
 }
 
 impl Dispatch {
     pub fn begin_step(&self, Order { header, table, .. }: &Order) -> Result<(), Halt> {
-        self.begin(header.step, order::compile(&self.routes, self.counts, table, header.purpose))
+        let launches = order::compile(&self.routes, self.counts, table, header.purpose);
+        self.begin((header.round, header.step, launches))
     }
 
-    pub(super) fn begin(&self, step: u64, launches: Vec<order::Launch>) -> Result<(), Halt> {
-        self.courier.send((step, launches))
+    pub(super) fn begin(&self, assignment: Assignment) -> Result<(), Halt> {
+        self.courier.send(assignment)
     }
 
     /// Nothing that the step computed may be believed before this, because a transfer that is aborted

@@ -99,7 +99,7 @@ pub fn compile(routes: &[Route], counts: Counts, table: &Checked, purpose: Purpo
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::schedule::{Action, Pass, Table, gpipe, one_f_one_b};
+    use crate::schedule::{Action, Pass, Schedule, Table};
     use rand::{RngExt, SeedableRng};
     use std::collections::{HashMap, VecDeque};
 
@@ -209,13 +209,17 @@ mod tests {
     #[test]
     fn every_sound_table_finishes_with_no_send_buffered() {
         let mut rng = rand_chacha::ChaCha8Rng::seed_from_u64(0);
+        use Schedule::*;
+        let named = [GPipe, OneFOneB, Interleaved(2), ZbH1, ZbV, DualPipeV];
         for round in 0..300 {
             let (stages, microbatches) = (rng.random_range(2..6), rng.random_range(0..7));
             let mut placement = Vec::from_iter(0..stages);
-            let table = match round % 4 {
-                0 => gpipe(stages, microbatches),
-                1 => one_f_one_b(stages, microbatches),
-                _ => {
+            let table = match named.get(round % 12) {
+                Some(schedule) => {
+                    placement = schedule.placement(stages);
+                    schedule.table(stages, microbatches)
+                }
+                None => {
                     placement
                         .extend((0..rng.random_range(0..4)).map(|_| rng.random_range(0..stages)));
                     random_table(&mut rng, &placement, stages, microbatches)

@@ -1,16 +1,13 @@
 //! How a program is spread over devices.
 
-use crate::error::require;
-use crate::{DType, Device, Error, Precision, Result};
-use std::time::Duration;
-use sternwheel_runtime::{
-    Carrier, Layout, MAX_MICROBATCHES, Microbatches, World, environment, schedule,
-};
-use sternwheel_stages::{Cut, Reduction};
+mod resolve;
 
-/// The most devices, which is stages times replicas, and the most threads on them together.
-const MAX_DEVICES: usize = 256;
-const MAX_THREADS: usize = 2048;
+pub(crate) use resolve::MAX_DEVICES;
+
+use crate::{DType, Device, Precision};
+use std::time::Duration;
+use sternwheel_runtime::Microbatches;
+use sternwheel_stages::Dims;
 
 /// The order in which each stage runs its forward and backward passes.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -21,6 +18,18 @@ pub enum Schedule {
     /// A forward and a backward in turn. Memory grows only with the stages.
     #[default]
     OneFOneB,
+    /// 1F1B with [several sections](Strategy::sections_per_stage) on each stage, which divides the
+    /// idle time by their number and multiplies the traffic.
+    Interleaved,
+    /// 1F1B with weight gradients put off, to fill waits. It idles a third as long.
+    ZbH1,
+    /// Two sections on each stage, in a V, with weight gradients in nearly every wait.
+    ZbV,
+    /// DeepSeek's V, which splits backward passes only as it fills and drains.
+    DualPipeV,
+    /// Whichever the [planner](crate::Program::plan) predicts to be fastest, with the cut that suits it.
+    /// It needs [`Strategy::plan_for`].
+    Auto,
 }
 
 /// What is computed again in the backward pass, so that it need not be kept from the forward one.
@@ -33,6 +42,8 @@ pub enum Recompute {
     /// The inside of each [`Builder::block`](crate::Builder::block). That costs up to one more
     /// forward pass.
     Block,
+    /// As few blocks as keep the job within its [`Strategy::memory_limit_gib`].
+    Auto,
 }
 
 /// What carries tensors between the processes of a job. Within one process they need no link.
@@ -68,9 +79,13 @@ pub struct Strategy {
     stages: Option<usize>,
     replicas: Option<usize>,
     threads: Option<usize>,
-    cut: Option<Vec<String>>,
+    pub(crate) cut: Option<Vec<String>>,
     microbatches: Microbatches,
-    pub(crate) schedule: Schedule,
+    schedule: Schedule,
+    sections_per_stage: Option<usize>,
+    table: Option<String>,
+    pub(crate) planning: Planning,
+    is_traced: bool,
     stall_timeout: Duration,
     peer_timeout: Option<Duration>,
     startup_timeout: Option<Duration>,
@@ -78,10 +93,21 @@ pub struct Strategy {
     link: Link,
     pub(crate) precision: Precision,
     wire: DType,
-    is_sharded: bool,
+    pub(crate) is_sharded: bool,
     pub(crate) recompute: Recompute,
     pub(crate) device: Device,
     pub(crate) allows_tf32: bool,
+}
+
+/// What only the planner reads.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub(crate) struct Planning {
+    /// Of a whole batch.
+    pub dims: Option<Dims>,
+    pub limit_gib: Option<f64>,
+    /// In TFLOP/s, and its memory's in GB/s.
+    pub device_rates: Option<[f64; 2]>,
+    pub link_gb_per_s: Option<f64>,
 }
 
 impl Default for Strategy {
@@ -93,6 +119,10 @@ impl Default for Strategy {
             cut: None,
             microbatches: Microbatches::Count(8),
             schedule: Schedule::default(),
+            sections_per_stage: None,
+            table: None,
+            planning: Planning::default(),
+            is_traced: false,
             stall_timeout: Duration::from_secs(600),
             peer_timeout: None,
             startup_timeout: None,
@@ -143,7 +173,7 @@ impl Strategy {
         Self { threads: Some(threads), ..self }
     }
 
-    /// Starts the second and later stages at the layers or values of these names, whatever the
+    /// Starts the second and later sections at the layers or values of these names, whatever the
     /// guards say.
     pub fn cut(self, layers: impl IntoIterator<Item = impl Into<String>>) -> Self {
         Self { cut: Some(layers.into_iter().map(Into::into).collect()), ..self }
@@ -161,7 +191,53 @@ impl Strategy {
 
     /// The order of each stage's work.
     pub fn schedule(self, schedule: Schedule) -> Self {
-        Self { schedule, ..self }
+        Self { schedule, table: None, ..self }
+    }
+
+    /// The depth of [`Schedule::Interleaved`]. The default is 2.
+    pub fn sections_per_stage(self, count: usize) -> Self {
+        Self { sections_per_stage: Some(count), ..self }
+    }
+
+    /// In place of a named schedule, a table in PyTorch's CSV notation, with a row for each stage. It
+    /// must have as many microbatches as the strategy, and take them in order.
+    ///
+    /// ```
+    /// let table = "0F0,0F1,0B0,0B1\n1F0,1I0,1F1,1I1,1W0,1W1";
+    /// let strategy = sternwheel::Strategy::new().microbatches(2).schedule_table(table);
+    /// ```
+    pub fn schedule_table(self, csv: impl Into<String>) -> Self {
+        Self { table: Some(csv.into()), schedule: Schedule::default(), ..self }
+    }
+
+    /// Tells the planner the samples in a batch, over all replicas, and the length of their longest
+    /// sequence. That is 1 for a model that has none.
+    pub fn plan_for(self, samples: usize, sequence: usize) -> Self {
+        let dims = Some(Dims { batch: samples, sequence });
+        Self { planning: Planning { dims, ..self.planning }, ..self }
+    }
+
+    /// The tensor memory that each device may hold. A job that is predicted to need more does not
+    /// start. It needs [`plan_for`](Self::plan_for).
+    pub fn memory_limit_gib(self, limit: f64) -> Self {
+        Self { planning: Planning { limit_gib: Some(limit), ..self.planning }, ..self }
+    }
+
+    /// Has the planner time nothing, and take each device to sustain these rates in products and
+    /// from its memory. With several devices it needs a [`link_rate`](Self::link_rate) too.
+    pub fn device_rates(self, tflops: f64, memory_gb_per_s: f64) -> Self {
+        let device_rates = Some([tflops, memory_gb_per_s]);
+        Self { planning: Planning { device_rates, ..self.planning }, ..self }
+    }
+
+    /// Has the planner take this rate between devices, in gigabytes a second, and not measure one.
+    pub fn link_rate(self, gb_per_s: f64) -> Self {
+        Self { planning: Planning { link_gb_per_s: Some(gb_per_s), ..self.planning }, ..self }
+    }
+
+    /// Has every actor record what it does, for [`Trainer::trace`](crate::Trainer::trace).
+    pub fn trace(self, is_traced: bool) -> Self {
+        Self { is_traced, ..self }
     }
 
     /// Trades time for memory.
@@ -215,96 +291,4 @@ impl Strategy {
     pub fn single_process(self) -> Self {
         Self { is_alone: true, ..self }
     }
-
-    pub(crate) fn world(&self) -> Result<World> {
-        let world = World::read(&|name| environment(name).filter(|_| !self.is_alone));
-        let world = world.map_err(|(name, cause)| Error::setting(name, cause))?;
-        let within = |name, given: Option<Duration>, usual| {
-            let seconds = given.unwrap_or(usual).as_secs_f64();
-            require(name, seconds, (0.1..=1e6).contains(&seconds), "from 0.1 to 1000000")
-                .map(|()| given.unwrap_or(usual))
-        };
-        Ok(World {
-            peer_timeout: within("peer_timeout_s", self.peer_timeout, world.peer_timeout)?,
-            startup_timeout: within(
-                "startup_timeout_s",
-                self.startup_timeout,
-                world.startup_timeout,
-            )?,
-            carrier: match self.link {
-                Link::Auto => None,
-                Link::Tcp => Some(Carrier::Tcp),
-                Link::Mpi => Some(Carrier::Mpi),
-                Link::Nccl => Some(Carrier::Nccl),
-            },
-            ..world
-        })
-    }
-
-    /// What replicas do together, and the type that gradients are compressed to, if they are.
-    pub(crate) fn reduction(&self, replicas: usize) -> Result<(Reduction, Option<DType>)> {
-        require("allreduce", self.wire, self.wire.is_float(), "a floating-point type")?;
-        let wire = Some(self.wire).filter(|&wire| wire != DType::F32);
-        let reduction = match (replicas, wire) {
-            (1, None) => Reduction::None,
-            (2.., _) if self.is_sharded => Reduction::Sharded,
-            _ => Reduction::AllReduce,
-        };
-        Ok((reduction, wire))
-    }
-
-    pub(crate) fn resolve(&self, guards: usize, world: &World) -> Result<(Layout, Cut<'_>)> {
-        let named = self.cut.as_ref().map(|layers| layers.len() + 1);
-        let implied = self
-            .replicas
-            .filter(|_| world.size > 1)
-            .map(|replicas| (world.size / replicas.max(1)).max(1));
-        let stages = self.stages.or(named).or(implied).unwrap_or(guards);
-        if let Some(named) = named.filter(|&named| named != stages) {
-            return Err(Error::setting(
-                "cut",
-                format!("it makes {named} stages, but `stages` is {stages}"),
-            ));
-        }
-        within("stages", stages, MAX_DEVICES)?;
-        let replicas = self.replicas.unwrap_or((world.size / stages).max(1));
-        within("replicas", replicas, MAX_DEVICES / stages)?;
-        if world.size > 1 && stages * replicas != world.size {
-            let (name, size) =
-                (if self.replicas.is_some() { "replicas" } else { "stages" }, world.size);
-            return Err(Error::setting(
-                name,
-                format!(
-                    "each of the launcher's {size} processes drives one device, but there are {stages} x {replicas} stages and replicas"
-                ),
-            ));
-        }
-        // Those that share this machine's cores.
-        let devices =
-            if world.size > 1 { world.local_size.min(world.size) } else { stages * replicas };
-        let cores = std::thread::available_parallelism().map_or(1, usize::from).min(MAX_THREADS);
-        let threads = self.threads.unwrap_or((cores / devices).max(1));
-        within("threads", threads, MAX_THREADS / devices)?;
-        match self.microbatches {
-            Microbatches::Count(count) => within("microbatches", count, MAX_MICROBATCHES)?,
-            Microbatches::Size(size) => require("microbatch_size", size, size > 0, "at least 1")?,
-        }
-        require("stall_timeout_s", 0, !self.stall_timeout.is_zero(), "above 0")?;
-        let layout = Layout {
-            stages,
-            replicas,
-            threads,
-            microbatches: self.microbatches,
-            schedule: match self.schedule {
-                Schedule::GPipe => schedule::gpipe,
-                Schedule::OneFOneB => schedule::one_f_one_b,
-            },
-            stall_timeout: self.stall_timeout,
-        };
-        Ok((layout, self.cut.as_deref().map_or(Cut::Balanced(stages), Cut::At)))
-    }
-}
-
-fn within(name: &'static str, value: usize, most: usize) -> Result<()> {
-    require(name, value, (1..=most).contains(&value), &format!("from 1 to {most}"))
 }

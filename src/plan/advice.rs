@@ -1,0 +1,161 @@
+//! What other settings would give: those that the planner may not change by itself.
+
+use super::forecast::Forecaster;
+use super::machine::Machine;
+use super::search::Candidate;
+use super::{MAX_DEVICES, candidates, whole_batch};
+use crate::compile::Compiled;
+use crate::timeline::{amount, duration};
+use crate::{Error, Recompute, Schedule, Strategy};
+
+/// A trial has less effort than a plan, and a shorter round of timing.
+const EFFORT: usize = 400_000;
+const SECONDS: f64 = 0.4;
+/// The least gain that is worth a change of rounding.
+const WORTHWHILE: f64 = 0.05;
+
+/// A job's settings with every default filled in, for one process.
+fn settled(compiled: &Compiled) -> Strategy {
+    let (layout, strategy) = (compiled.layout, compiled.strategy.clone());
+    strategy
+        .single_process()
+        .stages(layout.stages)
+        .replicas(layout.replicas)
+        .threads(layout.threads)
+}
+
+/// The best that these settings give, if they are sound. With no `seconds`, nothing is timed.
+fn trial(
+    base: &Compiled,
+    strategy: &Strategy,
+    machine: &mut Machine,
+    seconds: f64,
+) -> Option<Candidate> {
+    let compiled = Compiled::new(base.source, base.optimizer, strategy, MAX_DEVICES).ok()?;
+    let forecaster =
+        Forecaster::new(&compiled, machine, whole_batch(&compiled).ok()?, seconds).ok()?;
+    candidates(&forecaster, EFFORT).ok()?.into_iter().next()
+}
+
+/// Counts of microbatches and replicas that would be faster.
+pub fn faster(
+    compiled: &Compiled,
+    machine: &mut Machine,
+    best: &Candidate,
+    microbatches: usize,
+) -> Vec<String> {
+    let (base, (stages, replicas)) =
+        (settled(compiled), (compiled.layout.stages, compiled.layout.replicas));
+    let samples = compiled.strategy.planning.dims.map_or(0, |dims| dims.batch.div_ceil(replicas));
+    let counts = [microbatches / 2, (microbatches * 2).min(samples)].into_iter();
+    let counts = counts.filter(|&count| count != microbatches);
+    let counts =
+        counts.map(|count| (format!("microbatches = {count}"), base.clone().microbatches(count)));
+    let shapes = [
+        (stages % 2 == 0).then_some([stages / 2, replicas * 2]),
+        (replicas % 2 == 0).then_some([stages * 2, replicas / 2]),
+    ];
+    let shapes = shapes.into_iter().flatten().map(|[stages, replicas]| {
+        (
+            format!("stages = {stages} and replicas = {replicas}"),
+            base.clone().stages(stages).replicas(replicas),
+        )
+    });
+    let advise = |(change, strategy): (String, Strategy)| {
+        let other = trial(compiled, &strategy, machine, SECONDS).filter(|other| other.fits)?;
+        let (step, peak) = (duration(other.timing.step), amount(other.peak()));
+        (other.timing.step < best.timing.step * (1.0 - WORTHWHILE))
+            .then(|| format!("With {change}, a step would take {step}, in {peak} a device."))
+    };
+    counts.chain(shapes).filter_map(advise).collect()
+}
+
+type Change = (String, Box<dyn Fn(Strategy) -> Strategy>);
+
+/// For each kind of change that saves memory, its ever larger steps.
+fn remedies(compiled: &Compiled, microbatches: usize) -> Vec<Vec<Change>> {
+    let (Compiled { strategy, layout, .. }, mut kinds) = (compiled, Vec::<Vec<Change>>::new());
+    let samples = strategy.planning.dims.map_or(0, |dims| dims.batch.div_ceil(layout.replicas));
+    let doubling = |from: usize, most: usize| {
+        std::iter::successors(Some(from), move |&last| (last < most).then(|| most.min(2 * last)))
+            .skip(1)
+    };
+    if !strategy.is_auto() {
+        kinds.push(vec![(
+            "schedule = \"auto\"".into(),
+            Box::new(|own| own.schedule(Schedule::Auto)),
+        )]);
+    }
+    if !strategy.is_sharded && layout.replicas > 1 {
+        kinds.push(vec![(
+            "shard_optimizer = true".into(),
+            Box::new(|own| own.shard_optimizer(true)),
+        )]);
+    }
+    if strategy.recompute == Recompute::None && compiled.program.has_blocks() {
+        kinds.push(vec![(
+            "recompute = \"auto\"".into(),
+            Box::new(|own| own.recompute(Recompute::Auto)),
+        )]);
+    }
+    let count = |count| -> Change {
+        (format!("microbatches = {count}"), Box::new(move |own| own.microbatches(count)))
+    };
+    kinds.push(doubling(microbatches, samples.min(16 * microbatches)).map(count).collect());
+    let stages =
+        |count| -> Change { (format!("stages = {count}"), Box::new(move |own| own.stages(count))) };
+    kinds.push(doubling(layout.stages, 16 * layout.stages).map(stages).collect());
+    kinds
+}
+
+/// Why a job does not start, with each change that would make it fit, or else with several together.
+pub fn refusal(
+    compiled: &Compiled,
+    machine: &mut Machine,
+    nearest: &Candidate,
+    microbatches: usize,
+) -> Error {
+    let (kinds, base) = (remedies(compiled, microbatches), settled(compiled));
+    let mut peak = |strategy: &Strategy| {
+        trial(compiled, strategy, machine, 0.0).map(|own| (own.fits, own.peak()))
+    };
+    let alone = kinds.iter().filter_map(|steps| {
+        let fitting =
+            steps.iter().find(|(_, change)| peak(&change(base.clone())).is_some_and(|own| own.0));
+        fitting.map(|(words, _)| format!("`{words}`"))
+    });
+    let mut remedy = Vec::from_iter(alone).join(", or with ");
+    let (mut strategy, mut least, mut taken) = (base, nearest.peak(), Vec::new());
+    for steps in &kinds {
+        let mut furthest = None;
+        for (words, change) in steps {
+            if !remedy.is_empty() {
+                break;
+            }
+            let changed = change(strategy.clone());
+            let Some((fits, bytes)) = peak(&changed).filter(|own| own.1 < 0.98 * least || own.0)
+            else {
+                continue;
+            };
+            (strategy, least, furthest) = (changed, bytes, Some(format!("`{words}`")));
+            if fits {
+                remedy =
+                    Vec::from_iter(taken.iter().cloned().chain(furthest.clone())).join(" and ");
+            }
+        }
+        taken.extend(furthest);
+    }
+    let stage = nearest.bytes.iter().position(|&own| own == nearest.peak()).unwrap_or(0);
+    let remedy = match remedy.is_empty() {
+        true => format!("no other layout that was tried needs less than {}", amount(least)),
+        false => format!("the job would fit with {remedy}"),
+    };
+    let limit = amount(super::limit(compiled).unwrap_or(0.0));
+    Error::setting(
+        "memory_limit_gib",
+        format!(
+            "stage {stage} would need {}, and the limit is {limit}; {remedy}",
+            amount(nearest.peak())
+        ),
+    )
+}
