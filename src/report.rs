@@ -3,7 +3,7 @@
 use crate::Trace;
 use crate::telemetry::Telemetry;
 use std::time::{Duration, Instant};
-use sternwheel_runtime::Outcome;
+use sternwheel_runtime::{Outcome, Purpose};
 use sternwheel_stages::Objective;
 
 /// One training step.
@@ -93,13 +93,13 @@ impl Reporter {
     }
 
     /// Takes what the actors did for a batch of any purpose.
-    pub fn observe(&mut self, outcome: &mut Outcome) {
-        self.trace.extend(std::mem::take(&mut outcome.records));
+    pub fn observe(&mut self, purpose: Purpose, outcome: &mut Outcome) {
+        self.trace.extend(purpose, std::mem::take(&mut outcome.records));
         self.telemetry.sent(&outcome.sent);
     }
 
     pub fn step(&mut self, mut outcome: Outcome) -> Step {
-        self.observe(&mut outcome);
+        self.observe(Purpose::Train, &mut outcome);
         let Outcome { sums, counts, decision, finished, .. } = outcome;
         let to_replicas = outcome.sent.iter().filter(|sent| sent.to.is_none());
         let step = Step {

@@ -36,13 +36,14 @@ pub struct Bar {
 
 /// What a row shows in some columns: a kind by its number, a shade, and a microbatch.
 type Cell = (usize, usize, Option<usize>);
+type Runs = Vec<(Range<usize>, Cell)>;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Timeline {
     pub title: String,
     seconds: f64,
     /// Each with its name, and its runs of columns on a terminal and in a picture.
-    rows: Vec<(String, [Vec<(Range<usize>, Cell)>; 2])>,
+    rows: Vec<(String, [Runs; 2])>,
 }
 
 pub fn duration(seconds: f64) -> String {
@@ -78,7 +79,7 @@ impl Timeline {
         let start = spans().map(|span| span[0]).fold(f64::INFINITY, f64::min);
         let seconds = spans().map(|span| span[1] - start).fold(0.0, f64::max);
         let runs = |bars: &[Bar], width: usize| {
-            let (mut sections, mut runs) = (Vec::new(), Vec::<(Range<usize>, Cell)>::new());
+            let (mut sections, mut runs) = (Vec::new(), Runs::new());
             for bar in bars {
                 let cell = match bar.kind {
                     Kind::Action(Action { section, pass, microbatch }) => {

@@ -7,16 +7,18 @@ use std::fmt;
 use std::io::{self, BufWriter, Write};
 use std::time::Duration;
 use sternwheel_runtime::schedule::Action;
-use sternwheel_runtime::{Activity, Actor, Record, Role};
+use sternwheel_runtime::{Activity, Actor, Purpose, Record, Role};
 
-/// They make a file of about 60 MB.
-const MAX_RECORDS: usize = 250_000;
+/// Of training and of evaluation. Together they make a file of about 60 MB.
+const MAX_RECORDS: [usize; 2] = [225_000, 25_000];
 
-/// The latest 250,000 things that a job's actors did, on all its ranks.
+/// The latest things that a job's actors did, on all its ranks: 225,000 in training and 25,000 in
+/// evaluation.
 ///
 /// Times on a GPU are those of its events. Across machines, they are as close as the machines' clocks.
 pub struct Trace {
-    records: VecDeque<Record>,
+    /// Apart, so that a long evaluation does not push the training out.
+    rings: [VecDeque<Record>; 2],
     /// How many older ones there were.
     dropped: usize,
 }
@@ -58,23 +60,28 @@ fn name(record: &Record) -> (&'static str, String, Value) {
 
 impl Trace {
     pub(crate) fn new() -> Self {
-        Self { records: VecDeque::new(), dropped: 0 }
+        Self { rings: Default::default(), dropped: 0 }
     }
 
-    pub(crate) fn extend(&mut self, records: Vec<Record>) {
+    pub(crate) fn extend(&mut self, purpose: Purpose, records: Vec<Record>) {
+        let own = usize::from(purpose == Purpose::Evaluate);
         for record in records {
-            if self.records.len() == MAX_RECORDS {
-                self.records.pop_front();
+            if self.rings[own].len() == MAX_RECORDS[own] {
+                self.rings[own].pop_front();
                 self.dropped += 1;
             }
-            self.records.push_back(record);
+            self.rings[own].push_back(record);
         }
+    }
+
+    fn records(&self) -> impl Iterator<Item = &Record> {
+        self.rings.iter().flatten()
     }
 
     /// Each send with its receive. A link keeps its order, so they pair off within a round.
     fn transfers(&self) -> impl Iterator<Item = [&Record; 2]> {
         let mut ends = HashMap::<_, [Vec<&Record>; 2]>::new();
-        for record in &self.records {
+        for record in self.records() {
             let (end, value, actors) = match &record.activity {
                 Activity::Send { value, peer, .. } => (0, value, [record.actor, *peer]),
                 Activity::Receive { value, peer } => (1, value, [*peer, record.actor]),
@@ -91,7 +98,7 @@ impl Trace {
     pub fn write_perfetto(&self, out: impl Write) -> io::Result<()> {
         let (mut out, mut separator) = (BufWriter::new(out), "");
         write!(out, r#"{{"otherData":{{"dropped_records":{}}},"traceEvents":["#, self.dropped)?;
-        let actors = BTreeSet::from_iter(self.records.iter().map(|record| record.actor));
+        let actors = BTreeSet::from_iter(self.records().map(|record| record.actor));
         let stages = actors.last().map_or(1, |last| last.stage + 1);
         let mut emit = |actor: Actor, mut event: Value| {
             // Perfetto gives process 0 a meaning of its own.
@@ -112,9 +119,9 @@ impl Trace {
             )?;
             emit(actor, json!({"ph": "M", "name": "thread_name", "args": {"name": track}}))?;
         }
-        let origin = self.records.iter().map(|record| record.start).min().unwrap_or_default();
+        let origin = self.records().map(|record| record.start).min().unwrap_or_default();
         let micros = |time: Duration| time.as_nanos() as f64 / 1e3;
-        for record in &self.records {
+        for record in self.records() {
             let ((category, name, args), start) = (name(record), micros(record.start - origin));
             emit(
                 record.actor,
@@ -137,21 +144,15 @@ impl Trace {
 
     /// The first replica's latest training step as an SVG picture, drawn as a [`Plan`](crate::Plan) is.
     pub fn svg(&self) -> String {
-        let updates =
-            self.records.iter().filter(|own| matches!(own.activity, Activity::Update { .. }));
+        let updates = self.records().filter(|own| matches!(own.activity, Activity::Update { .. }));
         let last = updates.max_by_key(|record| record.round);
         let is_shown = |own: &&Record| {
             own.actor.replica.unwrap_or(0) == 0 && last.is_some_and(|last| own.round == last.round)
         };
-        let origin = self
-            .records
-            .iter()
-            .filter(is_shown)
-            .map(|record| record.start)
-            .min()
-            .unwrap_or_default();
+        let origin =
+            self.records().filter(is_shown).map(|record| record.start).min().unwrap_or_default();
         let mut rows = BTreeMap::<_, Vec<_>>::new();
-        for record in self.records.iter().filter(is_shown) {
+        for record in self.records().filter(is_shown) {
             let (start, length) =
                 ((record.start - origin).as_secs_f64(), record.duration.as_secs_f64());
             let (kinds, row) = match record.activity {
@@ -194,6 +195,33 @@ impl Trace {
 
 impl fmt::Debug for Trace {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "Trace({} records)", self.records.len())
+        write!(f, "Trace({} records)", self.records().count())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn it_is_bounded_and_a_long_evaluation_leaves_the_training_in_it() {
+        let (actor, time) =
+            (Actor { role: Role::Stage, stage: 0, replica: None }, Duration::from_secs(1));
+        let record = |step, activity| Record {
+            actor,
+            round: step,
+            step,
+            activity,
+            start: time,
+            duration: time,
+        };
+        let mut trace = Trace::new();
+        trace.extend(
+            Purpose::Train,
+            (1..=300_000).map(|step| record(step, Activity::Update { bucket: 0 })).collect(),
+        );
+        trace.extend(Purpose::Evaluate, vec![record(300_001, Activity::Collective); 300_000]);
+        assert_eq!([trace.records().count(), trace.dropped], [250_000, 350_000]);
+        assert!(trace.svg().contains("Step 300000 as it ran"));
     }
 }

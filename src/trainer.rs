@@ -16,7 +16,7 @@ use std::ops::ControlFlow;
 use std::path::Path;
 use std::sync::Arc;
 use sternwheel_kernels::Shape;
-use sternwheel_runtime::{Model, Outcome, Pipeline, Purpose, seat};
+use sternwheel_runtime::{Carrier, Model, Outcome, Pipeline, Purpose, seat};
 use sternwheel_stages as stages;
 
 /// A program running on its stages.
@@ -66,7 +66,7 @@ impl Trainer {
         if strategy.needs_plan() {
             arrangement = plan::choose(&compiled, &devices, &mut assembly)?;
         }
-        let planned = strategy.needs_plan().then(|| arrangement.describe(&compiled.program));
+        let mut planned = strategy.needs_plan().then(|| arrangement.describe(&compiled.program));
         let Compiled { program, update, world, .. } = compiled;
         let (objective, program) = (program.objective(), Arc::new(arrangement.apply(program)));
         let pipeline = with_initial_values(&program, seed, weights, |initial| {
@@ -75,6 +75,10 @@ impl Trainer {
                 Model { objective: objective.clone(), plan: &update, schedule, sections, initial };
             Pipeline::start(&model, &devices.hardware, assembly)
         })?;
+        let is_tcp = pipeline.place().is_none_or(|(_, link)| link.carrier == Carrier::Tcp);
+        if !is_tcp && strategy.planning.link_gb_per_s.is_none() {
+            planned.iter_mut().for_each(|words| *words += ", for a link only as fast as TCP");
+        }
         let shapes = program
             .parameters()
             .map(|(_, value)| (value.name.clone(), value.ty.fixed_shape()))
@@ -132,7 +136,7 @@ impl Trainer {
         let terms = self.reporter.objective.terms.len();
         let (mut sums, mut counts, mut samples) = (vec![0.0; terms], vec![0; terms], 0);
         let add = &mut |mut outcome: Outcome| {
-            self.reporter.observe(&mut outcome);
+            self.reporter.observe(Purpose::Evaluate, &mut outcome);
             for term in 0..terms {
                 sums[term] += outcome.sums[term];
                 counts[term] += outcome.counts[term];

@@ -194,15 +194,18 @@ impl Job {
             .freeze(self.optimizer.frozen.iter().map(String::as_str).chain(base))
     }
 
-    fn strategy(&self) -> Strategy {
+    /// For batches of these samples, if they have been read.
+    fn strategy(&self, data: Option<&Dataset>) -> Strategy {
         let sequence = self.model.language().map_or(1, |language| language.seq_len);
-        self.strategy.clone().plan_for(self.data.batch_size, sequence)
+        let samples = self.data.batch_size.min(data.map_or(usize::MAX, Dataset::samples));
+        self.strategy.clone().plan_for(samples, sequence)
     }
 
     pub fn plan(&self) -> Result<Plan, Failure> {
-        let program = self.program(None)?;
+        let data = self.model.language().is_none().then(|| self.training()).transpose()?;
+        let program = self.program(data.as_ref())?;
         program
-            .plan(&self.optimizer(&program, 1), &self.strategy())
+            .plan(&self.optimizer(&program, 1), &self.strategy(data.as_ref()))
             .map_err(|error| self.explain(error))
     }
 
@@ -216,9 +219,12 @@ impl Job {
 
     pub fn listing(&self, data: Option<&Dataset>) -> Result<Listing, Failure> {
         // The length of the job changes no op.
+        if data.is_none() && self.model.language().is_none() {
+            return self.listing(Some(&self.training()?));
+        }
         let program = self.program(data)?;
         program
-            .inspect(&self.optimizer(&program, 1), &self.strategy())
+            .inspect(&self.optimizer(&program, 1), &self.strategy(data))
             .map_err(|error| self.explain(error))
     }
 
@@ -266,7 +272,7 @@ impl Job {
         let trainer = Trainer::from_weights(
             &program,
             &self.optimizer(&program, self.steps(data)),
-            &self.strategy(),
+            &self.strategy(Some(data)),
             zeros,
         );
         trainer.map_err(|error| self.explain(error))
@@ -286,7 +292,8 @@ impl Job {
             checkpoint.check(&program)?;
             note(format_args!("Reading the weights of {:?}", checkpoint.path()));
             let read = |name: &str| Ok(Some(checkpoint.weight(name)?));
-            let trainer = Trainer::from_weights(&program, &optimizer, &self.strategy(), read);
+            let trainer =
+                Trainer::from_weights(&program, &optimizer, &self.strategy(Some(data)), read);
             let mut trainer = trainer.map_err(|error| self.explain(error))?;
             checkpoint::check_same_on_all_ranks(&checkpoint, &mut trainer)?;
             return Ok((trainer, None));
@@ -296,15 +303,16 @@ impl Job {
             // would spoil each other's timings.
             if fleet::Role::from_env()?.worker_num() == 1 {
                 program
-                    .inspect(&optimizer, &self.strategy())
+                    .inspect(&optimizer, &self.strategy(Some(data)))
                     .map_err(|error| self.explain(error))?;
             }
             let stored = language.weights(weights, &program)?;
             let read = |name: &str| stored.as_ref().map_or(Ok(None), |stored| stored.read(name));
-            let trainer = Trainer::from_weights(&program, &optimizer, &self.strategy(), read);
+            let trainer =
+                Trainer::from_weights(&program, &optimizer, &self.strategy(Some(data)), read);
             return Ok((trainer.map_err(|error| self.explain(error))?, stored));
         }
-        let mut trainer = Trainer::new(&program, &optimizer, &self.strategy())
+        let mut trainer = Trainer::new(&program, &optimizer, &self.strategy(Some(data)))
             .map_err(|error| self.explain(error))?;
         if let Some(path) = weights {
             let misfit = |cause| Failure::Job(format!("{}: {cause}", path.display()));

@@ -74,8 +74,7 @@ pub fn prepare(job: &Job, saver: &Saver, resumed: Option<u64>) -> Result<Log, Fa
     let (mut log, board) = (Log::default(), job.monitors.tensorboard.as_deref());
     let refuse_board = |folder, cause| refuse("output.tensorboard", folder, cause);
     if let Some(folder) = board {
-        let probe = std::fs::create_dir_all(folder).and_then(|()| tempfile::tempfile_in(folder));
-        probe.map_err(|cause| refuse_board(folder, cause))?;
+        check_folder(folder, &in_use).map_err(|cause| refuse_board(folder, cause))?;
     }
     job.monitors.listen(&job.settings)?;
     if let Some(path) = &job.log {
@@ -136,6 +135,17 @@ fn make_way(path: &Path, in_use: &[&Path]) -> io::Result<()> {
         return Err(Error::other("the job uses that file for something else"));
     }
     Ok(())
+}
+
+/// The folders of the files in use have been made, so one that is missing may only be such a file.
+fn check_folder(folder: &Path, in_use: &[&Path]) -> io::Result<()> {
+    for missing in folder.ancestors().take_while(|own| !own.exists()).filter_map(resolved) {
+        if in_use.iter().any(|used| resolved(used).is_some_and(|used| used == missing)) {
+            return Err(Error::other("the job uses that name for a file"));
+        }
+    }
+    std::fs::create_dir_all(folder)?;
+    tempfile::tempfile_in(folder).map(drop)
 }
 
 pub fn check_replaceable(path: &Path, in_use: &[&Path]) -> io::Result<()> {

@@ -57,8 +57,8 @@ pub fn faster(
     ];
     let shapes = shapes.into_iter().flatten().map(|[stages, replicas]| {
         (
-            format!("stages = {stages} and replicas = {replicas}"),
-            base.clone().stages(stages).replicas(replicas),
+            format!("stages = {stages} and replicas = {replicas}{}", uncut(&base)),
+            base.clone().without_cut().stages(stages).replicas(replicas),
         )
     });
     let advise = |(change, strategy): (String, Strategy)| {
@@ -80,32 +80,30 @@ fn remedies(compiled: &Compiled, microbatches: usize) -> Vec<Vec<Change>> {
         std::iter::successors(Some(from), move |&last| (last < most).then(|| most.min(2 * last)))
             .skip(1)
     };
-    if !strategy.is_auto() {
-        kinds.push(vec![(
-            "schedule = \"auto\"".into(),
-            Box::new(|own| own.schedule(Schedule::Auto)),
-        )]);
-    }
-    if !strategy.is_sharded && layout.replicas > 1 {
-        kinds.push(vec![(
-            "shard_optimizer = true".into(),
-            Box::new(|own| own.shard_optimizer(true)),
-        )]);
-    }
-    if strategy.recompute == Recompute::None && compiled.program.has_blocks() {
-        kinds.push(vec![(
-            "recompute = \"auto\"".into(),
-            Box::new(|own| own.recompute(Recompute::Auto)),
-        )]);
-    }
+    let mut add = |applies: bool, words: &str, change: fn(Strategy) -> Strategy| {
+        kinds.extend(applies.then(|| vec![(words.into(), Box::new(change) as _)]));
+    };
+    add(strategy.cut.is_some(), "no `cut`", Strategy::without_cut);
+    add(!strategy.is_auto(), "`schedule = \"auto\"`", |own| own.schedule(Schedule::Auto));
+    let can_shard = !strategy.is_sharded && layout.replicas > 1;
+    add(can_shard, "`shard_optimizer = true`", |own| own.shard_optimizer(true));
+    let can_recompute = strategy.recompute == Recompute::None && compiled.program.has_blocks();
+    add(can_recompute, "`recompute = \"auto\"`", |own| own.recompute(Recompute::Auto));
     let count = |count| -> Change {
-        (format!("microbatches = {count}"), Box::new(move |own| own.microbatches(count)))
+        (format!("`microbatches = {count}`"), Box::new(move |own| own.microbatches(count)))
     };
     kinds.push(doubling(microbatches, samples.min(16 * microbatches)).map(count).collect());
-    let stages =
-        |count| -> Change { (format!("stages = {count}"), Box::new(move |own| own.stages(count))) };
+    let stages = |count| -> Change {
+        let words = format!("`stages = {count}`{}", uncut(strategy));
+        (words, Box::new(move |own| own.without_cut().stages(count)))
+    };
     kinds.push(doubling(layout.stages, 16 * layout.stages).map(stages).collect());
     kinds
+}
+
+/// A cut suits only one number of stages.
+fn uncut(strategy: &Strategy) -> &'static str {
+    if strategy.cut.is_some() { " (and no `cut`)" } else { "" }
 }
 
 /// Why a job does not start, with each change that would make it fit, or else with several together.
@@ -117,12 +115,17 @@ pub fn refusal(
 ) -> Error {
     let (kinds, base) = (remedies(compiled, microbatches), settled(compiled));
     let mut peak = |strategy: &Strategy| {
-        trial(compiled, strategy, machine, 0.0).map(|own| (own.fits, own.peak()))
+        let mut found = trial(compiled, strategy, machine, 0.0)?;
+        // Only timing shows the kernels' own working memory.
+        if found.fits {
+            found = trial(compiled, strategy, machine, super::SECONDS / 4.0)?;
+        }
+        Some((found.fits, found.peak()))
     };
     let alone = kinds.iter().filter_map(|steps| {
         let fitting =
             steps.iter().find(|(_, change)| peak(&change(base.clone())).is_some_and(|own| own.0));
-        fitting.map(|(words, _)| format!("`{words}`"))
+        fitting.map(|(words, _)| words.clone())
     });
     let mut remedy = Vec::from_iter(alone).join(", or with ");
     let (mut strategy, mut least, mut taken) = (base, nearest.peak(), Vec::new());
@@ -137,7 +140,7 @@ pub fn refusal(
             else {
                 continue;
             };
-            (strategy, least, furthest) = (changed, bytes, Some(format!("`{words}`")));
+            (strategy, least, furthest) = (changed, bytes, Some(words.clone()));
             if fits {
                 remedy =
                     Vec::from_iter(taken.iter().cloned().chain(furthest.clone())).join(" and ");

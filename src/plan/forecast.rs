@@ -87,15 +87,8 @@ impl<'a> Forecaster<'a> {
     pub fn frame(&self, schedule: &Schedule) -> Result<Frame> {
         let (stages, count) = (self.compiled.layout.stages, self.division.count);
         let placement = schedule.placement(stages);
-        // Only a table from a file can lack microbatches.
-        let table = Checked::new(schedule.table(stages, count), &placement, count, true).map_err(
-            |cause| {
-                Error::setting(
-                    "schedule_file",
-                    format!("a batch makes {count} microbatches, so {cause}"),
-                )
-            },
-        )?;
+        let table = Checked::new(schedule.table(stages, count), &placement, count, true)
+            .map_err(|cause| Error::setting("schedule", cause))?;
         let mut postponed =
             Vec::from_iter((0..placement.len()).map(|own| (table.postponed(own), 0.0)));
         for (_, action) in table.in_order().filter(|own| own.1.pass == Pass::WeightGradient) {

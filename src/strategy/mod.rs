@@ -80,7 +80,7 @@ pub struct Strategy {
     replicas: Option<usize>,
     threads: Option<usize>,
     pub(crate) cut: Option<Vec<String>>,
-    microbatches: Microbatches,
+    microbatches: Option<Microbatches>,
     schedule: Schedule,
     sections_per_stage: Option<usize>,
     table: Option<String>,
@@ -117,7 +117,7 @@ impl Default for Strategy {
             replicas: None,
             threads: None,
             cut: None,
-            microbatches: Microbatches::Count(8),
+            microbatches: None,
             schedule: Schedule::default(),
             sections_per_stage: None,
             table: None,
@@ -179,14 +179,18 @@ impl Strategy {
         Self { cut: Some(layers.into_iter().map(Into::into).collect()), ..self }
     }
 
+    pub(crate) fn without_cut(self) -> Self {
+        Self { cut: None, ..self }
+    }
+
     /// Divides each replica's samples into this many microbatches, or one each if they are fewer.
     pub fn microbatches(self, count: usize) -> Self {
-        Self { microbatches: Microbatches::Count(count), ..self }
+        Self { microbatches: Some(Microbatches::Count(count)), ..self }
     }
 
     /// Divides them into microbatches of this size instead.
     pub fn microbatch_size(self, samples: usize) -> Self {
-        Self { microbatches: Microbatches::Size(samples), ..self }
+        Self { microbatches: Some(Microbatches::Size(samples)), ..self }
     }
 
     /// The order of each stage's work.
@@ -200,11 +204,11 @@ impl Strategy {
     }
 
     /// In place of a named schedule, a table in PyTorch's CSV notation, with a row for each stage. It
-    /// must have as many microbatches as the strategy, and take them in order.
+    /// gives the number of microbatches, and must take them in order.
     ///
     /// ```
     /// let table = "0F0,0F1,0B0,0B1\n1F0,1I0,1F1,1I1,1W0,1W1";
-    /// let strategy = sternwheel::Strategy::new().microbatches(2).schedule_table(table);
+    /// let strategy = sternwheel::Strategy::new().schedule_table(table);
     /// ```
     pub fn schedule_table(self, csv: impl Into<String>) -> Self {
         Self { table: Some(csv.into()), schedule: Schedule::default(), ..self }

@@ -83,7 +83,7 @@ impl Strategy {
         };
         match (self.stages, self.microbatches) {
             (Some(stages), _) if stages != rows => misfit("stages", rows, stages),
-            (_, Microbatches::Count(count)) if count != listed => {
+            (_, Some(Microbatches::Count(count))) if count != listed => {
                 misfit("microbatches", listed, count)
             }
             _ => Ok((vec![Tables::Custom(table.into())], Some(rows))),
@@ -168,16 +168,28 @@ impl Strategy {
         let cores = std::thread::available_parallelism().map_or(1, usize::from).min(MAX_THREADS);
         let threads = self.threads.unwrap_or((cores / devices).max(1));
         within("threads", threads, MAX_THREADS / devices.min(MAX_DEVICES))?;
-        match self.microbatches {
+        let listed = match &schedules[0] {
+            Tables::Custom(table) => Some(table.microbatches()),
+            _ => None,
+        };
+        let microbatches = self.microbatches.unwrap_or(Microbatches::Count(listed.unwrap_or(8)));
+        match microbatches {
             Microbatches::Count(count) => within("microbatches", count, MAX_MICROBATCHES)?,
             Microbatches::Size(size) => require("microbatch_size", size, size > 0, "at least 1")?,
+        }
+        if let Some((listed, dims)) = listed.zip(self.planning.dims)
+            && let made = microbatches.count(dims.batch.div_ceil(replicas))
+            && made > listed
+        {
+            let cause = format!("its table has {listed} microbatches, but a batch makes {made}");
+            return Err(Error::setting("schedule_file", cause));
         }
         require("stall_timeout_s", 0, !self.stall_timeout.is_zero(), "above 0")?;
         let layout = Layout {
             stages,
             replicas,
             threads,
-            microbatches: self.microbatches,
+            microbatches,
             is_traced: self.is_traced,
             stall_timeout: self.stall_timeout,
         };

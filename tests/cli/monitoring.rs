@@ -83,6 +83,7 @@ fn an_output_that_cannot_be_had_is_refused_before_anything_is_written() {
         ("output.trace=data.safetensors".into(), "something else"),
         ("output.timeline=.".into(), "it is a folder"),
         ("output.tensorboard=job.toml".into(), "cannot write"),
+        ("output.tensorboard=out/board output.weights=out".into(), "that name for a file"),
     ] {
         let finished = folder.run(&format!("train job.toml output.log=log.jsonl {setting}"));
         assert_refused(&finished, 2, &[setting.split('=').next().unwrap(), cause]);

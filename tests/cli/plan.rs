@@ -131,16 +131,18 @@ fn it_prints_a_timeline_and_draws_it() {
 
 #[test]
 fn a_schedule_file_runs_and_its_faults_name_their_place() {
-    let (folder, job) = (Folder::new(), "job.toml parallel.microbatches=2");
-    let expected = column(&folder.train(job), "step", "loss");
-    let job = format!("{job} parallel.schedule_file=table.csv");
+    let (folder, job) = (Folder::new(), "job.toml parallel.schedule_file=table.csv");
+    let expected = column(&folder.train("job.toml parallel.microbatches=2"), "step", "loss");
     assert_refused(
         &folder.run(&format!("train {job}")),
         2,
         &["parallel.schedule_file", "table.csv"],
     );
     folder.write("table.csv", "\u{feff}0F0,0F1,0B0,0B1\r\n1F0,1I0,1F1,1I1,1W0,1W1\r\n");
-    assert_eq!(column(&folder.train(&job), "step", "loss"), expected);
+    assert_eq!(column(&folder.train(job), "step", "loss"), expected);
+    let short = folder.run(&format!("train {job} parallel.microbatch_size=1 output.log=log.jsonl"));
+    assert_refused(&short, 2, &["parallel.schedule_file", "but a batch makes"]);
+    assert_eq!(column(&folder.log(), "step", "loss"), expected);
     assert_refused(
         &folder.run(&format!("train {job} output.log=table.csv")),
         2,
@@ -160,4 +162,12 @@ fn a_schedule_file_runs_and_its_faults_name_their_place() {
         folder.write("table.csv", table);
         assert_refused(&folder.run(&format!("train {job}")), 2, &["parallel.schedule_file", cause]);
     }
+}
+
+#[test]
+fn a_batch_larger_than_the_data_is_planned_at_the_size_of_the_data() {
+    let (folder, job) =
+        (Folder::new(), "job.toml data.batch_size=10000000 parallel.memory_limit_gib=0.01");
+    folder.succeed(&format!("train {job}"));
+    folder.succeed(&format!("plan {job}"));
 }

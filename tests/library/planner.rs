@@ -27,7 +27,10 @@ fn most(bytes: &[usize]) -> f64 {
 fn held(strategy: &Strategy) -> Vec<usize> {
     let mut trainer = Trainer::new(&tower(8, WIDTH), &Optimizer::adam(1e-3), strategy).unwrap();
     let (data, mut peaks) = (Dataset::new(tower_batch(SAMPLES, WIDTH)).unwrap(), Vec::new());
-    let keep = |step: &Step| std::ops::ControlFlow::Continue(peaks.clone_from(&step.peak_bytes));
+    let keep = |step: &Step| {
+        peaks.clone_from(&step.peak_bytes);
+        std::ops::ControlFlow::Continue(())
+    };
     trainer.train(data.batches(SAMPLES).epochs(3), keep).unwrap();
     peaks
 }
@@ -107,6 +110,8 @@ fn a_job_that_cannot_fit_is_refused_with_changes_that_do() {
     ] {
         assert!(refusal.contains(words) && plan(&changed).is_ok(), "{refusal}");
     }
+    let lopsided = plan(&base.clone().cut(["in7"])).unwrap_err().to_string();
+    assert!(lopsided.contains("`stages = 4` (and no `cut`)"), "{lopsided}");
     let hopeless = plan(&base.memory_limit_gib(1e-6)).unwrap_err().to_string();
     assert!(hopeless.contains("no other layout that was tried needs less than"), "{hopeless}");
 }

@@ -67,7 +67,14 @@ fn what_does_not_fit_a_schedule_is_refused_with_the_cause() {
     let (program, sgd) = (tower(1, 4), Optimizer::sgd(0.1));
     let table = || strategy().schedule_table("0F0,0F1,0B0,0B1\n1F0,1B0,1F1,1B1");
     for (layout, cause) in [
-        (table(), "schedule_file: its table has 2 microbatches, but `microbatches` is 8"),
+        (
+            table().microbatches(8),
+            "schedule_file: its table has 2 microbatches, but `microbatches` is 8",
+        ),
+        (
+            table().microbatch_size(1).plan_for(3, 1),
+            "its table has 2 microbatches, but a batch makes 3",
+        ),
         (table().microbatches(2).stages(3), "its table has 2 stages, but `stages` is 3"),
         // It takes its backward passes last to first, which would change the order of the sums.
         (

@@ -26,7 +26,8 @@ impl fmt::Display for Carrier {
 /// The carrier that a job's ranks took.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Choice {
-    pub(crate) carrier: Carrier,
+    /// The one that was taken.
+    pub carrier: Carrier,
     /// Why GPUs go without NCCL, if that was not asked for.
     obstacle: Option<String>,
 }
