@@ -80,6 +80,17 @@ fn auto_keeps_a_given_cut_and_shuns_traffic_on_a_slow_link() {
 }
 
 #[test]
+fn a_product_counts_on_its_own_stage_when_a_cut_parts_it_from_its_activation() {
+    let net = Builder::new();
+    let hidden = net.input("x", &[1024]).linear("wide", 256).relu().named("active");
+    let loss = hidden.linear("narrow", 2).softmax_cross_entropy(net.labels("label")).mean();
+    let found = net.finish(loss).unwrap().plan(&Optimizer::sgd(0.1), &paper().cut(["active"]));
+    let stages = &json(&found.unwrap())["stages"];
+    let [first, second] = [0, 1].map(|stage| stages[stage]["busy_ms"].as_f64().unwrap());
+    assert!(second < 0.2 * first, "{stages}");
+}
+
+#[test]
 fn recomputation_goes_only_as_far_as_the_limit_needs() {
     let base = paper().stages(2);
     let [none, all] =

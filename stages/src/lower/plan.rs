@@ -263,7 +263,7 @@ impl Planner<'_> {
                 kernel: step.kernel.clone(),
                 outputs: step.outputs().map(place).collect(),
                 inputs: step.inputs.iter().map(|input| places[input]).collect(),
-                value: step.output,
+                value: step.origin,
                 finishes: Vec::new(),
             };
             if let (Kernel::Product(product), Some(&region)) =

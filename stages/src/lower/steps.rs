@@ -11,6 +11,8 @@ pub struct Step {
     pub kernel: Kernel,
     pub inputs: Vec<ValueId>,
     pub output: ValueId,
+    /// The result of its own op, which is not the output if an activation has been fused in.
+    pub origin: ValueId,
     pub byproducts: Vec<ValueId>,
     pub role: Role,
 }
@@ -53,6 +55,7 @@ impl Steps {
                     kernel,
                     inputs,
                     output: node.output,
+                    origin: node.output,
                     byproducts: node.byproducts.clone(),
                     role: node.role,
                 });

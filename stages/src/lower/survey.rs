@@ -118,21 +118,14 @@ impl Surveyor<'_> {
             _ => 0,
         });
         let (layer, cost) = self.origins.get(&launch.value).copied().unwrap_or_default();
-        // A fused activation names the value, and a copy names what it copies.
-        let multiply_adds = match launch.kernel {
-            Kernel::Product(own) => own.count * own.rows * own.depth * own.columns,
-            Kernel::Conv(conv, _) => {
-                operand(&launch.outputs[0]).1 * conv.channels * conv.window[0] * conv.window[1]
-            }
-            Kernel::Cast | Kernel::Pack { .. } => 0,
-            _ => cost,
-        };
+        // A copy names what it copies.
+        let is_copy = matches!(launch.kernel, Kernel::Cast | Kernel::Pack { .. });
         Work {
             layer,
             kernel: launch.kernel.clone(),
             inputs: launch.inputs.iter().map(operand).collect(),
             outputs: launch.outputs.iter().map(operand).collect(),
-            multiply_adds,
+            multiply_adds: if is_copy { 0 } else { cost },
             kept_bytes: kept.sum(),
         }
     }
