@@ -183,6 +183,8 @@ pub struct Conv {
     pub window: [usize; 2],
     pub stride: [usize; 2],
     pub padding: [usize; 2],
+    /// Whether most of the result's gradient is zero, which a CPU may then skip. It changes only rounding.
+    pub has_sparse_gradient: bool,
 }
 
 impl Conv {

@@ -60,7 +60,16 @@ fn on_gpus_f32_products_are_tf32_only_if_allowed() {
 fn on_gpus_work_too_large_for_one_call_is_divided() {
     let mut bench = Bench::new();
     let (image, window, stride, padding) = ([90, 91], [15, 15], [1, 1], [7, 7]);
-    let conv = Conv { samples: 5, channels: 2, filters: 2, image, window, stride, padding };
+    let conv = Conv {
+        samples: 5,
+        channels: 2,
+        filters: 2,
+        image,
+        window,
+        stride,
+        padding,
+        has_sparse_gradient: false,
+    };
     let [planes, weight] = [5 * 2 * 90 * 91, 2 * 2 * 225].map(|len| bench.between(len, 0.0, 0.1));
     let stack = Product {
         count: 70_000,

@@ -54,7 +54,7 @@ fn products() {
 #[test]
 fn convolutions() {
     let mut bench = Bench::new();
-    for _ in 0..150 {
+    for round in 0..156 {
         let window = [bench.pick(&[1, 2, 3, 5]), bench.pick(&[1, 3, 5, 9])];
         let (channels, extras): (_, &[usize]) =
             if bench.rng.random_ratio(1, 5) { (70, &[0, 2]) } else { (3, &[0, 1, 7, 12, 23]) };
@@ -66,10 +66,22 @@ fn convolutions() {
             window,
             stride: [bench.pick(&[1, 1, 2]), bench.pick(&[1, 1, 3])],
             padding: [bench.pick(&[0, 0, 1]), bench.pick(&[0, 0, 2])],
+            has_sparse_gradient: bench.rng.random(),
         };
+        // These are large enough for a CPU to skip the zeros.
+        let (samples, channels, image, window) =
+            [(1, 17, [50, 36], [3, 3]), (7, 37, [21, 26], [2, 2]), (19, 10, [14, 20], [5, 5])]
+                [round % 3];
+        let sparse = Conv { samples, channels, image, window, has_sparse_gradient: true, ..conv };
+        let sparse = if samples == 1 { Conv { stride: [2, 1], ..sparse } } else { sparse };
+        let conv = if round < 150 { conv } else { sparse };
         let image = bench.floats(conv.samples * conv.channels * count(&conv.image));
-        let weight = bench.floats(conv.filters * conv.channels * count(&window));
-        let features = bench.floats(conv.samples * conv.filters * count(&conv.output()));
+        let weight = bench.floats(conv.filters * conv.channels * count(&conv.window));
+        let mut features = bench.floats(conv.samples * conv.filters * count(&conv.output()));
+        let zeros = bench.pick(&[0.0, 0.8, 0.8, 0.99]);
+        for slope in features.as_mut_slice::<f32>() {
+            *slope *= f32::from(!bench.rng.random_bool(zeros));
+        }
         let inputs = [image.clone(), weight.clone(), bench.floats(conv.filters)];
         let (activation, given) =
             (bench.pick(&[None, Some(Activation::Relu)]), bench.pick(&[2, 3]));
@@ -394,7 +406,16 @@ fn casts_round_to_nearest_even_or_toward_zero() {
 fn a_fused_activation_has_the_bits_of_a_separate_one() {
     let mut bench = Bench::new();
     let (image, window, stride, padding) = ([9, 11], [3, 3], [1, 1], [1, 0]);
-    let conv = Conv { samples: 2, channels: 3, filters: 5, image, window, stride, padding };
+    let conv = Conv {
+        samples: 2,
+        channels: 3,
+        filters: 5,
+        image,
+        window,
+        stride,
+        padding,
+        has_sparse_gradient: false,
+    };
     let inputs = [594, 135, 5].map(|len| bench.floats(len));
     let (output, device) = ([bench.floats(810)], &mut device());
     let plain = Kernel::Conv(conv, None);

@@ -14,6 +14,8 @@ use sternwheel_runtime::Hardware;
 use sternwheel_stages::Work;
 
 const MAX_ROUNDS: usize = 101;
+/// What is left of a gradient by a pool of four and a ReLU that most of the winners pass.
+const SPARSE_SHARE: f64 = 0.18;
 
 #[derive(Clone, serde::Serialize, serde::Deserialize)]
 pub struct Measured {
@@ -41,16 +43,24 @@ impl<'a> Trial<'a> {
     fn new(device: &mut Device, work: &'a Work) -> Result<Self, DeviceError> {
         let mut rng = rand_chacha::ChaCha8Rng::seed_from_u64(0);
         let pattern = Vec::from_iter((0..4099).map(|_| rng.random_range(-0.25f32..0.25)));
-        let pattern = Tensor::new(&[pattern.len()], &pattern)?;
-        let mut input = |&(dtype, len): &(DType, usize)| {
-            let (mut tensor, pattern) = (Tensor::default(), pattern.cast(dtype));
+        let sparse =
+            pattern.iter().map(|&own| if rng.random_bool(SPARSE_SHARE) { own } else { 0.0 });
+        let has_sparse_gradient = matches!(
+            work.kernel,
+            Kernel::ConvInputGradient(conv) | Kernel::ConvWeightGradient(conv, _) if conv.has_sparse_gradient
+        );
+        let first = if has_sparse_gradient { sparse.collect() } else { pattern.clone() };
+        let input = |(at, &(dtype, len)): (usize, &(DType, usize))| {
+            let pattern = if at == 0 { &first } else { &pattern };
+            let (mut tensor, pattern) =
+                (Tensor::default(), Tensor::new(&[pattern.len()], pattern)?.cast(dtype));
             tensor.resize(dtype, &[len])?;
             for part in tensor.as_mut_bytes().chunks_mut(pattern.as_bytes().len()) {
                 part.copy_from_slice(&pattern.as_bytes()[..part.len()]);
             }
             device.place(tensor)
         };
-        let inputs = work.inputs.iter().map(&mut input).collect::<Result<_, _>>()?;
+        let inputs = work.inputs.iter().enumerate().map(input).collect::<Result<_, _>>()?;
         let outputs = work.outputs.iter().map(|&(dtype, len)| device.zeros(dtype, &[len]));
         Ok(Self { kernel: &work.kernel, inputs, outputs: outputs.collect::<Result<_, _>>()? })
     }

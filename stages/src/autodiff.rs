@@ -42,6 +42,12 @@ impl Site<'_> {
         self.ty(self.input(self.wrt)).clone()
     }
 
+    /// Whether most of a gradient is zero, whatever the data.
+    pub fn is_mostly_zero(&self, gradient: ValueId) -> bool {
+        let node = self.program.nodes.iter().rfind(|node| node.output == gradient);
+        node.is_some_and(|node| node.op.is_mostly_zero(&|at| self.is_mostly_zero(node.inputs[at])))
+    }
+
     /// Adds a backward op.
     pub fn emit(&mut self, op: impl Op + 'static, inputs: &[ValueId]) -> ValueId {
         let ty = op.infer(&self.program.types(inputs)).expect("a gradient rule is well typed");

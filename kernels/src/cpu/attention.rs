@@ -190,7 +190,7 @@ pub fn gradient(
     team.run(
         parts,
         |(own, ((columns, mut of_queries), ((_, mut of_keys), (_, mut of_values)))), workspace| {
-            let Workspace { packed, images, patches, features } = workspace;
+            let Workspace { packed, images, patches, features, .. } = workspace;
             for index in
                 (0..samples).flat_map(|sample| own.clone().map(move |group| [sample, group]))
             {

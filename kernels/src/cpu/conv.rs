@@ -2,6 +2,7 @@
 
 use super::matrix::{Left, MatrixMut, Multiply, Panels, Right, Start};
 use super::simd::vectorized;
+use super::sparse_conv;
 use super::team::{Team, Workspace, blocks, even_blocks, floats};
 use super::unfold::{Band, Padded, channels_per_block, row_stride, sample_groups};
 use crate::{Activation, Conv, Store, Tensor};
@@ -102,6 +103,12 @@ pub fn input_gradient(
     let arch = team.arch();
     let window = area(conv.window);
     share_planes(team, conv, conv.channels, output, |samples, own, mut output, workspace| {
+        if sparse_conv::pays(conv) {
+            let gradient = &gradient[samples.start * conv.filters * area(conv.output())..];
+            return sparse_conv::input_gradient(
+                arch, conv, own, gradient, weight, output, workspace,
+            );
+        }
         for group in sample_groups(conv, samples) {
             let gradient = &gradient[group.start * conv.filters * area(conv.output())..];
             let mut padded = Padded::zeros(conv, group.len(), own.len(), &mut workspace.images);
@@ -146,15 +153,23 @@ pub fn weight_gradient(
     let window = area(conv.window);
     let taps = conv.channels * window;
     let threads = team.threads_for(work(conv));
-    // By channels first, since threads then unfold different patches.
-    let filter_share = conv.filters.div_ceil((threads / conv.channels).max(1));
+    // By channels first, so that threads unfold different patches; or by filters, to search different slopes.
+    let channel_parts = if sparse_conv::pays(conv) { threads / conv.filters } else { threads }
+        .clamp(1, conv.channels);
+    let filter_share = conv.filters.div_ceil(threads / channel_parts);
     let parts = MatrixMut::new(output, conv.filters, taps, taps)
-        .split_columns(conv.channels.div_ceil(threads) * window)
+        .split_columns(conv.channels.div_ceil(channel_parts) * window)
         .flat_map(|(taps, part)| {
             let own = taps.start / window..taps.end / window;
             part.split_rows(filter_share).map(move |(filters, part)| (filters, own.clone(), part))
         });
     team.run(parts, |(filters, own, mut output), workspace| {
+        if sparse_conv::pays(conv) {
+            let part = [filters, own];
+            return sparse_conv::weight_gradient(
+                arch, conv, part, gradient, images, output, workspace,
+            );
+        }
         for group in sample_groups(conv, 0..conv.samples) {
             let gradient = &gradient[group.start * conv.filters * area(conv.output())..];
             let padded = Padded::load(conv, images, group, own.clone(), &mut workspace.images);

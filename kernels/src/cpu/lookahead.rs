@@ -6,6 +6,9 @@ const LINE: usize = 16;
 /// More than a row of tiles can ask for.
 const MOST: usize = 1024;
 
+/// How many of a table's rows are asked for before the first of them is needed.
+pub const ROWS_AHEAD: usize = 8;
+
 /// Some runs of floats, `stride` apart. The addresses need not be valid.
 #[derive(Clone, Copy)]
 pub struct Runs {
@@ -55,6 +58,14 @@ impl Lookahead {
             }
         }
         &self.lines[..self.len]
+    }
+}
+
+/// Asks for the start of a table's row. The processor follows a longer one by itself.
+#[inline(always)]
+pub fn prefetch_row<T>(row: &[T]) {
+    for line in 0..size_of_val(row).div_ceil(LINE * size_of::<f32>()).min(8) {
+        prefetch::<2>(row.as_ptr().cast::<f32>().wrapping_add(line * LINE));
     }
 }
 

@@ -4,6 +4,7 @@ use super::lookahead::{Lookahead, Runs};
 use super::math::activate_in_place;
 use super::team::{blocks, even_blocks, floats};
 use super::tile::{self, COPIED_DEPTHS, COPIED_ROWS, MAX_ROWS, Seed, Tile};
+use super::transpose::transpose;
 use crate::{Activation, PANEL, Tensor};
 use pulp::{Arch, Simd, WithSimd};
 use std::marker::PhantomData;
@@ -201,15 +202,8 @@ pub fn pack_columns(data: &[f32], stride: usize, depth: usize, columns: usize, p
         if columns.len() < PANEL {
             panel.fill([0.0; PANEL]);
         }
-        // Short stretches of depth keep the lines being written in the first-level cache.
-        for stretch in blocks(depth, 64) {
-            for (lane, column) in columns.clone().enumerate() {
-                let source = &data[column * stride..][stretch.clone()];
-                for (line, &value) in panel[stretch.clone()].iter_mut().zip(source) {
-                    line[lane % PANEL] = value;
-                }
-            }
-        }
+        let source = &data[columns.start * stride..];
+        transpose([columns.len(), depth], (source, stride), (panel.as_flattened_mut(), PANEL));
     }
 }
 

@@ -20,8 +20,10 @@ mod rotary;
 mod rows;
 mod scores;
 mod simd;
+mod sparse_conv;
 mod team;
 mod tile;
+mod transpose;
 mod unfold;
 mod wire;
 

@@ -1,5 +1,6 @@
 //! Optimizer updates. One pass over memory clips, decays, updates and clears the gradient.
 
+use super::lookahead::{ROWS_AHEAD, prefetch_row};
 use super::simd::vectorized;
 use super::team::{ELEMENT_COST, Team, blocks, floats};
 use crate::{Rule, SparseRows, Update, UpdateScalars};
@@ -99,14 +100,20 @@ impl Common<'_> {
             }
             let (height, zeros) = (weight.len() / width, floats(&mut workspace.packed, width));
             zeros.fill(0.0);
+            let skips = self.update.keeps_idle_rows();
+            let mut ahead = rows.iter().skip(ROWS_AHEAD).map(|&id| id as usize - first);
             let mut descend = |row: usize, gradient: &mut [f32]| {
+                if skips && let Some(row) = ahead.next() {
+                    prefetch_row(&weight[row * width..][..width]);
+                    state.iter().for_each(|state| prefetch_row(&state[row * width..][..width]));
+                }
                 let (weight, state) = (&mut weight[row * width..][..width], state.each_mut());
                 let state = state.map(|state| &mut state[row * width..]);
                 vectorized!(arch, self.descend(weight, gradient, state, direction));
             };
             let rows = rows.iter().map(|&id| id as usize - first);
             let mut listed = rows.zip(gradient.chunks_exact_mut(width)).peekable();
-            if self.update.keeps_idle_rows() {
+            if skips {
                 return listed.for_each(|(row, gradient)| descend(row, gradient));
             }
             for row in 0..height {

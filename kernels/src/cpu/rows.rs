@@ -1,6 +1,7 @@
 //! Moves rows between tables and lists of rows: lookups, their gradients, and sparse updates.
 
 use super::cast;
+use super::lookahead::{ROWS_AHEAD, prefetch_row};
 use super::simd::vectorized;
 use crate::span::{Input, Output};
 use crate::{DType, RowMove, Rows, Store, Stray};
@@ -31,11 +32,22 @@ pub fn run(arch: Arch, rows: &RowMove, inputs: &[Input], y: &mut Output) -> Resu
     let (source_bytes, target_bytes) = (width * x.dtype.size(), width * y.dtype.size());
     let heights = [x.bytes.len() / source_bytes, y.bytes.len() / target_bytes];
     let mut widened = [0.0f32; 256];
-    for (position, &id) in ids.iter().enumerate() {
-        let source = &x.bytes[locate(from, position, id, listed, heights[0])? * source_bytes..]
-            [..source_bytes];
-        let target = &mut y.bytes[locate(to, position, id, listed, heights[1])? * target_bytes..]
-            [..target_bytes];
+    // Each row is found, and asked for, some turns before it is moved.
+    let mut found = [[0; 2]; ROWS_AHEAD];
+    for position in 0..ids.len() + ROWS_AHEAD {
+        let [source, target] = found[position % ROWS_AHEAD];
+        if let Some(&id) = ids.get(position) {
+            let source = locate(from, position, id, listed, heights[0])? * source_bytes;
+            let target = locate(to, position, id, listed, heights[1])? * target_bytes;
+            prefetch_row(&x.bytes[source..][..source_bytes]);
+            prefetch_row(&y.bytes[target..][..target_bytes]);
+            found[position % ROWS_AHEAD] = [source, target];
+        }
+        if position < ROWS_AHEAD {
+            continue;
+        }
+        let (source, target) =
+            (&x.bytes[source..][..source_bytes], &mut y.bytes[target..][..target_bytes]);
         if store == Store::Set {
             cast::convert(
                 arch,

@@ -34,6 +34,7 @@ pub struct Workspace {
     pub images: Tensor,
     pub patches: Tensor,
     pub features: Tensor,
+    pub lists: super::sparse_conv::Lists,
 }
 
 pub struct Team {

@@ -17,7 +17,7 @@ pub struct Conv2d {
 }
 
 impl Conv2d {
-    fn sizes(&self, image: &[usize], weight: &[usize]) -> Conv {
+    fn sizes(&self, image: &[usize], weight: &[usize], has_sparse_gradient: bool) -> Conv {
         Conv {
             samples: image[0],
             channels: image[1],
@@ -26,6 +26,7 @@ impl Conv2d {
             window: [weight[2], weight[3]],
             stride: self.stride,
             padding: self.padding,
+            has_sparse_gradient,
         }
     }
 }
@@ -67,14 +68,15 @@ impl Op for Conv2d {
     }
 
     fn lower(&self, operands: &Operands) -> Kernel {
-        Kernel::Conv(self.sizes(&operands.inputs[0], &operands.inputs[1]), None)
+        Kernel::Conv(self.sizes(&operands.inputs[0], &operands.inputs[1], false), None)
     }
 
     fn gradient(&self, site: &mut Site) -> ValueId {
         let (conv, result, upstream) = (*self, site.wanted(), site.upstream);
+        let is_sparse = site.is_mostly_zero(upstream);
         match site.wrt {
-            0 => site.emit(InputGradient { conv, result }, &[upstream, site.input(1)]),
-            1 => site.emit(WeightGradient { conv, result }, &[upstream, site.input(0)]),
+            0 => site.emit(InputGradient { conv, result, is_sparse }, &[upstream, site.input(1)]),
+            1 => site.emit(WeightGradient { conv, result, is_sparse }, &[upstream, site.input(0)]),
             _ => site.emit(BiasGradient, &[upstream]),
         }
     }
@@ -88,6 +90,7 @@ impl Op for Conv2d {
 struct InputGradient {
     conv: Conv2d,
     result: Type,
+    is_sparse: bool,
 }
 
 impl Op for InputGradient {
@@ -100,7 +103,11 @@ impl Op for InputGradient {
     }
 
     fn lower(&self, operands: &Operands) -> Kernel {
-        Kernel::ConvInputGradient(self.conv.sizes(&operands.output, &operands.inputs[1]))
+        Kernel::ConvInputGradient(self.conv.sizes(
+            &operands.output,
+            &operands.inputs[1],
+            self.is_sparse,
+        ))
     }
 
     fn cost(&self, operands: &Operands) -> usize {
@@ -112,6 +119,7 @@ impl Op for InputGradient {
 struct WeightGradient {
     conv: Conv2d,
     result: Type,
+    is_sparse: bool,
 }
 
 impl Op for WeightGradient {
@@ -124,7 +132,7 @@ impl Op for WeightGradient {
     }
 
     fn lower(&self, operands: &Operands) -> Kernel {
-        let sizes = self.conv.sizes(&operands.inputs[1], &operands.output);
+        let sizes = self.conv.sizes(&operands.inputs[1], &operands.output, self.is_sparse);
         Kernel::ConvWeightGradient(sizes, operands.store)
     }
 

@@ -82,6 +82,10 @@ impl Op for Cast {
     fn is_differentiable(&self) -> bool {
         self.0.is_float()
     }
+
+    fn is_mostly_zero(&self, of_input: &dyn Fn(usize) -> bool) -> bool {
+        of_input(0)
+    }
 }
 
 /// A function of two values.
@@ -121,6 +125,10 @@ impl Op for Binary {
 
     fn autocast(&self) -> Autocast {
         if self.is_loss() { Autocast::Wide } else { Autocast::Follow }
+    }
+
+    fn is_mostly_zero(&self, of_input: &dyn Fn(usize) -> bool) -> bool {
+        matches!(self.0, Function::ActivationGradient(_)) && of_input(1)
     }
 
     fn lower(&self, operands: &Operands) -> Kernel {

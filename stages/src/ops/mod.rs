@@ -130,6 +130,11 @@ pub trait Op: Debug + Send + Sync {
         false
     }
 
+    /// Whether most of the result is zero, given a way to ask that about an input.
+    fn is_mostly_zero(&self, _of_input: &dyn Fn(usize) -> bool) -> bool {
+        false
+    }
+
     /// An input of indices, and the number that they must stay below.
     fn index_limit(&self, _inputs: &[&Type]) -> Option<(usize, usize)> {
         None

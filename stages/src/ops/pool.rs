@@ -75,4 +75,10 @@ impl Op for Gradient {
     fn lower(&self, operands: &Operands) -> Kernel {
         Kernel::PoolGradient(self.pool.sizes(&operands.output))
     }
+
+    /// Each window has one winner.
+    fn is_mostly_zero(&self, _: &dyn Fn(usize) -> bool) -> bool {
+        self.pool.kind == PoolKind::Max
+            && self.pool.stride[0].saturating_mul(self.pool.stride[1]) >= 4
+    }
 }
