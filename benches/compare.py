@@ -22,6 +22,7 @@ HERE = Path(__file__).resolve().parent
 CPU = "parallel.device=cpu"
 OUR_LAYOUTS = {
     "2 stages": ["parallel.stages=2", "parallel.threads=1"],
+    "2 stages, auto": ["parallel.stages=2", "parallel.threads=1", "parallel.schedule=auto"],
     "2 replicas": ["parallel.replicas=2", "parallel.threads=1", "parallel.microbatches=1"],
     "2 threads": ["parallel.threads=2", "parallel.microbatches=1"],
 }
@@ -127,6 +128,19 @@ def run_ours(binary: str, workload: str, settings: list[str], folder: Path, proc
     return Run(statistics.median(steady), peak_kib / 1024)
 
 
+def run_candle(workload: str) -> float:
+    """Built for this very processor, and with an allocator that keeps freed memory."""
+    build = (
+        f"--manifest-path={HERE / 'candle/Cargo.toml'}",
+        f"--target-dir={HERE.parent / 'target/candle'}",
+    )
+    native = ["env", "RUSTFLAGS=-Ctarget-cpu=native", "cargo", "build", "--release", "--locked"]
+    output_of([*native, *build])
+    settings = ["RAYON_NUM_THREADS=2", "MALLOC_MMAP_MAX_=0", f"MALLOC_TRIM_THRESHOLD_={1 << 40}"]
+    program = HERE.parent / "target/candle/release/candle-peer"
+    return float(output_of(["env", *settings, str(program), workload]))
+
+
 def run_peer(workload: str, layout: list[str]) -> Run:
     command = [sys.executable, str(HERE / "torch_peer.py"), workload, *layout]
     return Run(**json.loads(output_of(command)))
@@ -137,13 +151,11 @@ def compare(args: argparse.Namespace, workload: str, folder: Path) -> None:
     ours: dict[str, list[Run]] = {}
     peer: dict[str, list[Run]] = {}
     for _ in range(args.rounds):
-        for name, layout in PEER_LAYOUTS.items():
-            if not (args.all_layouts or name == "2 stages"):
-                continue
-            peer.setdefault(name, []).append(run_peer(workload, layout))
-            if name in OUR_LAYOUTS:
-                run = run_ours(args.binary, workload, [*data, *OUR_LAYOUTS[name], CPU], folder)
-                ours.setdefault(name, []).append(run)
+        pairs = list(zip(PEER_LAYOUTS, OUR_LAYOUTS, strict=True))
+        for theirs, own in pairs if args.all_layouts else pairs[:1]:
+            peer.setdefault(theirs, []).append(run_peer(workload, PEER_LAYOUTS[theirs]))
+            run = run_ours(args.binary, workload, [*data, *OUR_LAYOUTS[own], CPU], folder)
+            ours.setdefault(own, []).append(run)
 
     print(workload)
     for side, layouts in (("sternwheel", ours), ("PyTorch", peer)):
@@ -191,6 +203,18 @@ def compare_processes(args: argparse.Namespace, workload: str, folder: Path) -> 
     print(
         f"{workload}: two processes take {processes:.3f} ms a step, {processes / threads:.2f} of two"
         f" threads' time; against PyTorch's pipeline: {peer / processes:.2f}x"
+    )
+
+
+def compare_candle(args: argparse.Namespace, workload: str, folder: Path) -> None:
+    job = [*WORKLOADS[workload](folder), *OUR_LAYOUTS["2 stages, auto"], CPU]
+    pairs = [
+        (run_candle(workload), run_ours(args.binary, workload, job, folder).step_ms)
+        for _ in range(args.rounds)
+    ]
+    peer, ours = (min(times) for times in zip(*pairs, strict=True))
+    print(
+        f"{workload}: two stages take {ours:.1f} ms a step and candle {peer:.1f}, {peer / ours:.2f}x"
     )
 
 
@@ -250,6 +274,7 @@ def main() -> None:
     parser.add_argument(
         "--processes", action="store_true", help="instead, a process for each stage"
     )
+    parser.add_argument("--candle", action="store_true", help="instead, candle as the peer")
     parser.add_argument("--checkpoints", action="store_true", help="instead, time saves")
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--binary", default=str(HERE.parent / "target/release/sternwheel"))
@@ -262,6 +287,10 @@ def main() -> None:
             os.environ["STERNWHEEL_CACHE"] = folder
         if args.checkpoints:
             time_checkpoints(args, Path(folder))
+            return
+        if args.candle:
+            for workload in args.workloads or ["mnist-cnn", "gpt-small"]:
+                compare_candle(args, workload, Path(folder))
             return
         if args.heights or args.recompute:
             (compare_heights if args.heights else compare_recompute)(args, Path(folder))
