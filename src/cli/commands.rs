@@ -66,7 +66,7 @@ struct OpJson<'a> {
 }
 
 pub fn inspect(job: &Job, json: bool) -> Result<String, Failure> {
-    let listing = job.listing(None)?;
+    let listing = job.listing(job.shaping_data()?.as_ref())?;
     if !json {
         return Ok(listing.to_string());
     }

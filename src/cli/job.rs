@@ -168,12 +168,17 @@ impl Job {
         }
     }
 
-    /// A classifier takes its input's shape from the samples: these, or else the training ones.
+    /// The samples that a model cannot be built without.
+    pub fn shaping_data(&self) -> Result<Option<Dataset>, Failure> {
+        self.model.language().is_none().then(|| self.training()).transpose()
+    }
+
+    /// A classifier takes its input's shape from the samples.
     pub fn program(&self, data: Option<&Dataset>) -> Result<Program, Failure> {
         let built = match (&self.model, data) {
             (Model::Language(language), _) => language.program(self.seed),
-            (Model::Classifier(_), None) => return self.program(Some(&self.training()?)),
-            (Model::Classifier(classifier), Some(data)) => {
+            (Model::Classifier(classifier), data) => {
+                let data = data.expect("`shaping_data` has a classifier's samples");
                 classifier
                     .check_fits(data)
                     .map_err(|cause| self.settings.blame("model.kind", cause))?;
@@ -202,7 +207,7 @@ impl Job {
     }
 
     pub fn plan(&self) -> Result<Plan, Failure> {
-        let data = self.model.language().is_none().then(|| self.training()).transpose()?;
+        let data = self.shaping_data()?;
         let program = self.program(data.as_ref())?;
         program
             .plan(&self.optimizer(&program, 1), &self.strategy(data.as_ref()))
@@ -219,9 +224,6 @@ impl Job {
 
     pub fn listing(&self, data: Option<&Dataset>) -> Result<Listing, Failure> {
         // The length of the job changes no op.
-        if data.is_none() && self.model.language().is_none() {
-            return self.listing(Some(&self.training()?));
-        }
         let program = self.program(data)?;
         program
             .inspect(&self.optimizer(&program, 1), &self.strategy(data))

@@ -98,7 +98,7 @@ fn launches(survey: &Survey) -> impl Iterator<Item = &Work> {
         .flatten()
 }
 
-pub fn raise_each(most: &mut Vec<usize>, needs: &[usize]) {
+fn raise_each(most: &mut Vec<usize>, needs: &[usize]) {
     most.resize(most.len().max(needs.len()), 0);
     most.iter_mut().zip(needs).for_each(|(most, need)| *most = *need.max(most));
 }

@@ -58,18 +58,13 @@ pub fn cut(mut program: Program, starts: &[usize]) -> Program {
     program
 }
 
-/// The user's own ops, by anchor.
-fn layers(program: &Program) -> Vec<&Node> {
-    program.nodes.iter().filter(|node| node.role == Role::Forward && !node.is_inserted).collect()
-}
-
 /// The name of each layer's result.
 pub fn layer_names(program: &Program) -> Vec<&str> {
-    layers(program).into_iter().map(|node| program[node.output].name.as_str()).collect()
+    program.layers().map(|node| program[node.output].name.as_str()).collect()
 }
 
 fn named(program: &Program, names: &[String]) -> Result<Vec<usize>, CutError> {
-    let layers = layers(program).into_iter().map(|node| &program[node.output].name);
+    let layers = program.layers().map(|node| &program[node.output].name);
     let mut starts = Vec::new();
     for name in names {
         let start = layers.clone().position(|layer| layer == name).ok_or_else(|| {
@@ -93,7 +88,7 @@ pub struct Border {
 }
 
 fn costs(program: &Program) -> Vec<f64> {
-    let mut costs = vec![0.0; layers(program).len()];
+    let mut costs = vec![0.0; program.layers().count()];
     for node in &program.nodes {
         costs[node.anchor] += node.op.cost(&Operands::of(program, node, Dims::TYPICAL)) as f64;
     }
@@ -109,7 +104,7 @@ pub fn bytes_across(program: &Program, dims: Dims, is_chosen: fn(Source) -> bool
             spans[value.0].get_or_insert((node.anchor, node.anchor)).1 = node.anchor;
         }
     }
-    let mut across = vec![0.0; layers(program).len() + 1];
+    let mut across = vec![0.0; program.layers().count() + 1];
     for (value, span) in program.values.iter().zip(spans) {
         if let Some((first, last)) = span.filter(|_| is_chosen(value.source)) {
             let bytes = dims.count(&value.ty.dims) as f64 * value.ty.dtype.size() as f64;
@@ -123,7 +118,7 @@ pub fn bytes_across(program: &Program, dims: Dims, is_chosen: fn(Source) -> bool
 
 /// The borders that a cut into this many sections may use, with the program's start and end.
 pub fn borders(program: &Program, sections: usize) -> Vec<Border> {
-    let forward = layers(program);
+    let forward = Vec::from_iter(program.layers());
     let against_guards = sections.cmp(&program.guard_count());
     let mut borders = vec![Border { layer: 0, required: true }];
     for op in 1..=forward.len() {

@@ -263,10 +263,14 @@ impl Program {
         self.nodes.iter().any(|node| node.block.is_some())
     }
 
+    /// The user's own ops, by anchor.
+    pub(crate) fn layers(&self) -> impl Iterator<Item = &Node> + Clone {
+        self.nodes.iter().filter(|node| node.role == Role::Forward && !node.is_inserted)
+    }
+
     /// For each layer, the block that it is in.
     pub fn blocks(&self) -> impl Iterator<Item = Option<usize>> {
-        let own = self.nodes.iter().filter(|node| node.role == Role::Forward && !node.is_inserted);
-        own.map(|node| node.block)
+        self.layers().map(|node| node.block)
     }
 
     /// Gives an op's result a name of the user's.

@@ -8,7 +8,7 @@ use super::unfold::{Band, Padded, channels_per_block, row_stride, sample_groups}
 use crate::{Activation, Conv, Store, Tensor};
 use std::ops::Range;
 
-fn area([height, width]: [usize; 2]) -> usize {
+pub fn area([height, width]: [usize; 2]) -> usize {
     height * width
 }
 

@@ -3,6 +3,7 @@
 //! With the channels innermost, each row of a window is one run of floats, in an image as in a filter.
 //! Each slope that is not zero then adds a multiple of a window to a filter, or of a filter to a window.
 
+use super::conv::area;
 use super::matrix::MatrixMut;
 use super::team::{Workspace, blocks, even_blocks, floats};
 use super::transpose::transpose;
@@ -21,8 +22,7 @@ const MAX_VECTORS: usize = 8;
 /// filters beside all windows', and an image must stay in the cache. Threads must not count, since the
 /// answer affects rounding.
 pub fn pays(conv: &Conv) -> bool {
-    let [taps, plane, padded] =
-        [conv.window, conv.output(), conv.padded()].map(|own| own[0] * own[1]);
+    let [taps, plane, padded] = [conv.window, conv.output(), conv.padded()].map(area);
     let run = conv.window[1] * conv.channels;
     conv.has_sparse_gradient
         && run >= 3 * PANEL
@@ -98,7 +98,7 @@ impl<'a> Interleaved<'a> {
         to: &mut [f32],
     ) {
         for [planar, own] in rows {
-            let source = (&from[planar..], plane[0] * plane[1]);
+            let source = (&from[planar..], area(plane));
             transpose([self.channels, plane[1]], source, (&mut to[own..], self.channels));
         }
     }
@@ -111,7 +111,7 @@ impl<'a> Interleaved<'a> {
         to: &mut [f32],
     ) {
         for [planar, own] in rows {
-            let target = (&mut to[planar..], plane[0] * plane[1]);
+            let target = (&mut to[planar..], area(plane));
             transpose([plane[1], self.channels], (&from[own..], self.channels), target);
         }
     }
@@ -136,7 +136,7 @@ pub fn input_gradient(
     output: &mut [f32],
     Workspace { images, packed, lists, .. }: &mut Workspace,
 ) {
-    let [pixels, taps, plane] = [conv.image, conv.window, conv.output()].map(|own| own[0] * own[1]);
+    let [pixels, taps, plane] = [conv.image, conv.window, conv.output()].map(area);
     lists.terms.resize(conv.filters, (0, 0.0));
     for block in even_blocks(own.len(), BLOCK_CHANNELS) {
         let form = Interleaved::new(conv, block.len());
@@ -176,7 +176,7 @@ pub fn weight_gradient(
     mut output: MatrixMut,
     Workspace { images: buffer, packed, lists, .. }: &mut Workspace,
 ) {
-    let [pixels, taps, plane] = [conv.image, conv.window, conv.output()].map(|own| own[0] * own[1]);
+    let [pixels, taps, plane] = [conv.image, conv.window, conv.output()].map(area);
     for block in even_blocks(own.len(), BLOCK_CHANNELS) {
         let form = Interleaved::new(conv, block.len());
         form.list(arch, lists);

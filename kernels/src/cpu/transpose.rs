@@ -8,9 +8,6 @@ pub fn transpose(
     (source, source_stride): (&[f32], usize),
     (target, target_stride): (&mut [f32], usize),
 ) {
-    if rows == 1 && target_stride == 1 {
-        return target[..columns].copy_from_slice(&source[..columns]);
-    }
     // Short stretches keep the lines being written in the first-level cache.
     for stretch in blocks(columns, 64) {
         let whole = stretch.start..stretch.end - stretch.len() % 4;
