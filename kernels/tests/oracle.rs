@@ -447,8 +447,10 @@ fn an_id_outside_its_operand_is_an_error() {
         for id in [i64::MIN, 1, 5, i64::MAX] {
             let kernel = Kernel::Rows(RowMove { width: 1, from, to, store: Store::Add });
             let inputs = [vector(&[1.0f32; 3]), vector(&[4, id, 2]), vector(&[2i64, 3, 4])];
-            let result = try_launch(&mut device(), &kernel, &inputs, &inputs[..1], 0);
-            assert_eq!(result, Err(Stray::Row { position: 1, id }.into()));
+            for mut device in [device(), Device::eager_cpu(3, InstructionSet::best()).unwrap()] {
+                let result = try_launch(&mut device, &kernel, &inputs, &inputs[..1], 0);
+                assert_eq!(result, Err(Stray::Row { position: 1, id }.into()));
+            }
         }
     }
 }

@@ -306,7 +306,7 @@ fn by_tiles<S: Simd>(
     let (tiles, passes) =
         (output.columns.div_ceil(tile::max_columns::<S>()), output.rows.div_ceil(MAX_ROWS));
     let share = ahead.as_ref().map_or(0, |(_, next)| next.count.div_ceil(passes));
-    for rows in even_blocks(output.rows, MAX_ROWS) {
+    for rows in tile::rows(output.rows) {
         let own = &left.data[rows.start * left.row_stride..];
         let (mut own_start, mut row_stride, mut depth_stride) =
             (own.as_ptr(), left.row_stride, left.depth_stride);

@@ -77,7 +77,7 @@ impl Cpu {
             &Kernel::Pad { before, width, after } => {
                 layout::pad([before, width, after], inputs[0], &mut outputs[0]);
             }
-            Kernel::Rows(rows) => return rows::run(team.arch(), rows, inputs, &mut outputs[0]),
+            Kernel::Rows(rows) => return rows::run(team, rows, inputs, &mut outputs[0]),
             Kernel::Compress => {
                 let (x, bound) = (
                     cast_slice(inputs[0].bytes),
@@ -226,7 +226,7 @@ fn arithmetic(
                 store: Store::Add,
             };
             let mut table = Output { dtype: DType::F32, bytes: cast_slice_mut(y) };
-            rows::run(team.arch(), &rows, inputs, &mut table)?;
+            rows::run(team, &rows, inputs, &mut table)?;
         }
         Kernel::GradientFactor { clip_norm } => {
             y[0] = optimizer::gradient_factor(clip_norm, x(0), x(1)[0]);

@@ -4,19 +4,33 @@
 //! neither the tile that it falls in nor the width of the vectors.
 
 use super::lookahead::prefetch;
+use super::simd::once;
 use crate::PANEL;
 use pulp::{MemMask, Simd};
 use std::hint::black_box;
+use std::ops::Range;
 
 /// With four vectors a row this fills 24 of 32 registers, and with two 12 of 16.
 pub const MAX_ROWS: usize = 6;
+
+/// `0..count` in tiles. The last two share their rows, since a very low one waits on its own sums.
+pub fn rows(count: usize) -> impl Iterator<Item = Range<usize>> {
+    let tiles = count.div_ceil(MAX_ROWS);
+    let start = move |tile: usize| match tiles - tile {
+        0 => count,
+        1 if tile > 0 => ((tile - 1) * MAX_ROWS + count).div_ceil(2),
+        _ => tile * MAX_ROWS,
+    };
+    (0..tiles).map(move |tile| start(tile)..start(tile + 1))
+}
 
 /// The widest tile, in columns.
 pub const fn max_columns<S: Simd>() -> usize {
     S::F32_LANES * if S::REGISTER_COUNT >= 32 { 4 } else { 2 }
 }
 
-/// The steps of depth that cover the wait for the second-level cache.
+/// The steps of depth that cover the wait for the second-level cache. A tile that reads one line a
+/// step needs no such help.
 const SOON: usize = 6;
 
 /// The row and depth strides of a left factor that was copied by rows, and by depths. A whole tile
@@ -49,7 +63,7 @@ pub struct Tile<'a> {
     pub seed: Seed,
     pub output: *mut f32,
     pub output_stride: usize,
-    /// Lines to ask for on the way, one for every two steps of depth.
+    /// Lines to ask for on the way, one for every few steps of depth.
     pub ahead: &'a [*const f32],
 }
 
@@ -95,11 +109,11 @@ impl Tile<'_> {
         &self,
         simd: S,
     ) {
-        simd.vectorize(
+        simd.vectorize(once(
             #[inline(always)]
             // SAFETY: the caller's promise is passed on.
             || unsafe { self.multiply::<S, ROWS, VECTORS, STRIDE>(simd) },
-        );
+        ));
     }
 
     #[inline(always)]
@@ -153,7 +167,7 @@ impl Tile<'_> {
                     for vector in 0..VECTORS {
                         let column = vector * lanes;
                         let offset = column / PANEL * self.right_panel_stride + column % PANEL;
-                        if STRIDE != 0 && column % PANEL == 0 {
+                        if STRIDE != 0 && VECTORS * lanes > PANEL && column % PANEL == 0 {
                             prefetch::<1>(right.wrapping_add(offset + SOON * PANEL));
                         }
                         factors[vector] = right.add(offset).cast::<S::f32s>().read_unaligned();
@@ -169,14 +183,28 @@ impl Tile<'_> {
                     right = right.wrapping_add(right_stride);
                 };
             }
-            let ahead =
-                &self.ahead[..if STRIDE == 0 { 0 } else { self.ahead.len().min(self.depth / 2) }];
+            // Where another thread shares the core, every instruction beside the arithmetic costs time.
+            let run = if S::REGISTER_COUNT >= 32 { 2 } else { 4 };
+            macro_rules! run {
+                () => {
+                    step!();
+                    step!();
+                    if run == 4 {
+                        step!();
+                        step!();
+                    }
+                };
+            }
+            let runs = if STRIDE == 0 { 0 } else { self.depth / run };
+            let ahead = &self.ahead[..self.ahead.len().min(runs)];
             for &line in ahead {
                 prefetch::<2>(line);
-                step!();
-                step!();
+                run!();
             }
-            for _ in 2 * ahead.len()..self.depth {
+            for _ in ahead.len()..runs {
+                run!();
+            }
+            for _ in runs * run..self.depth {
                 step!();
             }
             let (output, stride) = (self.output, self.output_stride);
