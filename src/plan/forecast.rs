@@ -115,12 +115,15 @@ impl<'a> Forecaster<'a> {
             // What is sent has often been copied first, and what arrives is not in the cache.
             let handling = ACTION_SECONDS + (across[0] + across[1]) / timer.rates.bytes_per_second;
             let stays = frame.placement.get(section + 1).is_none_or(|&next| next == stage);
+            // An activation that is cut off from its product needs a launch, much like its gradient's.
+            let first = self.profile.load(layers.start..layers.start + 1, 0);
+            let unfused = if first.forward == 0.0 { first.input_gradient } else { 0.0 };
             let load = self.profile.load(layers, recomputed[section]);
             // What I keeps for W has left the cache by then.
             let splitting = ACTION_SECONDS + load.carry_bytes / timer.rates.bytes_per_second;
             let own = SectionCosts {
                 prepare: load.prepare,
-                forward: load.forward + handling,
+                forward: load.forward + unfused + handling,
                 input_gradient: load.input_gradient + handling,
                 weight_gradient: load.weight_gradient + frame.postponed[section].1 * splitting,
                 transfer: if stays { 0.0 } else { link.seconds(across[1]) },
