@@ -13,6 +13,7 @@ import socket
 import statistics
 import tempfile
 import time
+from collections import defaultdict
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -49,25 +50,40 @@ def figures(summary: str, title: str) -> list[float]:
     return [float(number) for number in re.findall(r"stage \d+ ([\d.]+)", line)]
 
 
+def idle_share(trace: Path) -> float:
+    """Of the median step, each counted from the end of the one before."""
+    busy: dict[int, float] = defaultdict(float)
+    ends: dict[int, float] = defaultdict(float)
+    for event in json.loads(trace.read_text())["traceEvents"]:
+        if event.get("cat") == "compute":
+            step = event["args"]["step"]
+            busy[step] += event["dur"]
+            ends[step] = max(ends[step], event["ts"] + event["dur"])
+    pairs = itertools.pairwise(sorted(ends))
+    return statistics.median(1 - busy[own] / 2 / (ends[own] - ends[last]) for last, own in pairs)
+
+
 def forecast(job: Job, rounds: int) -> None:
     for schedule in ("1f1b", "auto"):
-        settings, predicted, measured = [f"parallel.schedule={schedule}"], [], []
+        settings, trace = [f"parallel.schedule={schedule}"], job.folder / "trace.json"
+        predicted, measured, idle = [], [], []
         for _ in range(rounds):
             job.forget_timings()
             started = time.monotonic()
             plan = json.loads(job.output("plan", settings, "--json"))
             seconds = time.monotonic() - started
             predicted.append(plan["step_ms"])
-            measured.append(job.step_ms(settings))
-        summary = job.output("train", settings)
+            measured.append(job.step_ms([*settings, f"output.trace={trace}"]))
+            idle.append(idle_share(trace))
+        summary = job.output("train", [*settings, "train.steps=4"])
         held = zip(plan["peak_bytes"], figures(summary, "Tensor memory"), strict=True)
         memory = ", ".join(f"{planned / 2**20 / mib:.3f}" for planned, mib in held)
         ratios = sorted(a / b for a, b in zip(predicted, measured, strict=True))
-        idle = 100 - statistics.mean(figures(summary, "Busy"))
         print(
             f"{job.workload}, {schedule} ({plan['schedule']}): {min(predicted):.3f} ms predicted in"
             f" {seconds:.1f} s, {min(measured):.3f} measured; pairs {ratios[0]:.2f} to {ratios[-1]:.2f};"
-            f" memory {memory}; idle {100 * plan['bubble']:.1f}% predicted, {idle:.1f}% measured"
+            f" memory {memory}; idle {plan['bubble']:.1%} predicted,"
+            f" {', '.join(f'{own:.1%}' for own in sorted(idle))} measured"
         )
 
 
