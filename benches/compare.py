@@ -26,6 +26,8 @@ OUR_LAYOUTS = {
     "2 replicas": ["parallel.replicas=2", "parallel.threads=1", "parallel.microbatches=1"],
     "2 threads": ["parallel.threads=2", "parallel.microbatches=1"],
 }
+# Where a whole share of the batch would not fit the cache.
+REPLICA_SETTINGS = {"mnist-cnn": ["parallel.microbatches=4"]}
 PEER_LAYOUTS = {
     "2 stages": ["pp2"],
     "2 stages, ZB-V": ["pp2", "--schedule", "zbv"],
@@ -154,7 +156,8 @@ def compare(args: argparse.Namespace, workload: str, folder: Path) -> None:
         pairs = list(zip(PEER_LAYOUTS, OUR_LAYOUTS, strict=True))
         for theirs, own in pairs if args.all_layouts else pairs[:1]:
             peer.setdefault(theirs, []).append(run_peer(workload, PEER_LAYOUTS[theirs]))
-            run = run_ours(args.binary, workload, [*data, *OUR_LAYOUTS[own], CPU], folder)
+            tuned = REPLICA_SETTINGS.get(workload, []) if own == "2 replicas" else []
+            run = run_ours(args.binary, workload, [*data, *OUR_LAYOUTS[own], *tuned, CPU], folder)
             ours.setdefault(own, []).append(run)
 
     print(workload)
