@@ -1,7 +1,7 @@
 //! The passes that fit a program to an optimizer and a strategy.
 
 use crate::device::Chosen;
-use crate::terms::terms;
+use crate::terms::Job;
 use crate::{DType, Error, Optimizer, Program, Recompute, Result, Strategy, plan};
 use serde::{Deserialize, Serialize};
 use sternwheel_runtime::schedule::Schedule;
@@ -38,6 +38,10 @@ impl<'a> Compiled<'a> {
         strategy: &Strategy,
         most_devices: usize,
     ) -> Result<Self> {
+        if source.hosted.is_some() {
+            let cause = "a program of your own sections has no ops to plan or to list".into();
+            return Err(Error::Mismatch { cause });
+        }
         let (world, forward) = (strategy.world()?, &source.forward);
         let (layout, schedules) = strategy.resolve(forward.guard_count(), &world, most_devices)?;
         let ((reduction, wire), narrowing) =
@@ -96,7 +100,22 @@ impl<'a> Compiled<'a> {
 
     /// Meets the other ranks, if there are any.
     pub fn assemble(&self, arrangement: &Arrangement, devices: &Chosen) -> Result<Assembly> {
-        let terms = (self.world.size > 1).then(|| terms(self, arrangement, &devices.hardware));
+        let terms = (self.world.size > 1).then(|| {
+            let Self { source, strategy, program, update, layout, schedules, .. } = self;
+            let structure = format!("{program} {:?} {:?}", program.nodes(), arrangement.starts);
+            let job = Job {
+                source,
+                strategy,
+                layout,
+                plan: update,
+                schedules,
+                hardware: &devices.hardware,
+            };
+            job.terms(
+                &program.objective(),
+                ("the ops or their cut, which `inspect` lists", structure),
+            )
+        });
         Assembly::new(devices.layout, terms.map(|terms| (&self.world, terms)))
             .map_err(Error::from_runtime)
     }

@@ -1,5 +1,6 @@
 //! The library's one error type.
 
+use crate::TensorError;
 use std::fmt::Display;
 use std::path::{Path, PathBuf};
 use sternwheel_runtime::Error as Runtime;
@@ -7,6 +8,9 @@ use sternwheel_runtime::checkpoint::{Fault, Trouble};
 
 /// A result whose error is sternwheel's.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// Any error of the caller's own, in a function that sternwheel calls.
+pub type BoxError = Box<dyn std::error::Error + Send + Sync>;
 
 /// What went wrong, and where.
 ///
@@ -106,6 +110,19 @@ pub enum Error {
         /// Who waited for what from whom.
         message: String,
     },
+    /// A [`Canceller`](crate::Canceller) ended the call, between two batches.
+    #[error("the call was cancelled")]
+    Cancelled,
+}
+
+/// So that `?` works on tensors and trainers in one function.
+impl From<TensorError> for Error {
+    fn from(error: TensorError) -> Self {
+        match error {
+            TensorError::OutOfMemory { .. } => Self::Start { message: error.to_string() },
+            _ => Self::Mismatch { cause: error.to_string() },
+        }
+    }
 }
 
 impl Error {
@@ -140,6 +157,7 @@ impl Error {
                 Self::Failed { step, stage: actor.stage, message }
             }
             Runtime::Lost { rank, actor, .. } => Self::Lost { rank, stage: actor.stage, message },
+            Runtime::Cancelled => Self::Cancelled,
             Runtime::Stalled { .. } => Self::Stalled { message },
             Runtime::Sections(_) | Runtime::Schedule(_) | Runtime::Start(_) => {
                 Self::Start { message }

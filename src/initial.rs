@@ -1,19 +1,16 @@
 //! Where each parameter's first value comes from: the caller, or else the seed.
 
-use crate::{Error, Result, Tensor, tensor_file};
+use crate::{BoxError, Error, Result, Tensor, tensor_file};
 use std::cell::Cell;
 use std::collections::HashMap;
 use sternwheel_runtime::Error as Runtime;
 use sternwheel_stages::{self as stages, Init, ParameterSpec, SectionError, Source};
 
-/// Whatever went wrong in a caller's own function.
-pub(crate) type Cause = Box<dyn std::error::Error + Send + Sync>;
-
 /// Starts something with a function that makes any of the program's parameters in `f32`.
 pub(crate) fn with_initial_values<T>(
     program: &stages::Program,
     seed: u64,
-    given: impl Fn(&str) -> Result<Option<Tensor>, Cause>,
+    given: impl Fn(&str) -> Result<Option<Tensor>, BoxError>,
     start: impl FnOnce(&dyn Fn(&ParameterSpec) -> Result<Tensor, SectionError>) -> Result<T, Runtime>,
 ) -> Result<T> {
     let inits: HashMap<&str, Init> = program

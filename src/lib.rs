@@ -2,7 +2,8 @@
 //!
 //! Describe a model with a [`Builder`], choose an [`Optimizer`] and a [`Strategy`], and step a
 //! [`Trainer`]. For the same microbatches and replica count, any number of stages or threads, any
-//! cut and any schedule gives the same bits.
+//! cut and any schedule gives the same bits. A model can have ops of your own ([`CustomOp`]), or be
+//! computed by another framework altogether ([`Sections`]).
 //!
 //! ```
 //! use sternwheel::{Batch, Builder, Optimizer, Strategy, Tensor, Trainer};
@@ -24,6 +25,9 @@
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 
+// A library leaves the terminal and the process to its caller.
+#![cfg_attr(not(test), deny(clippy::print_stdout, clippy::print_stderr, clippy::exit))]
+
 mod builder;
 mod checkpoint;
 mod compile;
@@ -35,9 +39,12 @@ mod initial;
 mod optimizer;
 mod plan;
 mod precision;
+mod prediction;
 mod predictor;
 mod program;
 mod report;
+mod section;
+mod start;
 mod strategy;
 mod telemetry;
 mod tensor_file;
@@ -52,24 +59,30 @@ pub use builder::{Attention, Builder, Conv2d, Linear, Mean, Value};
 pub use checkpoint::{Checkpoint, Checkpoints};
 pub use data::{Batches, Dataset};
 pub use device::Device;
-pub use error::{Error, Result};
+pub use error::{BoxError, Error, Result};
 pub use optimizer::Optimizer;
 pub use plan::Plan;
 pub use precision::{LossScaling, Precision};
 pub use predictor::Predictor;
 pub use program::{Listing, Op, Program};
 pub use report::{Evaluation, Metrics, Step};
+pub use section::{Backward, Count, Forward, Section, Sections, Signature};
 pub use sternwheel_kernels::{DType, Element, Tensor, TensorError};
 pub use sternwheel_runtime::checkpoint::Saved;
 pub use sternwheel_runtime::{Batch, Gradient};
-pub use sternwheel_stages::{Init, Role};
+pub use sternwheel_stages::ops::CustomOp;
+pub use sternwheel_stages::{Dim, Init, Role};
 pub use strategy::{Link, Recompute, Schedule, Strategy};
 pub use tensor_file::TensorFile;
 pub use trace::Trace;
-pub use trainer::Trainer;
+pub use trainer::{Canceller, Trainer};
 pub use updater::{Update, Updater};
 pub use weights::Weights;
 
 #[cfg(doctest)]
 #[doc = include_str!("../README.md")]
 struct Readme;
+
+#[cfg(doctest)]
+#[doc = include_str!("../docs/embedding.md")]
+struct Embedding;

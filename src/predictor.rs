@@ -1,7 +1,7 @@
 //! Computes a value, and trains nothing.
 
 use crate::initial::with_initial_values;
-use crate::{Batch, Device, Error, Result, Strategy, Tensor, Value};
+use crate::{Batch, BoxError, Device, Error, Result, Strategy, Tensor, Value};
 use std::fmt;
 use std::sync::Arc;
 use sternwheel_runtime::Inference;
@@ -30,7 +30,7 @@ impl Predictor {
     pub fn new(
         value: Value,
         device: Device,
-        weights: impl Fn(&str) -> Result<Option<Tensor>, Box<dyn std::error::Error + Send + Sync>>,
+        weights: impl Fn(&str) -> Result<Option<Tensor>, BoxError>,
     ) -> Result<Self> {
         let (program, seed) = value.program()?;
         let (program, alone) = (Arc::new(program), Strategy::new().single_process());

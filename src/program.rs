@@ -1,25 +1,34 @@
 //! A finished model, and what can be asked of it without running it.
 
 use crate::compile::Compiled;
+use crate::section::Hosted;
 use crate::strategy::MAX_DEVICES;
 use crate::{Error, Optimizer, Plan, Result, Role, Strategy, plan};
 use std::collections::HashSet;
 use std::fmt;
+use std::sync::Arc;
 use sternwheel_stages::{self as stages, ProgramError};
 
 pub(crate) const MANUAL_STAGE: &str = "PADDLE_MANUAL_PIPELINE_STAGE";
 
-/// A model and its loss, from [`Builder::finish`](crate::Builder::finish).
+/// A model and its loss, from [`Builder::finish`](crate::Builder::finish) or
+/// [`Sections::finish`](crate::Sections::finish).
 /// It prints as its forward ops; [`inspect`](Self::inspect) shows all that will run.
 #[derive(Clone, Debug)]
 pub struct Program {
     pub(crate) forward: stages::Program,
     pub(crate) seed: u64,
+    /// If its sections are the caller's, `forward` has only their inputs and parameters.
+    pub(crate) hosted: Option<Arc<Hosted>>,
 }
 
 impl Program {
     pub(crate) fn new(forward: stages::Program, seed: u64) -> Result<Self, ProgramError> {
-        stages::differentiate(forward.clone(), &HashSet::new()).map(|_| Self { forward, seed })
+        stages::differentiate(forward.clone(), &HashSet::new()).map(|_| Self {
+            forward,
+            seed,
+            hosted: None,
+        })
     }
 
     /// Predicts the time and memory of a [`Trainer`](crate::Trainer) with these settings, and what

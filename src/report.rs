@@ -21,7 +21,8 @@ pub struct Step {
     pub rate: f64,
     /// The samples in the batch.
     pub samples: usize,
-    /// The labels that a [`linear_cross_entropy`](crate::Value::linear_cross_entropy) scored.
+    /// The labels that a [`linear_cross_entropy`](crate::Value::linear_cross_entropy) scored, or that a
+    /// section [counted](crate::Count::Labels).
     pub tokens: Option<u64>,
     /// The norm of all gradients, unscaled and before clipping, if they are clipped or scaled.
     pub gradient_norm: Option<f64>,
@@ -49,7 +50,8 @@ pub struct Evaluation {
     pub metrics: Metrics,
     /// The samples in it.
     pub samples: usize,
-    /// The labels that a [`linear_cross_entropy`](crate::Value::linear_cross_entropy) scored.
+    /// The labels that a [`linear_cross_entropy`](crate::Value::linear_cross_entropy) scored, or that a
+    /// section [counted](crate::Count::Labels).
     pub tokens: Option<u64>,
 }
 
@@ -58,7 +60,7 @@ pub struct Evaluation {
 pub struct Metrics(Vec<(String, f64)>);
 
 impl Metrics {
-    pub(crate) fn new(objective: &Objective, sums: &[f64], counts: &[u64]) -> Self {
+    fn new(objective: &Objective, sums: &[f64], counts: &[u64]) -> Self {
         let metrics = objective.metrics.iter();
         Self(metrics.map(|(name, score)| (name.clone(), score.value(sums, counts))).collect())
     }
@@ -74,11 +76,29 @@ impl Metrics {
     }
 }
 
+/// An evaluation so far.
+#[derive(Default)]
+pub(crate) struct Tally {
+    /// Each term's sum and count.
+    terms: Vec<(f64, u64)>,
+    samples: usize,
+}
+
+impl Tally {
+    pub fn add(&mut self, outcome: &Outcome) {
+        self.terms.resize(outcome.sums.len(), (0.0, 0));
+        for ((total, sum), count) in self.terms.iter_mut().zip(&outcome.sums).zip(&outcome.counts) {
+            *total = (total.0 + sum, total.1 + count);
+        }
+        self.samples += outcome.samples;
+    }
+}
+
 /// Turns the pipeline's outcomes into reports, metrics and a trace.
 pub(crate) struct Reporter {
     pub objective: Objective,
     pub trace: Trace,
-    pub telemetry: Telemetry,
+    telemetry: Telemetry,
     last_end: Option<Instant>,
 }
 
@@ -96,6 +116,20 @@ impl Reporter {
     pub fn observe(&mut self, purpose: Purpose, outcome: &mut Outcome) {
         self.trace.extend(purpose, std::mem::take(&mut outcome.records));
         self.telemetry.sent(&outcome.sent);
+    }
+
+    pub fn evaluation(&mut self, Tally { mut terms, samples }: Tally) -> Evaluation {
+        let objective = &self.objective;
+        terms.resize(objective.terms.len(), (0.0, 0));
+        let (sums, counts): (Vec<_>, Vec<_>) = terms.into_iter().unzip();
+        let evaluation = Evaluation {
+            loss: objective.loss.value(&sums, &counts) as f32,
+            metrics: Metrics::new(objective, &sums, &counts),
+            samples,
+            tokens: objective.scored_labels(&counts),
+        };
+        self.telemetry.evaluation(&evaluation);
+        evaluation
     }
 
     pub fn step(&mut self, mut outcome: Outcome) -> Step {

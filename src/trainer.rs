@@ -1,23 +1,23 @@
 //! Runs a program.
 
-use crate::compile::Compiled;
+use crate::data::read_stream;
 use crate::device::Chosen;
+use crate::error::not_negative;
 use crate::initial::with_initial_values;
-use crate::program::MANUAL_STAGE;
-use crate::report::Reporter;
-use crate::strategy::MAX_DEVICES;
+use crate::report::{Reporter, Tally};
+use crate::start::Start;
 use crate::{
-    Batch, Batches, Checkpoint, Checkpoints, Error, Evaluation, Metrics, Optimizer, Program,
-    Result, Saved, Step, Strategy, Tensor, Trace, Weights, plan,
+    Batch, Batches, BoxError, Checkpoint, Checkpoints, DType, Error, Evaluation, Optimizer,
+    Program, Result, Saved, Step, Strategy, Tensor, Trace, Weights, prediction,
 };
 use std::collections::BTreeMap;
 use std::fmt;
 use std::ops::ControlFlow;
 use std::path::Path;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use sternwheel_kernels::Shape;
-use sternwheel_runtime::{Carrier, Model, Outcome, Pipeline, Purpose, seat};
-use sternwheel_stages as stages;
+use sternwheel_runtime::{Carrier, Error as Runtime, Model, Pipeline, Purpose, Source};
 
 /// A program running on its stages.
 ///
@@ -28,6 +28,7 @@ use sternwheel_stages as stages;
 /// calls with the same whole batches, and each gets the same results.
 pub struct Trainer {
     pipeline: Pipeline,
+    program: Program,
     devices: Chosen,
     /// This process's rank, and how many there are.
     ranks: [usize; 2],
@@ -51,40 +52,24 @@ impl Trainer {
         program: &Program,
         optimizer: &Optimizer,
         strategy: &Strategy,
-        weights: impl Fn(&str) -> Result<Option<Tensor>, Box<dyn std::error::Error + Send + Sync>>,
+        weights: impl Fn(&str) -> Result<Option<Tensor>, BoxError>,
     ) -> Result<Self> {
-        let seed = program.seed;
-        let compiled = Compiled::new(program, optimizer, strategy, MAX_DEVICES)?;
-        let (is_alone, Compiled { layout, world, .. }) = (compiled.world.size == 1, &compiled);
-        if is_alone && world.stage.is_some() {
-            seat(&[world.stage], layout.stages)
-                .map_err(|cause| Error::setting(MANUAL_STAGE, cause))?;
-        }
-        let mut arrangement = compiled.arrangement()?;
-        let devices = compiled.devices()?;
-        let mut assembly = compiled.assemble(&arrangement, &devices)?;
-        if strategy.needs_plan() {
-            arrangement = plan::choose(&compiled, &devices, &mut assembly)?;
-        }
-        let mut planned = strategy.needs_plan().then(|| arrangement.describe(&compiled.program));
-        let Compiled { program, update, world, .. } = compiled;
-        let (objective, program) = (program.objective(), Arc::new(arrangement.apply(program)));
-        let pipeline = with_initial_values(&program, seed, weights, |initial| {
-            let (schedule, sections) = (&arrangement.schedule, &|| stages::sections(&program));
-            let model =
-                Model { objective: objective.clone(), plan: &update, schedule, sections, initial };
+        let Start { world, devices, assembly, objective, update, schedule, sections, mut planned } =
+            Start::new(program, optimizer, strategy)?;
+        let pipeline = with_initial_values(&program.forward, program.seed, weights, |initial| {
+            let (objective, schedule, sections) = (objective.clone(), &schedule, &*sections);
+            let model = Model { objective, plan: &update, schedule, sections, initial };
             Pipeline::start(&model, &devices.hardware, assembly)
         })?;
         let is_tcp = pipeline.place().is_none_or(|(_, link)| link.carrier == Carrier::Tcp);
         if !is_tcp && strategy.planning.link_gb_per_s.is_none() {
             planned.iter_mut().for_each(|words| *words += ", for a link only as fast as TCP");
         }
-        let shapes = program
-            .parameters()
-            .map(|(_, value)| (value.name.clone(), value.ty.fixed_shape()))
-            .collect();
+        let shapes =
+            program.parameters().map(|(name, shape)| (name.into(), shape.into())).collect();
         Ok(Self {
             pipeline,
+            program: program.clone(),
             devices,
             ranks: [world.rank, world.size],
             shapes,
@@ -108,7 +93,22 @@ impl Trainer {
         self.pipeline.steps()
     }
 
-    /// Trains on one batch: the samples of all replicas together.
+    /// Sets the learning rate of the steps from now on, in place of the optimizer's own rate and
+    /// schedule. `None` goes back to those. A checkpoint does not hold it.
+    pub fn set_rate(&mut self, rate: impl Into<Option<f64>>) -> Result<()> {
+        let rate = rate.into();
+        rate.map_or(Ok(()), |rate| not_negative("lr", rate))?;
+        self.pipeline.set_rate(rate);
+        Ok(())
+    }
+
+    /// What another thread can cancel this trainer's calls with.
+    pub fn canceller(&self) -> Canceller {
+        Canceller(self.pipeline.cancel_flag())
+    }
+
+    /// Trains on one batch: the samples of all replicas together. A batch that is refused changes
+    /// nothing.
     pub fn step(&mut self, batch: &Batch) -> Result<Step> {
         self.reporter.start_clock();
         let outcome = self.pipeline.run(Purpose::Train, batch).map_err(Error::from_runtime)?;
@@ -122,38 +122,73 @@ impl Trainer {
     pub fn train(
         &mut self,
         batches: Batches,
-        mut on_step: impl FnMut(&Step) -> ControlFlow<()>,
+        on_step: impl FnMut(&Step) -> ControlFlow<()>,
     ) -> Result<()> {
         self.check(&batches)?;
+        batches.read(|source| self.train_from(source, on_step))
+    }
+
+    /// The same on batches of your own, which that thread draws up to three ahead. An error among them
+    /// ends the run after the steps before it, and is returned as it is.
+    ///
+    /// Nothing interrupts the iterator, so it must always yield or end; give a source that may wait for good
+    /// to [`step`](Self::step) instead. Under a launcher, a run that ends early has drawn one batch too many.
+    pub fn train_on<E: From<Error> + Send>(
+        &mut self,
+        batches: impl IntoIterator<Item = Result<Batch, E>, IntoIter: Send>,
+        on_step: impl FnMut(&Step) -> ControlFlow<()>,
+    ) -> Result<(), E> {
+        read_stream(batches.into_iter(), |source| self.train_from(source, on_step))
+    }
+
+    fn train_from(
+        &mut self,
+        source: &mut dyn Source,
+        mut on_step: impl FnMut(&Step) -> ControlFlow<()>,
+    ) -> Result<(), Runtime> {
         self.reporter.start_clock();
         let report = &mut |outcome| on_step(&self.reporter.step(outcome));
-        batches.read(|source| self.pipeline.stream(Purpose::Train, source, report))
+        self.pipeline.stream(Purpose::Train, source, report)
     }
 
     /// Finds the loss and the metrics over some batches, through the same pipeline.
     pub fn evaluate(&mut self, batches: Batches) -> Result<Evaluation> {
         self.check(&batches)?;
-        let terms = self.reporter.objective.terms.len();
-        let (mut sums, mut counts, mut samples) = (vec![0.0; terms], vec![0; terms], 0);
-        let add = &mut |mut outcome: Outcome| {
+        let mut tally = Tally::default();
+        batches.read(|source| self.evaluate_from(source, &mut tally))?;
+        Ok(self.reporter.evaluation(tally))
+    }
+
+    /// The same on batches of your own.
+    pub fn evaluate_on<E: From<Error> + Send>(
+        &mut self,
+        batches: impl IntoIterator<Item = Result<Batch, E>, IntoIter: Send>,
+    ) -> Result<Evaluation, E> {
+        let mut tally = Tally::default();
+        read_stream(batches.into_iter(), |source| self.evaluate_from(source, &mut tally))?;
+        Ok(self.reporter.evaluation(tally))
+    }
+
+    fn evaluate_from(&mut self, source: &mut dyn Source, tally: &mut Tally) -> Result<(), Runtime> {
+        self.pipeline.stream(Purpose::Evaluate, source, &mut |mut outcome| {
             self.reporter.observe(Purpose::Evaluate, &mut outcome);
-            for term in 0..terms {
-                sums[term] += outcome.sums[term];
-                counts[term] += outcome.counts[term];
-            }
-            samples += outcome.samples;
+            tally.add(&outcome);
             ControlFlow::Continue(())
-        };
-        batches.read(|source| self.pipeline.stream(Purpose::Evaluate, source, add))?;
-        let objective = &self.reporter.objective;
-        let evaluation = Evaluation {
-            loss: objective.loss.value(&sums, &counts) as f32,
-            metrics: Metrics::new(objective, &sums, &counts),
-            samples,
-            tokens: objective.scored_labels(&counts),
-        };
-        self.reporter.telemetry.evaluation(&evaluation);
-        Ok(evaluation)
+        })
+    }
+
+    /// Any named value of the forward pass for a batch, from the present weights and through the same
+    /// pipeline. Floats come as `f32`, and dropout drops nothing.
+    ///
+    /// The batch may leave out inputs that the value does not depend on, such as the labels. Its lengths
+    /// are not used, so a sequence's padding is computed too.
+    pub fn predict(&mut self, batch: &Batch, name: &str) -> Result<Tensor> {
+        let whole = prediction::complete(&self.program, &self.reporter.objective, batch, name);
+        let whole = whole.inspect_err(|refusal| self.pipeline.refuse(refusal.to_string()))?;
+        let (mut outcome, value) =
+            self.pipeline.fetch(&whole, name).map_err(Error::from_runtime)?;
+        self.reporter.observe(Purpose::Evaluate, &mut outcome);
+        Ok(if value.dtype().size() == 2 { value.cast(DType::F32) } else { value })
     }
 
     /// What the actors of all ranks did most recently, even after a failure. It is empty without
@@ -182,7 +217,9 @@ impl Trainer {
     /// Replaces the weights. There must be one of the right shape for every parameter, and no
     /// other. The optimizer's state stays as it is.
     pub fn set_weights(&mut self, weights: Weights) -> Result<()> {
-        let weights = weights.fit(&self.shapes).map_err(|cause| Error::Mismatch { cause })?;
+        let weights =
+            weights.fit(&self.shapes).inspect_err(|cause| self.pipeline.refuse(cause.clone()));
+        let weights = weights.map_err(|cause| Error::Mismatch { cause })?;
         self.pipeline.set_weights(weights).map_err(Error::from_runtime)
     }
 
@@ -229,5 +266,25 @@ impl fmt::Display for Trainer {
 impl fmt::Debug for Trainer {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "Trainer({self})")
+    }
+}
+
+/// Cancels a [`Trainer`]'s call from another thread.
+#[derive(Clone, Debug)]
+pub struct Canceller(Arc<AtomicBool>);
+
+impl Canceller {
+    /// Has the trainer refuse its next batch, on every rank, with [`Error::Cancelled`]. Up to three that
+    /// are under way still finish, and the trainer can be used again afterwards.
+    ///
+    /// It returns at once. If no call is running, or the running one has drawn its last batch, it is the
+    /// next call with a batch that is cancelled.
+    pub fn cancel(&self) {
+        self.0.store(true, Ordering::Relaxed);
+    }
+
+    /// Withdraws a cancellation that no call has met yet.
+    pub fn reset(&self) {
+        self.0.store(false, Ordering::Relaxed);
     }
 }

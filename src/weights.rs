@@ -25,6 +25,11 @@ impl Weights {
         self.0.get(name)
     }
 
+    /// Sets one parameter's tensor, and returns any that it replaces.
+    pub fn insert(&mut self, name: &str, tensor: Tensor) -> Option<Tensor> {
+        self.0.insert(name.into(), tensor)
+    }
+
     /// Each name and tensor, in order of name.
     pub fn iter(&self) -> impl Iterator<Item = (&str, &Tensor)> {
         self.0.iter().map(|(name, tensor)| (name.as_str(), tensor))

@@ -4,7 +4,7 @@ use crate::cpu::{Cpu, InstructionSet};
 use crate::cuda::{Cuda, Event, Timing};
 use crate::meter::{Charge, Meter};
 use crate::span::{Operands, check_overlaps, with_host_memory};
-use crate::{DType, DeviceError, Gpu, Kernel, Span, Stray, Tensor};
+use crate::{DType, DeviceError, Gpu, Kernel, OnHost, Span, Stray, Tensor};
 use smallvec::{SmallVec, smallvec};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -20,6 +20,8 @@ pub struct Device {
     backend: Backend,
     meter: Arc<Meter>,
     workspace: Charge,
+    /// On the host: the result and the inputs of the last function that it ran there.
+    copies: Vec<Tensor>,
 }
 
 enum Backend {
@@ -56,7 +58,7 @@ impl<'a> Launch<'a> {
 
 impl Device {
     fn new(backend: Backend) -> Self {
-        Self { backend, meter: Arc::default(), workspace: Charge::default() }
+        Self { backend, meter: Arc::default(), workspace: Charge::default(), copies: Vec::new() }
     }
 
     /// Counts its memory together with that of other handles on the same device.
@@ -96,6 +98,9 @@ impl Device {
     /// If the operands do not fit the description or are on another device, or an output overlaps
     /// another operand.
     pub fn launch(&mut self, kernel: &Kernel, inputs: &[Span], outputs: &[Span]) -> Result {
+        if let Kernel::Host(work) = kernel {
+            return self.run_on_host(work, inputs, outputs[0]);
+        }
         match &mut self.backend {
             Backend::Cpu(cpu, _) => Ok(with_host_memory(inputs, outputs, |inputs, outputs| {
                 cpu.run(kernel, inputs, outputs)
@@ -105,6 +110,31 @@ impl Device {
                 cuda.launch(kernel, inputs, outputs)
             }
         }
+    }
+
+    fn run_on_host(&mut self, work: &OnHost, inputs: &[Span], output: Span) -> Result {
+        let Self { backend, copies, meter, .. } = self;
+        copies.resize_with(copies.len().max(1 + inputs.len()), Tensor::default);
+        let (result, given) = copies[..=inputs.len()].split_first_mut().expect("it has a first");
+        for ((copy, &input), shape) in given.iter_mut().zip(inputs).zip(&work.inputs) {
+            copy.resize(input.dtype(), shape)?;
+            match backend {
+                Backend::Cpu(..) => with_host_memory(&[input], &[], |input, _| {
+                    copy.as_mut_bytes().copy_from_slice(input[0].bytes);
+                    copy.count_in(meter);
+                }),
+                Backend::Cuda(cuda) => cuda.read(input, copy.as_mut_bytes())?,
+            }
+        }
+        result.resize(DType::F32, &[output.count()])?;
+        result.as_mut_bytes().fill(0);
+        (work.function)(given, result.as_mut_slice()).map_err(DeviceError::Function)?;
+        if let Backend::Cuda(cuda) = backend {
+            return cuda.write(result.as_bytes(), output);
+        }
+        result.count_in(meter);
+        with_host_memory(&[], &[output], |_, y| y[0].bytes.copy_from_slice(result.as_bytes()));
+        Ok(())
     }
 
     /// The same, with the words for any stray index that it meets, whenever that comes to light.

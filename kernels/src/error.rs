@@ -22,6 +22,9 @@ pub enum DeviceError {
     /// The same, in the words of whoever launched the kernel.
     #[error("{0}")]
     Explained(String),
+    /// What a function of the host's returned.
+    #[error("{0}")]
+    Function(String),
     /// The host refused memory.
     #[error(transparent)]
     Host(#[from] TensorError),

@@ -1,6 +1,6 @@
 //! Descriptions of work, the same for every device.
 
-use crate::{Attention, Dropout, Gate, Head, Normalize, Rotary, Shape};
+use crate::{Attention, Dropout, Gate, Head, Normalize, OnHost, Rotary, Shape};
 
 /// One launch. Each variant lists `inputs → outputs`.
 ///
@@ -96,6 +96,8 @@ pub enum Kernel {
     /// place. The gradient is left zero. With a dense one, a last output may take a 16-bit copy of
     /// the weight.
     Update(Update),
+    /// `inputs… → f32 result`. A GPU waits for its inputs, and sends them to the host and back.
+    Host(OnHost),
 }
 
 impl Kernel {

@@ -18,28 +18,37 @@
 //! ```
 
 #![allow(unsafe_code, reason = "kernels address memory directly")]
+#![cfg_attr(not(feature = "cuda"), allow(dead_code, reason = "only CUDA calls some of it"))]
+// A library leaves the terminal and the process to its caller.
+#![cfg_attr(not(test), deny(clippy::print_stdout, clippy::print_stderr, clippy::exit))]
 
 mod cache;
 mod cpu;
+#[cfg_attr(not(feature = "cuda"), path = "no_cuda.rs")]
 mod cuda;
 mod device;
 mod dtype;
 mod error;
+mod host;
 mod kernel;
 mod meter;
 pub mod naive;
 mod random;
 mod span;
 mod tensor;
+mod transfer;
 mod transformer;
 mod walk;
 
 pub use cache::{cache_folder, map_cached};
 pub use cpu::InstructionSet;
-pub use cuda::{Communicator, Gpu, Nccl, Transfer, Unit, compile_kernels, gpu_report};
+pub use cuda::{Communicator, Gpu, Nccl, gpu_report};
+#[cfg(feature = "cuda")]
+pub use cuda::{Unit, compile_kernels};
 pub use device::{Device, Launch, Ready, Stamp};
 pub use dtype::{DType, Element};
 pub use error::{DeviceError, Stray};
+pub use host::{HostFunction, OnHost};
 pub use kernel::{
     Activation, Binary, Conv, Kernel, PANEL, Pool, PoolKind, Product, RightLayout, RowMove, Rows,
     Rule, Scores, SparseRows, Store, Update, UpdateScalars,
@@ -48,4 +57,5 @@ pub use meter::Meter;
 pub use random::Dropout;
 pub use span::{Span, Spans};
 pub use tensor::{ALIGNMENT, Shape, Tensor, TensorError, host_copy};
+pub use transfer::Transfer;
 pub use transformer::{Attention, Gate, Head, Normalize, Rotary};

@@ -56,6 +56,10 @@ impl<'a> Span<'a> {
         self.len
     }
 
+    pub(crate) fn dtype(self) -> DType {
+        self.dtype
+    }
+
     /// Their size.
     pub fn bytes(self) -> usize {
         self.len * self.dtype.size()

@@ -2,7 +2,7 @@
 
 use crate::cuda::GpuMemory;
 use crate::meter::{Charge, Meter};
-use crate::{DType, DeviceError, Element};
+use crate::{DType, Element};
 use smallvec::{SmallVec, smallvec};
 use std::fmt;
 use std::sync::Arc;
@@ -205,12 +205,13 @@ impl Tensor {
     }
 
     /// `fit` must give the memory at least that many bytes.
+    #[cfg(feature = "cuda")]
     pub(crate) fn resize_on_gpu(
         &mut self,
         dtype: DType,
         shape: &[usize],
-        fit: impl FnOnce(&mut GpuMemory, usize) -> Result<(), DeviceError>,
-    ) -> Result<(), DeviceError> {
+        fit: impl FnOnce(&mut GpuMemory, usize) -> Result<(), crate::DeviceError>,
+    ) -> Result<(), crate::DeviceError> {
         assert!(self.lines.is_empty(), "the tensor is on the host");
         let refused = || TensorError::OutOfMemory { dtype, shape: shape.to_vec() };
         let (len, lines) = measure(dtype, shape).ok_or_else(refused)?;

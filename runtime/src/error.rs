@@ -60,6 +60,8 @@ pub enum Error {
     Lost { rank: usize, actor: Actor, cause: String, waits: Vec<String> },
     #[error("{0}")]
     Checkpoint(crate::checkpoint::Fault),
+    #[error("the call was cancelled")]
+    Cancelled,
     // Last, because it never crosses between ranks and so has no number on the wire.
     #[error("the schedule is not sound: {0}")]
     #[serde(skip)]

@@ -2,6 +2,7 @@
 //! the seeds that make the gradient that of the whole batch's mean.
 
 use crate::batch::Bound;
+use crate::cluster::agreement::Intent;
 use crate::layout::even_piece;
 use crate::link::Tag;
 use crate::schedule::{self, Checked, Schedule};
@@ -36,6 +37,8 @@ pub struct Header {
     pub counts: Vec<u64>,
     /// For each table, the most distinct ids that a batch of this size can hold.
     pub most_rows: Vec<usize>,
+    /// In an evaluation, a value to keep for the caller.
+    pub fetch: Option<String>,
 }
 
 impl Header {
@@ -84,6 +87,8 @@ pub struct Feeder {
     trimmed: Vec<u8>,
     round: u64,
     pub steps: u64,
+    /// The caller's, in place of the plan's.
+    pub given_rate: Option<f64>,
 }
 
 impl Feeder {
@@ -118,7 +123,19 @@ impl Feeder {
             trimmed: Vec::new(),
             round: 0,
             steps: 0,
+            given_rate: None,
         }
+    }
+
+    /// What the ranks compare before they make its orders.
+    pub fn intent(&self, purpose: Purpose, batch: &Batch, fetch: Option<&str>) -> Intent {
+        let manner = match (purpose, self.given_rate, fetch) {
+            (Purpose::Train, Some(rate), _) => format!(" at a rate of {rate}"),
+            (_, _, Some(name)) => format!(" for `{name}`"),
+            _ => String::new(),
+        };
+        Bound::new(batch, &self.objective)
+            .map_or_else(Intent::Refuse, |_| Intent::run(purpose, manner, batch))
     }
 
     /// One order for each of this process's devices. A refused batch changes nothing.
@@ -126,6 +143,7 @@ impl Feeder {
         &mut self,
         purpose: Purpose,
         batch: &Batch,
+        fetch: Option<&str>,
         spare: Vec<Buffers>,
     ) -> Result<(Arc<Header>, Vec<Order>), Error> {
         let objective = self.objective.clone();
@@ -148,10 +166,11 @@ impl Feeder {
             purpose,
             round: self.round + 1,
             step,
-            rate: self.rate.after(self.steps),
+            rate: self.given_rate.unwrap_or_else(|| self.rate.after(self.steps)),
             samples: whole.batch,
             counts: bound.counts.clone(),
             most_rows,
+            fetch: fetch.map(Into::into),
         });
         if tensors.iter().any(Option::is_none) {
             write_counters(&header, &mut self.counters)?;
@@ -207,12 +226,11 @@ impl Feeder {
                 "the batch makes {microbatches} microbatches in a replica; the limit is {MAX_MICROBATCHES}"
             )));
         }
-        if let (Schedule::Custom(table), Purpose::Train) = (&self.schedule, purpose)
-            && microbatches > table.microbatches()
+        if let (Some(most), Purpose::Train) = (self.schedule.most_microbatches(), purpose)
+            && microbatches > most
         {
             return Err(Error::Batch(format!(
-                "the batch makes {microbatches} microbatches in a replica, but the schedule's table has {}",
-                table.microbatches()
+                "the batch makes {microbatches} microbatches in a replica, but the schedule's table has {most}"
             )));
         }
         let table = match purpose {

@@ -65,6 +65,7 @@ impl Inference {
                 version: 0,
                 training: false,
                 seeds,
+                fetch: None,
                 on_finished,
             };
             section.forward(

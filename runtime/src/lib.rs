@@ -12,6 +12,9 @@
 //! through the supervisor's watch, so a failure or a stall ends the job with its cause.
 //! [`Pipeline`] is the handle on all of them.
 
+// A library leaves the terminal and the process to its caller.
+#![cfg_attr(not(test), deny(clippy::print_stdout, clippy::print_stderr, clippy::exit))]
+
 mod assembly;
 mod batch;
 pub mod checkpoint;

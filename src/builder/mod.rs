@@ -49,7 +49,7 @@ impl fmt::Debug for Builder {
 }
 
 #[track_caller]
-fn at_caller(cause: impl ToString) -> Error {
+pub(crate) fn at_caller(cause: impl ToString) -> Error {
     Error::Model { place: Location::caller().to_string(), cause: cause.to_string() }
 }
 

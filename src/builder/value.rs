@@ -1,8 +1,9 @@
 //! The ops that have no parameters of their own.
 
 use super::{Builder, Mean};
-use crate::DType;
+use crate::{CustomOp, DType};
 use std::ops::{Add, Mul, Range, Sub};
+use std::sync::Arc;
 use sternwheel_kernels::{Activation, Binary, PoolKind, Scores};
 use sternwheel_stages::ops::{self, Op};
 use sternwheel_stages::{Dim, Type, ValueId};
@@ -46,11 +47,18 @@ impl<'a> Value<'a> {
         }
     }
 
-    /// Names an op's result, for listings and for [`Strategy::cut`](crate::Strategy::cut).
+    /// Names an op's result, for listings, [`Strategy::cut`](crate::Strategy::cut) and
+    /// [`Trainer::predict`](crate::Trainer::predict).
     #[track_caller]
     pub fn named(self, name: &str) -> Self {
         self.builder.record(|program| program.rename(self.id, name));
         self
+    }
+
+    /// Applies an op of your own to this value and then the others.
+    #[track_caller]
+    pub fn custom(self, op: impl CustomOp, others: &[Self]) -> Self {
+        self.apply(ops::Custom(Arc::new(op)), others)
     }
 
     /// `max(x, 0)`

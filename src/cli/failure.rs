@@ -6,7 +6,7 @@ use std::process::ExitCode;
 use sternwheel::Error;
 
 /// What went wrong, before its place is known.
-pub type Cause = Box<dyn std::error::Error + Send + Sync>;
+pub type Cause = sternwheel::BoxError;
 
 #[derive(Debug)]
 pub enum Failure {

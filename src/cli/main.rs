@@ -26,7 +26,7 @@ mod strategy;
 mod tensorboard;
 mod train;
 
-use clap::{Args, Parser, Subcommand};
+use clap::{Args, CommandFactory, Parser, Subcommand};
 use failure::Failure;
 use job::{Job, Reads};
 use std::io::{ErrorKind, Write};
@@ -53,27 +53,52 @@ struct Cli {
 #[derive(Subcommand)]
 enum Command {
     /// Train a job
+    #[command(after_help = "Examples:
+  sternwheel train mnist
+  sternwheel train job.toml --set parallel.stages=4 --set checkpoint.dir=saves")]
     Train(JobArgs),
     /// Report the loss, and accuracy or perplexity, on a job's held-out data
+    #[command(after_help = "Example:
+  sternwheel eval job.toml --set model.weights=final.safetensors --json")]
     Eval(ReportArgs),
     /// List a job's program as it will run
+    #[command(after_help = "Example:
+  sternwheel inspect mnist --set parallel.stages=3")]
     Inspect(ReportArgs),
     /// Predict a job's step time and memory, and compare schedules; train nothing
+    #[command(after_help = "Example:
+  sternwheel plan gpt-small --set parallel.schedule=auto --svg plan.svg")]
     Plan(PlanArgs),
     /// Print a preset as a commented job file
+    #[command(after_help = "Example:
+  sternwheel init distilgpt2 > job.toml")]
     Init {
         /// The preset's name: mnist, gpt-small or distilgpt2
         preset: String,
     },
     /// Write a checkpoint as one plain model
+    #[command(after_help = "Example:
+  sternwheel export saves tuned")]
     Export(export::Request),
     /// Continue a prompt with a language model
+    #[command(after_help = "Example:
+  sternwheel generate tuned --prompt 'The river' --max-tokens 20")]
     Generate(language::generate::Request),
     /// Run a command as several ranks on this machine
+    #[command(after_help = "Example:
+  sternwheel launch --procs 2 -- sternwheel train mnist")]
     #[cfg(unix)]
     Launch(launch::Request),
     /// Show the processor, the GPUs, their libraries and any cluster variables
     Doctor,
+    /// Print a script that completes sternwheel's commands in a shell
+    #[command(after_help = "Examples:
+  sternwheel completions bash > ~/.local/share/bash-completion/completions/sternwheel
+  sternwheel completions fish > ~/.config/fish/completions/sternwheel.fish")]
+    Completions {
+        /// The shell
+        shell: clap_complete::Shell,
+    },
 }
 
 #[derive(Args)]
@@ -148,6 +173,11 @@ fn run(command: Command) -> Result<(), Failure> {
             language::generate::generate(&request).map(|()| String::new())?
         }
         Command::Doctor => doctor::report(),
+        Command::Completions { shell } => {
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Cli::command(), "sternwheel", &mut script);
+            String::from_utf8_lossy(&script).into()
+        }
     };
     match writeln!(std::io::stdout(), "{}", result.trim_end()) {
         Err(cause) if cause.kind() != ErrorKind::BrokenPipe => {

@@ -55,8 +55,12 @@ impl<'a> Batches<'a> {
         self.dataset.samples().div_ceil(self.size.max(1)) as u64
     }
 
+    fn check_size(&self) -> Result<()> {
+        require("batch_size", self.size, self.size > 0, "at least 1")
+    }
+
     pub(crate) fn check(&self, layout: &Layout, objective: &Objective) -> Result<()> {
-        require("batch_size", self.size, self.size > 0, "at least 1")?;
+        self.check_size()?;
         let share = self.size.min(self.dataset.samples()).div_ceil(layout.replicas);
         let count = layout.microbatches.count(share);
         if count > MAX_MICROBATCHES {
@@ -89,15 +93,26 @@ impl<'a> Batches<'a> {
         self,
         run: impl FnOnce(&mut dyn Source) -> Result<(), Runtime>,
     ) -> Result<()> {
-        let mut reader = Reader {
-            batches: self,
-            epoch: None,
-            order: Vec::new(),
-            batch: Batch::new(),
-            fault: None,
-        };
+        let mut reader = Reader::new(self);
         run(&mut reader).map_err(Error::from_runtime)?;
         reader.fault.map_or(Ok(()), |cause| Err(Error::Mismatch { cause }))
+    }
+}
+
+/// For a loop of your own around [`Trainer::step`](crate::Trainer::step).
+impl<'a> IntoIterator for Batches<'a> {
+    type Item = Result<Batch>;
+    type IntoIter = Box<dyn Iterator<Item = Result<Batch>> + Send + 'a>;
+
+    fn into_iter(self) -> Self::IntoIter {
+        if let Err(refusal) = self.check_size() {
+            return Box::new(std::iter::once(Err(refusal)));
+        }
+        let mut reader = Reader::new(self);
+        Box::new(std::iter::from_fn(move || match reader.next_batch() {
+            Some(_) => Some(Ok(std::mem::take(&mut reader.batch))),
+            None => reader.fault.take().map(|cause| Err(Error::Mismatch { cause })),
+        }))
     }
 }
 
@@ -109,6 +124,12 @@ struct Reader<'a> {
     batch: Batch,
     /// Why the batches ended early.
     fault: Option<String>,
+}
+
+impl<'a> Reader<'a> {
+    fn new(batches: Batches<'a>) -> Self {
+        Self { batches, epoch: None, order: Vec::new(), batch: Batch::new(), fault: None }
+    }
 }
 
 impl Source for Reader<'_> {

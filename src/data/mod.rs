@@ -2,11 +2,12 @@
 
 mod batches;
 mod idx;
+mod stream;
 
 pub use batches::Batches;
+pub(crate) use stream::read_stream;
 
-use crate::initial::Cause;
-use crate::{Batch, DType, Error, Result, Tensor, tensor_file};
+use crate::{Batch, BoxError, DType, Error, Result, Tensor, tensor_file};
 use std::fmt;
 use std::path::{Path, PathBuf};
 
@@ -54,7 +55,7 @@ pub struct Dataset {
     gather: Option<Box<Gather>>,
 }
 
-type Gather = dyn Fn(&[usize]) -> Result<Batch, Cause> + Send + Sync;
+type Gather = dyn Fn(&[usize]) -> Result<Batch, BoxError> + Send + Sync;
 
 impl Dataset {
     /// Takes the samples of one large batch.
@@ -68,10 +69,7 @@ impl Dataset {
     /// on the feeder's thread. Its error ends the run as an [`Error::Mismatch`].
     pub fn from_fn(
         samples: usize,
-        gather: impl Fn(&[usize]) -> Result<Batch, Box<dyn std::error::Error + Send + Sync>>
-        + Send
-        + Sync
-        + 'static,
+        gather: impl Fn(&[usize]) -> Result<Batch, BoxError> + Send + Sync + 'static,
     ) -> Result<Self> {
         if samples == 0 {
             return Err(Error::Mismatch { cause: "there are no samples".into() });

@@ -91,8 +91,10 @@ impl Timer {
         let Some(bench) = &self.bench else { return Ok(()) };
         let (mut keys, mut chosen, mut room) =
             (BTreeMap::new(), Vec::new(), [seconds, MAX_BENCH_BYTES]);
-        // A lookup's time is in its cache misses, which made-up ids would not have.
-        for work in works.into_iter().filter(|work| !matches!(work.kernel, Kernel::Rows(_))) {
+        // A lookup's time is in its cache misses, which made-up ids would not have. A user's op may
+        // refuse made-up operands, and its code may change under the cache.
+        let can_be_timed = |work: &&Work| !matches!(work.kernel, Kernel::Rows(_) | Kernel::Host(_));
+        for work in works.into_iter().filter(can_be_timed) {
             let (key, left) =
                 (key(work), [room[0] - self.estimate(work), room[1] - operand_bytes(work)]);
             let is_new = !self.cache.launches.contains_key(&key) && !keys.contains_key(&key);

@@ -2,7 +2,7 @@
 
 use super::{Link, Planning, Recompute, Schedule, Strategy};
 use crate::error::{positive, require};
-use crate::{DType, Error, Result};
+use crate::{DType, Device, Error, Precision, Result};
 use std::time::Duration;
 use sternwheel_runtime::schedule::{Schedule as Tables, Table};
 use sternwheel_runtime::{Carrier, Layout, MAX_MICROBATCHES, Microbatches, World, environment};
@@ -106,6 +106,34 @@ impl Strategy {
         self.is_auto() || self.planning.limit_gib.is_some()
     }
 
+    /// The most stages that so many sections are enough for.
+    pub(crate) fn stages_for(&self, sections: usize) -> Result<usize> {
+        Ok((sections / self.schedules()?.0[0].placement(1).len()).clamp(1, MAX_DEVICES))
+    }
+
+    /// Refuses what only a program of ops can honour.
+    pub(crate) fn check_for_sections(&self) -> Result<()> {
+        let needs_ops = [
+            ("cut", self.cut.is_some()),
+            ("recompute", self.recompute != Recompute::None),
+            ("precision", self.precision != Precision::F32),
+            ("schedule", self.is_auto()),
+            ("memory_limit_gib", self.planning.limit_gib.is_some()),
+        ];
+        if let Some((name, _)) = needs_ops.into_iter().find(|own| own.1) {
+            return Err(Error::setting(
+                name,
+                "this value needs ops, and the program is of your own sections",
+            ));
+        }
+        require(
+            "device",
+            "cuda",
+            self.device != Device::Cuda,
+            "the CPU for your own sections, whose tensors are on the host",
+        )
+    }
+
     fn check_planning(&self) -> Result<()> {
         let Planning { limit_gib, device_rates, link_gb_per_s, .. } = self.planning;
         let [tflops, memory] = device_rates.map_or([None; 2], |rates| rates.map(Some));
@@ -168,10 +196,7 @@ impl Strategy {
         let cores = std::thread::available_parallelism().map_or(1, usize::from).min(MAX_THREADS);
         let threads = self.threads.unwrap_or((cores / devices).max(1));
         within("threads", threads, MAX_THREADS / devices.min(MAX_DEVICES))?;
-        let listed = match &schedules[0] {
-            Tables::Custom(table) => Some(table.microbatches()),
-            _ => None,
-        };
+        let listed = schedules[0].most_microbatches();
         let microbatches = self.microbatches.unwrap_or(Microbatches::Count(listed.unwrap_or(8)));
         match microbatches {
             Microbatches::Count(count) => within("microbatches", count, MAX_MICROBATCHES)?,

@@ -27,6 +27,11 @@ impl Site<'_> {
         self.forward.inputs[index]
     }
 
+    /// All of them.
+    pub fn inputs(&self) -> &[ValueId] {
+        &self.forward.inputs
+    }
+
     /// The forward op's result.
     pub fn output(&self) -> ValueId {
         self.forward.output

@@ -15,6 +15,9 @@
 //! Only the cut depends on the number of sections, and it moves no op relative to another. That is
 //! why every cut gives the same bits.
 
+// A library leaves the terminal and the process to its caller.
+#![cfg_attr(not(test), deny(clippy::print_stdout, clippy::print_stderr, clippy::exit))]
+
 mod autodiff;
 mod cut;
 mod init;

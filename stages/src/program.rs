@@ -232,17 +232,23 @@ impl Program {
         Ok(Score::term(self.terms.len() - 1))
     }
 
-    /// Only what one value needs, as a single section that sends it.
-    pub fn ending_at(mut self, result: ValueId) -> Result<Self, ProgramError> {
-        if self[result].source != Source::Computed {
-            return Err(self.refuse("predict", &[result], "it is not the result of an op".into()));
-        }
-        let mut needed = BTreeSet::from([result]);
+    /// A value, and all that it is computed from.
+    pub fn needed_for(&self, value: ValueId) -> BTreeSet<ValueId> {
+        let mut needed = BTreeSet::from([value]);
         for node in self.nodes.iter().rev() {
             if needed.contains(&node.output) {
                 needed.extend(&node.inputs);
             }
         }
+        needed
+    }
+
+    /// Only what one value needs, as a single section that sends it.
+    pub fn ending_at(mut self, result: ValueId) -> Result<Self, ProgramError> {
+        if self[result].source != Source::Computed {
+            return Err(self.refuse("predict", &[result], "it is not the result of an op".into()));
+        }
+        let needed = self.needed_for(result);
         self.nodes.retain(|node| needed.contains(&node.output));
         for (index, value) in self.values.iter_mut().enumerate() {
             if !needed.contains(&ValueId(index)) {
@@ -445,8 +451,9 @@ impl Program {
         Ok(ValueId(self.values.len() - 1))
     }
 
-    fn claim(&mut self, name: &str) -> Result<(), ProgramError> {
-        if name.is_empty() || name.contains(|c: char| c == '@' || c.is_control()) {
+    /// Takes a name of the user's, so that nothing else can have it.
+    pub fn claim(&mut self, name: &str) -> Result<(), ProgramError> {
+        if !is_name(name) {
             return Err(ProgramError::BadName(name.into()));
         }
         match self.names.insert(name.into(), 1) {
@@ -454,6 +461,10 @@ impl Program {
             None => Ok(()),
         }
     }
+}
+
+pub(crate) fn is_name(name: &str) -> bool {
+    !name.is_empty() && !name.contains(|c: char| c == '@' || c.is_control())
 }
 
 fn check_size(name: &str, ty: &Type) -> Result<(), ProgramError> {

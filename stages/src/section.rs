@@ -97,6 +97,8 @@ impl Weights {
 pub struct Microbatch {
     /// Its samples and sequence length.
     pub dims: Dims,
+    /// The training step that it is part of, from 1.
+    pub step: u64,
     /// The place of its first sample in the whole batch.
     pub first_sample: usize,
     /// Where to keep what its backward pass needs. Microbatches in flight have different slots,
@@ -122,6 +124,9 @@ pub struct Context<'a> {
     pub training: bool,
     /// For each term of the objective, the gradient of the loss in its sum.
     pub seeds: &'a Tensor,
+    /// In an evaluation: a value that the caller wants, and where F leaves it if it computes it.
+    /// F may then skip all that the value does not need, and leave those sends empty.
+    pub fetch: Option<(&'a str, &'a mut Tensor)>,
     /// Told of each parameter that the action is finished with.
     pub on_finished: &'a mut OnFinished<'a>,
 }

@@ -5,6 +5,7 @@ use sternwheel_kernels::{DType, Shape};
 
 /// The length of an axis.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Dim {
     /// The samples of a microbatch.
     Batch,

@@ -110,6 +110,7 @@ impl Case {
                 .collect(),
         };
         let context = &mut Context {
+            fetch: None,
             device: &mut Device::cpu(1).unwrap(),
             scratch: &mut Tensor::default(),
             weights: &mut weights,

@@ -165,3 +165,17 @@ fn weights_are_saved_through_a_link_and_keep_their_permissions() {
     assert!(Weights::load(folder.path("real.st")).unwrap().get("layers.0.bias").is_some());
     assert_eq!(folder.path("real.st").metadata().unwrap().permissions().mode() & 0o777, 0o640);
 }
+
+#[test]
+fn every_command_is_completed_and_has_an_example_that_names_it() {
+    let folder = Folder::new();
+    let script = folder.succeed("completions bash").stdout;
+    for command in ["train", "eval", "inspect", "plan", "init", "export", "generate", "completions"]
+    {
+        let help = folder.succeed(&format!("{command} --help")).stdout;
+        assert!(help.contains(&format!("\n  sternwheel {command} ")), "{help}");
+        assert!(script.contains(&format!("sternwheel,{command})")), "{command}");
+    }
+    let version = format!("sternwheel {}\n", env!("CARGO_PKG_VERSION"));
+    assert_eq!(folder.succeed("--version").stdout, version);
+}

@@ -77,6 +77,13 @@ fn the_gradient_examples_show_what_they_say() {
     );
 }
 
+#[test]
+fn the_custom_op_fits_its_wave() {
+    let output = output_of("custom_op", &[]);
+    let found: f32 = output.trim().rsplit_once(' ').unwrap().1.parse().unwrap();
+    assert!((found - 1f32.sin()).abs() < 0.1, "{output}");
+}
+
 /// Each worker's five losses, under the variables that Paddle's test harness sets. GPUs are linked by NCCL.
 fn of_two_workers(example: &str, args: &[&str]) -> [Vec<f64>; 2] {
     let endpoints = target::free_endpoints(2);

@@ -2,13 +2,17 @@
 
 mod builder;
 mod checkpoints;
+mod custom_op;
 mod examples;
+mod loops;
 mod pitfalls;
 mod planner;
 mod precision;
 mod random_graphs;
+mod ranks;
 mod reduction;
 mod schedules;
+mod sections;
 mod sparse;
 #[path = "../support/mod.rs"]
 mod support;

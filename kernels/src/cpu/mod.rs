@@ -237,6 +237,7 @@ fn arithmetic(
             optimizer::update(team, update, scalars, rows, y, outputs);
         }
         Kernel::Rows(_)
+        | Kernel::Host(_)
         | Kernel::Compress
         | Kernel::Decompress(_)
         | Kernel::Cast

@@ -1,9 +1,8 @@
 //! Transfers between the GPUs of several processes.
 
-pub use super::vendor::nccl::Transfer;
 use super::vendor::nccl::{Comm, Nccl};
 use super::{Gpu, Result};
-use crate::{Device, Span};
+use crate::{Device, Span, Transfer};
 
 /// This GPU's place among some that trade tensors. Dropping it aborts the transfers under way.
 ///

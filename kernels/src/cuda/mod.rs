@@ -30,7 +30,7 @@ mod transfer;
 mod vendor;
 mod wire;
 
-pub use communicator::{Communicator, Transfer};
+pub use communicator::Communicator;
 pub use compile::{Unit, compile_kernels};
 pub use gpu::Gpu;
 pub use memory::GpuMemory;
@@ -188,6 +188,7 @@ impl Cuda {
             Kernel::GradientFactor { clip_norm } => {
                 optimizer::gradient_factor(self, clip_norm, x[0], x[1], y)
             }
+            Kernel::Host(_) => unreachable!("the device runs it"),
             Kernel::Update(ref update) => match update.sparse {
                 Some(rows) => optimizer::update_sparse(self, update, rows, [x[0], x[1]], outputs),
                 None => optimizer::update_dense(self, inputs[0], [(kernel, outputs)].into_iter()),

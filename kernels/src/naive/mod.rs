@@ -38,6 +38,7 @@ pub fn run(kernel: &Kernel, inputs: &[&[f64]], outputs: &mut [Vec<f64>]) {
         _ => y.fill(0.0),
     }
     match *kernel {
+        Kernel::Host(_) => unreachable!("a function of the host's is its own definition"),
         Kernel::Product(ref sizes) => product::multiply(sizes, inputs, y),
         Kernel::Pack { depth, columns } => product::pack(depth, columns, inputs[0], y),
         Kernel::Conv(ref conv, activation) => images::conv(conv, activation, inputs, y),

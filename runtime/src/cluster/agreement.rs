@@ -5,22 +5,27 @@ use crate::error::Halt;
 use crate::gradient::Master;
 use crate::link::{Link, Remote};
 use crate::watch::Watch;
-use crate::{Batch, Purpose};
+use crate::{Batch, Error, Purpose};
 use serde::{Deserialize, Serialize};
 use std::collections::{BTreeMap, BTreeSet};
 use sternwheel_kernels::{Device, Tensor};
-use xxhash_rust::xxh3::xxh3_64;
+use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
 
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
 pub enum Intent {
     Start,
-    /// With each input's name, its type and shape, and the hash of its elements.
-    Run(Purpose, Vec<(String, String, u64)>),
+    /// With any more words for the call, and each input's name, its type and shape, and the hash of its
+    /// elements.
+    Run(Purpose, String, Vec<(String, String, u64)>),
     /// A stream has no more batches.
     End,
     /// Its caller wants no more, which ends it on every rank.
     Break,
+    /// It has been cancelled, and so is the call on every rank.
+    Cancel,
     ReadWeights,
+    /// With their hash.
+    SetWeights(u64),
     Save,
     Load,
     /// The verdict is whether any rank says yes.
@@ -30,7 +35,7 @@ pub enum Intent {
 }
 
 impl Intent {
-    pub fn run(purpose: Purpose, batch: &Batch) -> Self {
+    pub fn run(purpose: Purpose, manner: String, batch: &Batch) -> Self {
         let describe = |(name, own): (&str, &Tensor)| {
             (
                 format!("`{name}`"),
@@ -43,25 +48,32 @@ impl Intent {
         let lengths =
             batch.lengths().unwrap_or_default().iter().flat_map(|&len| (len as u64).to_le_bytes());
         inputs.push(("the lengths".into(), String::new(), xxh3_64(&lengths.collect::<Vec<_>>())));
-        Self::Run(purpose, inputs)
+        Self::Run(purpose, manner, inputs)
     }
 
-    fn verb(&self) -> &'static str {
-        match self {
+    pub fn set_weights(weights: &BTreeMap<String, Tensor>) -> Self {
+        Self::SetWeights(
+            weights.values().fold(0, |hash, own| xxh3_64_with_seed(own.as_bytes(), hash)),
+        )
+    }
+
+    fn verb(&self) -> String {
+        String::from(match self {
             Self::Start => "starts",
-            Self::Run(Purpose::Train, _) => "trains on a batch",
-            Self::Run(Purpose::Evaluate, _) => "evaluates a batch",
-            Self::End | Self::Break | Self::Refuse(_) => "has no more batches",
+            Self::Run(Purpose::Train, manner, _) => return format!("trains on a batch{manner}"),
+            Self::Run(Purpose::Evaluate, manner, _) => return format!("evaluates a batch{manner}"),
+            Self::End | Self::Break | Self::Cancel | Self::Refuse(_) => "has no more batches",
             Self::ReadWeights => "reads the weights",
+            Self::SetWeights(hash) => return format!("sets weights whose hash is {hash:016x}"),
             Self::Save => "saves a checkpoint",
             Self::Load => "loads a checkpoint",
             Self::Vote(_) => "asks the other ranks a question",
-        }
+        })
     }
 }
 
 /// Whether to go on, or why the call is refused on every rank.
-pub type Verdict = Result<bool, String>;
+pub type Verdict = Result<bool, Error>;
 
 impl Cluster {
     pub fn agree(&self, watch: &Watch, steps: u64, intent: Intent) -> Result<Verdict, Halt> {
@@ -71,11 +83,14 @@ impl Cluster {
             _ => format!("to go on after step {steps}"),
         };
         self.decide(watch, Topic::Intents, &|| purpose.clone(), intent, |all| {
-            self.judge(steps, &all)
+            match all.contains(&Intent::Cancel) {
+                true => Err(Error::Cancelled),
+                false => self.judge(steps, &all).map_err(Error::Batch),
+            }
         })
     }
 
-    fn judge(&self, steps: u64, all: &[Intent]) -> Verdict {
+    fn judge(&self, steps: u64, all: &[Intent]) -> Result<bool, String> {
         let mut refusals = all.iter().enumerate().filter_map(|(rank, own)| {
             if let Intent::Refuse(cause) = own { Some((rank, cause)) } else { None }
         });
@@ -97,7 +112,9 @@ impl Cluster {
         };
         let other = self.name(rank);
         Err(match (&all[0], &all[rank]) {
-            (Intent::Run(purpose, here), Intent::Run(same, there)) if purpose == same => {
+            (first @ Intent::Run(.., here), second @ Intent::Run(.., there))
+                if first.verb() == second.verb() =>
+            {
                 let (here, there) = here
                     .iter()
                     .zip(there)

@@ -33,6 +33,7 @@ pub struct Piece {
 }
 
 /// A part of a master weight, from element `start` on.
+#[derive(Clone)]
 pub struct Master {
     pub name: String,
     pub start: usize,

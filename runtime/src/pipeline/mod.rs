@@ -1,8 +1,8 @@
 //! The handle on a running job.
 
+mod fetching;
 mod saving;
 
-use crate::batch::Bound;
 use crate::checkpoint::{Contents, Keeper, Ranks};
 use crate::cluster::agreement::{Intent, Verdict};
 use crate::cluster::{Choice, Cluster};
@@ -21,6 +21,7 @@ use crossbeam_channel::bounded;
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::ControlFlow;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::thread;
 use std::time::{Duration, Instant};
 use sternwheel_kernels::Tensor;
@@ -88,20 +89,31 @@ pub struct Pipeline {
     feeding: Watch,
     keeper: Keeper,
     choice: Option<Choice>,
+    cancel: Arc<AtomicBool>,
     // Dropped last, so that the other ranks hear of a failure before they see this one leave.
     cluster: Option<Arc<Cluster>>,
 }
 
 /// For a call that is not a stream, another rank's break is a disagreement too.
 fn go_on(verdict: Verdict) -> Result<(), Error> {
-    match verdict.map_err(Error::Batch)? {
+    match verdict? {
         true => Ok(()),
         false => Err(Error::Batch("another rank has ended a run of batches instead".into())),
     }
 }
 
-fn intent(purpose: Purpose, batch: &Batch, objective: &Objective) -> Intent {
-    Bound::new(batch, objective).map_or_else(Intent::Refuse, |_| Intent::run(purpose, batch))
+/// The verdict on a batch, or on the end of a run of them.
+fn admit(
+    cluster: Option<&Cluster>,
+    watch: &Watch,
+    steps: u64,
+    is_cancelled: bool,
+    intent: impl FnOnce() -> Intent,
+) -> Result<Verdict, Halt> {
+    match cluster {
+        None if is_cancelled => Ok(Err(Error::Cancelled)),
+        _ => agree(cluster, watch, steps, || if is_cancelled { Intent::Cancel } else { intent() }),
+    }
 }
 
 impl Pipeline {
@@ -168,9 +180,10 @@ impl Pipeline {
             feeding,
             keeper: Keeper::new(Contents::new(topology, model.plan), ranks),
             choice,
+            cancel: Arc::default(),
             cluster,
         };
-        verdict.map_err(|_| this.failure())?.map_err(Error::Start)?;
+        verdict.map_err(|_| this.failure())?.map_err(Error::start)?;
         if let Some((engine, (place, _))) = engine.zip(this.place()) {
             let reached = engine.start(place, &mut this.supervisor)?;
             let reached = this.stages.watch.receive(&reached, || "its link actor to start".into());
@@ -183,7 +196,7 @@ impl Pipeline {
                     Error::Failed { actor, cause, .. } => Error::Start(format!("{actor}: {cause}")),
                     error => error,
                 })?
-                .map_err(Error::Start)?;
+                .map_err(Error::start)?;
         }
         Ok(this)
     }
@@ -198,14 +211,35 @@ impl Pipeline {
         self.feeder.steps
     }
 
+    /// Raising this flag refuses the next batch, on every rank, and that lowers it again.
+    pub fn cancel_flag(&self) -> Arc<AtomicBool> {
+        self.cancel.clone()
+    }
+
+    /// The rate of the steps from now on, or with `None` the plan's.
+    pub fn set_rate(&mut self, rate: Option<f64>) {
+        self.feeder.given_rate = rate;
+    }
+
     /// Runs one batch. The caller's thread is the feeder, since there is nothing to prefetch.
     pub fn run(&mut self, purpose: Purpose, batch: &Batch) -> Result<Outcome, Error> {
-        self.call(|Self { feeder, spare, stages, cluster, .. }| {
-            let verdict = agree(cluster.as_deref(), &stages.watch, feeder.steps, || {
-                intent(purpose, batch, &feeder.objective)
+        self.run_keeping(purpose, batch, None)
+    }
+
+    fn run_keeping(
+        &mut self,
+        purpose: Purpose,
+        batch: &Batch,
+        fetch: Option<&str>,
+    ) -> Result<Outcome, Error> {
+        self.call(|Self { feeder, spare, stages, cluster, cancel, .. }| {
+            let (steps, is_cancelled) = (feeder.steps, cancel.swap(false, Relaxed));
+            let verdict = admit(cluster.as_deref(), &stages.watch, steps, is_cancelled, || {
+                feeder.intent(purpose, batch, fetch)
             })?;
-            let orders = go_on(verdict)
-                .and_then(|()| feeder.orders(purpose, batch, spare.pop().unwrap_or_default()));
+            let orders = go_on(verdict).and_then(|()| {
+                feeder.orders(purpose, batch, fetch, spare.pop().unwrap_or_default())
+            });
             let (header, orders) = match orders {
                 Ok(both) => both,
                 Err(error) => return Ok(Err(error)),
@@ -227,7 +261,7 @@ impl Pipeline {
         source: &mut dyn Source,
         on_outcome: &mut dyn FnMut(Outcome) -> ControlFlow<()>,
     ) -> Result<(), Error> {
-        self.call(|Self { feeder, spare, stages, feeding, cluster, .. }| {
+        self.call(|Self { feeder, spare, stages, feeding, cluster, cancel, .. }| {
             thread::scope(|scope| {
                 // The feeder may fill a set of buffers whenever it is handed one.
                 let ((refill, free), (announce, sent)) = (bounded(PREFETCH), bounded(PREFETCH));
@@ -240,19 +274,24 @@ impl Pipeline {
                 let feed = move || {
                     loop {
                         let buffers = free.recv().ok();
-                        let batch = buffers.as_ref().and_then(|_| source.next_batch());
+                        let is_cancelled = buffers.is_some() && cancel.swap(false, Relaxed);
+                        // Ranks learn of each other's end only after drawing, so all draw alike.
+                        let draws = cluster.is_some() || buffers.is_some() && !is_cancelled;
+                        let batch = draws.then(|| source.next_batch()).flatten();
                         let verdict =
-                            agree(cluster, feeding, feeder.steps, || match (&buffers, batch) {
-                                (None, _) => Intent::Break,
-                                (_, None) => Intent::End,
-                                (_, Some(batch)) => intent(purpose, batch, &feeder.objective),
+                            admit(cluster, feeding, feeder.steps, is_cancelled, || {
+                                match (&buffers, batch) {
+                                    (None, _) => Intent::Break,
+                                    (_, None) => Intent::End,
+                                    (_, Some(batch)) => feeder.intent(purpose, batch, None),
+                                }
                             })?;
                         let (buffers, batch) = match (verdict, buffers, batch) {
-                            (Err(cause), ..) => return Ok(Err(Error::Batch(cause))),
+                            (Err(refusal), ..) => return Ok(Err(refusal)),
                             (Ok(true), Some(buffers), Some(batch)) => (buffers, batch),
                             (_, leftover, _) => return Ok(Ok(leftover)),
                         };
-                        let (header, orders) = match feeder.orders(purpose, batch, buffers) {
+                        let (header, orders) = match feeder.orders(purpose, batch, None, buffers) {
                             Ok(both) => both,
                             Err(error) => return Ok(Err(error)),
                         };
@@ -305,19 +344,30 @@ impl Pipeline {
     /// Replaces the named weights on this process's devices. Each must be `f32`, of its parameter's shape.
     pub fn set_weights(&mut self, weights: BTreeMap<String, Tensor>) -> Result<(), Error> {
         let weights = Arc::new(weights);
-        self.keeper.forget_current();
-        self.call(|this| {
-            this.stages.tell(std::iter::repeat_with(|| Command::Write(weights.clone()))).map(Ok)
+        self.call(|Self { feeder, stages, cluster, keeper, .. }| {
+            let intent = || Intent::set_weights(&weights);
+            if let Err(refusal) =
+                go_on(agree(cluster.as_deref(), &stages.watch, feeder.steps, intent)?)
+            {
+                return Ok(Err(refusal));
+            }
+            keeper.forget_current();
+            stages.tell(std::iter::repeat_with(|| Command::Write(weights.clone()))).map(Ok)
         })
+    }
+
+    /// Takes this rank's part in a call that it has already refused, so that the others refuse it too.
+    pub fn refuse(&mut self, cause: String) {
+        let _ = self.call(|Self { feeder, stages, cluster, .. }| {
+            agree(cluster.as_deref(), &stages.watch, feeder.steps, || Intent::Refuse(cause))
+        });
     }
 
     /// Whether any rank says yes.
     pub fn vote(&mut self, says_yes: bool) -> Result<bool, Error> {
         self.call(|Self { feeder, stages, cluster, .. }| {
             let Some(cluster) = cluster else { return Ok(Ok(says_yes)) };
-            Ok(cluster
-                .agree(&stages.watch, feeder.steps, Intent::Vote(says_yes))?
-                .map_err(Error::Batch))
+            cluster.agree(&stages.watch, feeder.steps, Intent::Vote(says_yes))
         })
     }
 
@@ -330,6 +380,10 @@ impl Pipeline {
         self.cluster.iter().for_each(|cluster| cluster.set_busy(true));
         let result = work(self).unwrap_or_else(|_| Err(self.failure()));
         self.cluster.iter().for_each(|cluster| cluster.set_busy(false));
+        // Several ranks may have been asked to cancel this one call.
+        if let Err(Error::Cancelled) = result {
+            self.cancel.store(false, Relaxed);
+        }
         result
     }
 

@@ -14,6 +14,7 @@ mod csv;
 mod named;
 mod simulate;
 
+use crate::layout::even_piece;
 pub use check::{Checked, TableError};
 pub use named::evaluation;
 use serde::{Deserialize, Serialize};
@@ -34,6 +35,9 @@ pub enum Schedule {
     DualPipeV,
     /// A sound table. It serves for as many microbatches as it has, or fewer.
     Custom(Arc<Table>),
+    /// Another schedule on this many sections, which are more than it has. Each of its actions becomes
+    /// those of a run of them.
+    Grouped(Arc<Schedule>, usize),
 }
 
 impl Schedule {
@@ -50,9 +54,19 @@ impl Schedule {
             Self::ZbV => named::zb_v(stages, microbatches.max(2 * stages - 1)),
             Self::DualPipeV => named::dualpipe_v(stages, microbatches.max(2 * stages)),
             Self::Custom(table) => Table::clone(table),
+            Self::Grouped(inner, sections) => inner.table(stages, microbatches).spread(*sections),
         };
         table.0.iter_mut().for_each(|row| row.retain(|action| action.microbatch < microbatches));
         table
+    }
+
+    /// The most microbatches that it serves for, if there is a limit.
+    pub fn most_microbatches(&self) -> Option<usize> {
+        match self {
+            Self::Custom(table) => Some(table.microbatches()),
+            Self::Grouped(inner, _) => inner.most_microbatches(),
+            _ => None,
+        }
     }
 
     /// The stage of each of its sections.
@@ -72,6 +86,7 @@ impl fmt::Display for Schedule {
             Self::ZbV => "zb-v",
             Self::DualPipeV => "dualpipe-v",
             Self::Custom(_) => "file",
+            Self::Grouped(inner, _) => return inner.fmt(f),
         })
     }
 }
@@ -133,6 +148,20 @@ impl Table {
             stage.ok_or(TableError::Missing(Pass::Forward.of(section, 0)))
         };
         placement.into_iter().enumerate().map(found).collect()
+    }
+
+    /// The same order of work, with each section divided among this many in all.
+    fn spread(self, sections: usize) -> Self {
+        let groups = self.0.iter().flatten().map(|action| action.section + 1).max().unwrap_or(1);
+        let members = |action: Action| {
+            let own = even_piece(&(0..sections), groups, action.section);
+            let mut members = Vec::from_iter(own.map(|section| Action { section, ..action }));
+            if action.pass != Pass::Forward {
+                members.reverse();
+            }
+            members
+        };
+        Self(self.0.into_iter().map(|row| row.into_iter().flat_map(members).collect()).collect())
     }
 
     /// How many microbatches it runs.

@@ -23,6 +23,9 @@ pub struct Memory {
     ledger: Ledger,
     sends: Vec<Tensor>,
     spare: Vec<Microbatch>,
+    /// Where a section leaves a value that the caller wants, and its copies on the host.
+    wanted: Tensor,
+    pub fetched: Vec<(usize, Tensor)>,
 }
 
 /// Weight passes that follow each other in one section run as one.
@@ -125,7 +128,8 @@ impl Stage {
         let local = self.hosted.iter().position(|hosted| hosted.index == index);
         let local = local.expect("a checked table keeps a section on its stage");
         let Hosted { section, forward, backward, in_flight, .. } = &mut self.hosted[local];
-        let Memory { version, scratch, seeds, ledger, sends, spare } = &mut self.memory;
+        let Memory { version, scratch, seeds, ledger, sends, spare, wanted, fetched } =
+            &mut self.memory;
         let device = &mut self.device;
         let training = order.header.purpose == Purpose::Train;
 
@@ -133,8 +137,14 @@ impl Stage {
             Pass::Forward => {
                 let (first_sample, dims) = order.buffers.microbatches[microbatch];
                 let slot = microbatch % order.table.in_flight(index);
-                let mut started =
-                    Microbatch { dims, first_sample, slot, ..spare.pop().unwrap_or_default() };
+                let step = order.header.step;
+                let mut started = Microbatch {
+                    dims,
+                    step,
+                    first_sample,
+                    slot,
+                    ..spare.pop().unwrap_or_default()
+                };
                 forward.open(watch, device, order, microbatch, &mut started.inputs, sends)?;
                 in_flight.push_back(started);
                 in_flight.len() - 1
@@ -164,10 +174,19 @@ impl Stage {
             if is_final { handover.release(device, local, weights, parameter) } else { Ok(()) }
         };
         let (weights, version) = (&mut self.weights[local], *version);
+        let fetch = order.header.fetch.as_deref().map(|name| (name, &mut *wanted));
         let began = watch.journal.begin(device)?;
         let result = device.timed(|device| {
-            let context =
-                &mut Context { device, scratch, weights, version, training, seeds, on_finished };
+            let context = &mut Context {
+                device,
+                scratch,
+                weights,
+                version,
+                training,
+                seeds,
+                fetch,
+                on_finished,
+            };
             match pass {
                 Pass::Forward => {
                     section.forward(context, &in_flight[position], sends, &mut ledger.latest)
@@ -189,11 +208,17 @@ impl Stage {
         match pass {
             Pass::Forward => {
                 let signature = section.signature();
-                if let Some(port) = sends.iter().position(Tensor::is_empty) {
+                if let Some(port) = sends.iter().position(Tensor::is_empty)
+                    && order.header.fetch.is_none()
+                {
                     let name = &signature.forward.sends[port];
                     return Err(Halt::Failed(format!(
                         "`{name}` was left empty (in action {action})"
                     )));
+                }
+                if !wanted.is_empty() {
+                    fetched.push((in_flight[position].first_sample, device.fetch(wanted)?));
+                    device.resize(wanted, DType::F32, &[0])?;
                 }
                 ledger.enter(device, microbatch, &signature.terms)?;
                 if device.is_cpu() {

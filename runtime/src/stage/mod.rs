@@ -30,6 +30,8 @@ pub enum Command {
     ReadMasters(Sender<Vec<Master>>),
     /// Replaces those of the weights that are named, with `f32` tensors of the same shape.
     Write(Arc<BTreeMap<String, Tensor>>),
+    /// Asks for what the last evaluation kept: each microbatch's first sample, and its part of a value.
+    TakeFetched(Sender<Vec<(usize, Tensor)>>),
     /// Asks for the device's share of a checkpoint.
     Save(Snapshot, Sender<Snapshot>),
     /// Replaces all of its state, from a checkpoint that fits.
@@ -111,6 +113,9 @@ impl Stage {
                     })?;
                     self.memory.version += 1;
                 }
+                Command::TakeFetched(reply) => reply
+                    .send(std::mem::take(&mut self.memory.fetched))
+                    .map_err(|_| Halt::Stopped)?,
                 Command::Save(snapshot, reply) => {
                     reply.send(self.save(watch, snapshot)?).map_err(|_| Halt::Stopped)?
                 }

@@ -4,7 +4,7 @@ use super::plan::Place;
 use crate::{ParameterSpec, Program, Role, Signature, Source, Usage, ValueId};
 use foldhash::{HashMap, HashSet, HashSetExt};
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Border {
     /// The section's ops, as indices into the program's.
     pub nodes: Vec<usize>,

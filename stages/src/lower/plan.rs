@@ -69,6 +69,8 @@ pub struct Routine {
 pub enum Passes {
     /// A `forward` that keeps nothing.
     Evaluate,
+    /// The same with only what this value needs.
+    Fetch(ValueId),
     /// `forward` and `backward`.
     Whole,
     /// `backward_input` and `backward_weights`.
@@ -87,6 +89,8 @@ pub struct Plan {
     pub prepared_bytes: usize,
     pub stash_bytes: usize,
     pub carry_bytes: usize,
+    /// For a fetch, the ports that `forward` sends to. The value's own is one past the section's last.
+    pub ports: Vec<usize>,
 }
 
 struct Planner<'a> {
@@ -106,6 +110,9 @@ impl Plan {
         passes: Passes,
         packs: bool,
     ) -> Self {
+        if let Passes::Fetch(value) = passes {
+            return Self::fetching(program, border.clone(), dims, value, packs);
+        }
         let steps = &Steps::new(program, border, dims);
         let (mut forward, backward): (Vec<_>, Vec<_>) =
             steps.steps.iter().partition(|step| step.role == Role::Forward);
@@ -131,6 +138,22 @@ impl Plan {
         plan.backward_input = planner.routine(&urgent, &border.backward_sends);
         plan.backward_weights = with_finishes(planner.routine(&postponed, &[]));
         plan
+    }
+
+    fn fetching(
+        program: &Program,
+        mut border: Border,
+        dims: Dims,
+        value: ValueId,
+        packs: bool,
+    ) -> Self {
+        let needed = program.needed_for(value);
+        border.nodes.retain(|&node| needed.contains(&program.nodes[node].output));
+        let is_here = border.nodes.iter().any(|&node| program.nodes[node].output == value);
+        let sends = border.forward_sends.iter().copied().chain(is_here.then_some(value));
+        let (ports, sends) = sends.enumerate().filter(|own| needed.contains(&own.1)).unzip();
+        border.forward_sends = sends;
+        Self { ports, ..Self::new(program, &border, dims, Passes::Evaluate, packs) }
     }
 }
 

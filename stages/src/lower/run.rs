@@ -2,9 +2,12 @@
 
 use super::border::Border;
 use super::plan::{Passes, Place, Plan, Region, Routine};
-use crate::{Context, Dims, Microbatch, Program, Section, SectionError, Signature, Weights};
+use crate::{
+    Context, Dims, Microbatch, Program, Section, SectionError, Signature, ValueId, Weights,
+};
 use smallvec::SmallVec;
 use std::collections::{HashMap, VecDeque};
+use std::mem;
 use std::sync::Arc;
 use sternwheel_kernels::{DType, Device, DeviceError, Span, Spans, Stray, Tensor};
 
@@ -21,7 +24,8 @@ pub struct Lowered {
     carries: VecDeque<Tensor>,
     postponed: usize,
     prepared: Tensor,
-    prepared_version: Option<u64>,
+    /// The weights' version, and any value whose fetch prepared only a part.
+    prepared_for: Option<(u64, Option<ValueId>)>,
 }
 
 fn reserve(device: &mut Device, arena: &mut Tensor, bytes: usize) -> Result<(), DeviceError> {
@@ -50,7 +54,7 @@ impl Lowered {
             carries,
             postponed: 0,
             prepared,
-            prepared_version: None,
+            prepared_for: None,
         }
     }
 
@@ -153,19 +157,32 @@ impl Section for Lowered {
         sends: &mut [Tensor],
         sums: &mut Tensor,
     ) -> Result<(), SectionError> {
-        let passes = if context.training { Passes::Whole } else { Passes::Evaluate };
+        let named = |name| self.program.values().find(|own| own.1.name == name).map(|own| own.0);
+        let fetch = context.fetch.take().and_then(|(name, to)| Some((named(name)?, to)));
+        let passes = match &fetch {
+            Some((value, _)) => Passes::Fetch(*value),
+            None if context.training => Passes::Whole,
+            None => Passes::Evaluate,
+        };
         let plan = self.plan(context.device, microbatch, passes);
         let carry = &mut Tensor::default();
-        if self.prepared_version != Some(context.version) {
+        let purpose = Some((context.version, fetch.as_ref().map(|own| own.0)));
+        if self.prepared_for != purpose {
             reserve(context.device, &mut self.prepared, plan.prepared_bytes)?;
             self.run_quietly(context, &plan.prepare, microbatch, &mut [], carry, false)?;
-            self.prepared_version = Some(context.version);
+            self.prepared_for = purpose;
         }
         reserve(context.device, &mut self.stashes[microbatch.slot], plan.stash_bytes)?;
-        self.run(
-            context,
-            Action { routine: &plan.forward, microbatch, sends, sums, carry, is_last: true },
-        )
+        let mut run = |sends: &mut [Tensor]| {
+            let routine = &plan.forward;
+            self.run(context, Action { routine, microbatch, sends, sums, carry, is_last: true })
+        };
+        let Some((_, fetched)) = fetch else { return run(sends) };
+        let mut all = Vec::from_iter(sends.iter_mut().chain([fetched]));
+        let mut needed = Vec::from_iter(plan.ports.iter().map(|&port| mem::take(all[port])));
+        let result = run(&mut needed);
+        plan.ports.iter().zip(needed).for_each(|(&port, tensor)| *all[port] = tensor);
+        result
     }
 
     fn backward(

@@ -2,6 +2,7 @@
 
 mod attention;
 mod conv;
+mod custom;
 mod dropout;
 mod elementwise;
 mod embedding;
@@ -17,6 +18,7 @@ mod scores;
 pub use crate::autodiff::Site;
 pub use attention::{Attention, Rotate};
 pub use conv::Conv2d;
+pub use custom::{Custom, CustomOp};
 pub use dropout::Dropout;
 pub use elementwise::{Activate, Binary, Cast, Scale};
 pub use embedding::Embedding;

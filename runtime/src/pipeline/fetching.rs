@@ -1,0 +1,63 @@
+//! A pipeline's call that brings one value of a forward pass to the caller.
+
+use super::Pipeline;
+use crate::cluster::Cluster;
+use crate::error::Halt;
+use crate::gradient::Master as Piece;
+use crate::stage::Command;
+use crate::watch::Watch;
+use crate::{Batch, Error, Outcome, Purpose};
+use std::collections::BTreeMap;
+use sternwheel_kernels::Tensor;
+
+impl Pipeline {
+    /// Evaluates a batch, and joins every microbatch's part of a value along its first axis. Each rank
+    /// gets all of it.
+    pub fn fetch(&mut self, batch: &Batch, name: &str) -> Result<(Outcome, Tensor), Error> {
+        let outcome = self.run_keeping(Purpose::Evaluate, batch, Some(name))?;
+        let value = self.call(|Self { stages, cluster, .. }| {
+            let own = stages.ask_all("to hand over a value", Command::TakeFetched)?;
+            let piece = |(start, values)| Piece { name: name.into(), start, values };
+            let mut pieces = own.into_iter().flatten().map(piece).collect();
+            cluster.iter().try_for_each(|own| share(own, &stages.watch, &mut pieces))?;
+            Ok(join(name, pieces))
+        })?;
+        Ok((outcome, value))
+    }
+}
+
+/// They travel as parts of weights do, through rank 0.
+fn share(cluster: &Cluster, watch: &Watch, pieces: &mut Vec<Piece>) -> Result<(), Halt> {
+    let no_weights = BTreeMap::new;
+    if cluster.rank != 0 {
+        cluster.send_weights(0, no_weights(), std::mem::take(pieces));
+        return cluster.receive_weights(watch, 0, &mut no_weights(), pieces);
+    }
+    for rank in 1..cluster.devices.len() {
+        cluster.receive_weights(watch, rank, &mut no_weights(), pieces)?;
+    }
+    for rank in 1..cluster.devices.len() {
+        cluster.send_weights(rank, no_weights(), pieces.clone());
+    }
+    Ok(())
+}
+
+fn join(name: &str, mut pieces: Vec<Piece>) -> Result<Tensor, Error> {
+    pieces.sort_by_key(|piece| piece.start);
+    let first = &pieces.first().ok_or(Error::Batch("the batch has no samples".into()))?.values;
+    let (mut shape, mut whole) = (first.shape().to_vec(), Tensor::default());
+    let differs = |own: &&Tensor| own.dtype() != first.dtype() || own.shape()[1..] != shape[1..];
+    if let Some(other) = pieces.iter().map(|piece| &piece.values).find(differs) {
+        let [first, other] = [first, other].map(|own| format!("{}{:?}", own.dtype(), own.shape()));
+        return Err(Error::Batch(format!(
+            "`{name}` is {first} in one microbatch, and {other} in another"
+        )));
+    }
+    shape[0] = pieces.iter().map(|piece| piece.values.shape()[0]).sum();
+    whole.resize(first.dtype(), &shape).map_err(|cause| Error::Batch(cause.to_string()))?;
+    let mut rest = whole.as_mut_bytes();
+    for bytes in pieces.iter().map(|piece| piece.values.as_bytes()) {
+        rest.split_off_mut(..bytes.len()).expect("they add up").copy_from_slice(bytes);
+    }
+    Ok(whole)
+}

@@ -1,0 +1,264 @@
+//! What a caller's section is lent for one action. Every name and shape is checked here, so that a
+//! mistake ends the job at its source.
+
+use super::host::{Border, ports_of};
+use crate::{DType, Error, Result, Tensor};
+use std::borrow::Cow;
+use std::fmt;
+use sternwheel_stages::{Context, Microbatch};
+
+fn mismatch(cause: String) -> Error {
+    Error::Mismatch { cause }
+}
+
+fn form(tensor: &Tensor) -> String {
+    format!("{}{:?}", tensor.dtype(), tensor.shape())
+}
+
+/// What every action has.
+pub(super) struct Loan<'a, 'b> {
+    pub border: &'a Border,
+    pub context: &'a mut Context<'b>,
+    pub microbatch: &'a Microbatch,
+    pub sends: &'a mut [Tensor],
+}
+
+impl Loan<'_, '_> {
+    fn parameter(&self, name: &str) -> Result<usize> {
+        let missing = || mismatch(format!("the signature has no parameter `{name}`"));
+        self.border.parameters.get(name).copied().ok_or_else(missing)
+    }
+
+    fn input(&self, name: &str) -> Result<&Tensor> {
+        let port = ports_of(&self.border.ports.forward.receives, name).next();
+        let missing = || mismatch(format!("the signature does not receive `{name}`"));
+        Ok(&self.microbatch.inputs[port.ok_or_else(missing)?])
+    }
+
+    fn send(&mut self, port: usize, mut tensor: Tensor) {
+        self.context.device.count(&mut tensor);
+        self.sends[port] = tensor;
+    }
+}
+
+/// One microbatch's forward pass, at one [`Section`](crate::Section).
+pub struct Forward<'a, 'b> {
+    pub(super) loan: Loan<'a, 'b>,
+    /// For each of the section's terms, with any loss first.
+    pub(super) sums: Vec<Option<f32>>,
+}
+
+impl Forward<'_, '_> {
+    /// The place of the microbatch's first sample in the whole batch. Random numbers that are keyed by
+    /// it and the [step](Self::step) do not depend on the layout.
+    pub fn first_sample(&self) -> usize {
+        self.loan.microbatch.first_sample
+    }
+
+    /// The training step, from 1, or `None` if no backward pass follows.
+    pub fn step(&self) -> Option<u64> {
+        self.loan.context.training.then_some(self.loan.microbatch.step)
+    }
+
+    /// Changes whenever the weights do, so that a framework's copies can be kept until then.
+    pub fn weights_version(&self) -> u64 {
+        self.loan.context.version
+    }
+
+    /// One of the signature's parameters.
+    pub fn weight(&self, name: &str) -> Result<&Tensor> {
+        Ok(&self.loan.context.weights.values[self.loan.parameter(name)?])
+    }
+
+    /// A value that the signature receives, or one of its targets.
+    pub fn input(&self, name: &str) -> Result<&Tensor> {
+        self.loan.input(name)
+    }
+
+    /// Whether a value must be sent this time: another section receives it, or it is being predicted.
+    pub fn is_wanted(&self, name: &str) -> bool {
+        ports_of(&self.loan.border.ports.forward.sends, name).next().is_some()
+            || self.loan.context.fetch.as_ref().is_some_and(|(wanted, _)| *wanted == name)
+    }
+
+    /// Sends one of the signature's values. Its shape may change from one microbatch to the next.
+    pub fn send(&mut self, name: &str, value: Tensor) -> Result<()> {
+        let Loan { border, context, microbatch, .. } = &mut self.loan;
+        let (border, samples) = (*border, microbatch.dims.batch);
+        let refuse = |but: &str| Err(mismatch(format!("`{name}` is {}, but {but}", form(&value))));
+        match border.declared.sends.iter().find(|own| own.0 == name) {
+            None => return Err(mismatch(format!("the signature does not send `{name}`"))),
+            Some(_) if value.is_empty() => return refuse("a value must have elements"),
+            Some((_, true)) if !value.dtype().is_float() => {
+                return refuse("only floats have a gradient; declare it with `sends_detached`");
+            }
+            Some(_) => {}
+        }
+        if let Some((_, fetched)) = context.fetch.as_mut().filter(|own| own.0 == name) {
+            if value.shape().first() != Some(&samples) {
+                return refuse(&format!("a prediction's first axis must be the {samples} samples"));
+            }
+            **fetched = value.clone();
+        }
+        if let Some(port) = ports_of(&border.ports.forward.sends, name).next() {
+            self.loan.send(port, value);
+        }
+        Ok(())
+    }
+
+    /// Reports the *sum* of the microbatch's losses. A second report adds to the first.
+    pub fn report_loss(&mut self, sum: f32) -> Result<()> {
+        self.loan.border.loss_term()?;
+        *self.sums[0].get_or_insert(0.0) += sum;
+        Ok(())
+    }
+
+    /// Reports the microbatch's *sum* of one of the signature's metrics.
+    pub fn report_metric(&mut self, name: &str, sum: f32) -> Result<()> {
+        let declared = &self.loan.border.declared;
+        let at = declared.metrics.iter().position(|own| own.0 == name);
+        let at = at.ok_or_else(|| mismatch(format!("the signature has no metric `{name}`")))?;
+        *self.sums[usize::from(declared.loss.is_some()) + at].get_or_insert(0.0) += sum;
+        Ok(())
+    }
+}
+
+/// How far one microbatch's backward pass has got with a parameter.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Progress {
+    Untouched,
+    Added,
+    Finished,
+}
+
+/// One microbatch's backward pass, or a half of it, at one [`Section`](crate::Section).
+pub struct Backward<'a, 'b> {
+    pub(super) loan: Loan<'a, 'b>,
+    /// For each parameter.
+    pub(super) progress: Vec<Progress>,
+    /// Whether no later microbatch is part of the same action.
+    pub(super) is_last: bool,
+}
+
+impl Backward<'_, '_> {
+    fn parameter(&self, name: &str) -> Result<usize> {
+        match self.loan.parameter(name)? {
+            at if self.progress[at] == Progress::Finished => {
+                Err(mismatch(format!("`{name}` has been finished with")))
+            }
+            at => Ok(at),
+        }
+    }
+
+    /// As in [`Forward::first_sample`].
+    pub fn first_sample(&self) -> usize {
+        self.loan.microbatch.first_sample
+    }
+
+    /// The training step, from 1.
+    pub fn step(&self) -> u64 {
+        self.loan.microbatch.step
+    }
+
+    /// Whether a parameter needs its gradient, which one that is [frozen](crate::Optimizer::freeze) does not.
+    pub fn is_trained(&self, name: &str) -> Result<bool> {
+        Ok(!self.loan.border.ports.parameters[self.loan.parameter(name)?].uses.is_empty())
+    }
+
+    /// One of the signature's parameters, as it was in the forward pass.
+    pub fn weight(&self, name: &str) -> Result<&Tensor> {
+        Ok(&self.loan.context.weights.values[self.parameter(name)?])
+    }
+
+    /// What the forward pass received, which therefore need not be in the stash.
+    pub fn input(&self, name: &str) -> Result<&Tensor> {
+        self.loan.input(name)
+    }
+
+    /// The gradient of a value that the section sent, summed over the sections that received it.
+    pub fn gradient(&self, name: &str) -> Result<Cow<'_, Tensor>> {
+        let ports = ports_of(&self.loan.border.ports.backward.receives, name);
+        let mut parts = ports.map(|port| &self.loan.microbatch.gradients[port]).peekable();
+        let missing = || mismatch(format!("no section sends back a gradient for `{name}`"));
+        let first = parts.next().ok_or_else(missing)?;
+        if parts.peek().is_none() {
+            return Ok(Cow::Borrowed(first));
+        }
+        let mut total = first.cast(DType::F32);
+        parts.for_each(|part| add(total.as_mut_slice(), &part.to_f32()));
+        Ok(Cow::Owned(total.cast(first.dtype())))
+    }
+
+    /// The gradient of the sum that it reported as its loss: any loss scale, over the whole batch's count.
+    pub fn loss_gradient(&self) -> Result<f32> {
+        Ok(self.loan.context.seeds.as_slice()[self.loan.border.loss_term()?])
+    }
+
+    /// Whether a value that it received needs its gradient sent. Inputs and detached values do not.
+    pub fn is_wanted(&self, name: &str) -> bool {
+        self.port(name).is_some()
+    }
+
+    /// Postponed weight passes have no ports.
+    fn port(&self, name: &str) -> Option<usize> {
+        let ports = &self.loan.border.ports.backward.sends;
+        ports_of(ports, name).find(|&port| port < self.loan.sends.len())
+    }
+
+    /// Sends back the gradient of a value that it received, in that value's type and shape.
+    pub fn send_gradient(&mut self, name: &str, gradient: Tensor) -> Result<()> {
+        let value = self.loan.input(name)?;
+        let unwanted = || mismatch(format!("no section waits for the gradient of `{name}`"));
+        let port = self.port(name).ok_or_else(unwanted)?;
+        if (value.dtype(), value.shape()) != (gradient.dtype(), gradient.shape()) {
+            let (value, gradient) = (form(value), form(&gradient));
+            return Err(mismatch(format!("`{name}` is {value}, but its gradient is {gradient}")));
+        }
+        self.loan.send(port, gradient);
+        Ok(())
+    }
+
+    /// Adds to a parameter's gradient for the step. That of a frozen parameter is not kept.
+    pub fn add_gradient(&mut self, name: &str, gradient: &[f32]) -> Result<()> {
+        let (at, given) = (self.parameter(name)?, gradient.len());
+        let weights = &mut *self.loan.context.weights;
+        if given != weights.values[at].len() {
+            let weight = form(&weights.values[at]);
+            return Err(mismatch(format!(
+                "`{name}` is {weight}, but its gradient has {given} elements"
+            )));
+        }
+        self.progress[at] = Progress::Added;
+        weights.gradients[at].iter_mut().for_each(|total| add(total.as_mut_slice(), gradient));
+        Ok(())
+    }
+
+    /// Says that this microbatch will not touch a parameter again. On a step's last microbatch, replicas
+    /// can then reduce its gradient while the action goes on.
+    ///
+    /// It is needed only for a trained parameter that gets no gradient, as an idle expert's does not.
+    pub fn finish_with(&mut self, name: &str) -> Result<()> {
+        let at = self.parameter(name)?;
+        self.progress[at] = Progress::Finished;
+        if self.is_last {
+            self.loan.context.finished_with(at).map_err(|cause| mismatch(cause.to_string()))?;
+        }
+        Ok(())
+    }
+}
+
+fn add(totals: &mut [f32], terms: &[f32]) {
+    totals.iter_mut().zip(terms).for_each(|(total, term)| *total += term);
+}
+
+impl fmt::Debug for Forward<'_, '_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Forward").finish_non_exhaustive()
+    }
+}
+
+impl fmt::Debug for Backward<'_, '_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Backward").finish_non_exhaustive()
+    }
+}

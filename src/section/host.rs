@@ -1,0 +1,162 @@
+//! Presents a caller's section to the runtime. It keeps the stashes, and sees that nothing owed is left out.
+
+use super::actions::{Backward, Forward, Loan, Progress};
+use super::{Section, Signature};
+use crate::{BoxError, Error, Result, Tensor};
+use std::collections::{HashMap, VecDeque};
+use sternwheel_stages::{self as stages, Context, Microbatch};
+
+/// A section's signature, with what follows from those of the others.
+#[derive(Clone, Debug)]
+pub struct Border {
+    pub declared: Signature,
+    /// A gradient's port is named for its value and then, after an `@`, for the section that sends it.
+    /// Any loss is the first of the terms.
+    pub ports: stages::Signature,
+    /// Each one's place among the signature's.
+    pub parameters: HashMap<String, usize>,
+    /// The values of earlier sections, whose prediction needs nothing of this one.
+    pub earlier: Vec<String>,
+}
+
+impl Border {
+    pub fn loss_term(&self) -> Result<usize> {
+        let missing = || Error::Mismatch { cause: "the signature has no loss".into() };
+        self.declared.loss.as_ref().map(|_| self.ports.terms[0]).ok_or_else(missing)
+    }
+}
+
+fn value_of(port: &str) -> &str {
+    port.split_once('@').map_or(port, |(value, _)| value)
+}
+
+/// The ports that carry a value, or its gradient.
+pub fn ports_of(ports: &[String], name: &str) -> impl Iterator<Item = usize> {
+    (0..ports.len()).filter(move |&port| value_of(&ports[port]) == name)
+}
+
+fn unsent<'a>(ports: &'a [String], sends: &[Tensor]) -> Option<&'a str> {
+    sends.iter().position(Tensor::is_empty).map(|port| value_of(&ports[port]))
+}
+
+/// What I leaves for W, if anything.
+type Postponed<S> = Option<(<S as Section>::Stash, Vec<Progress>)>;
+
+pub struct Host<S: Section> {
+    section: S,
+    border: Border,
+    /// From F and from I, oldest first. Each action takes microbatches in order.
+    stashes: VecDeque<S::Stash>,
+    postponed: VecDeque<Postponed<S>>,
+}
+
+impl<S: Section> Host<S> {
+    pub fn new(section: S, border: Border) -> Self {
+        Self { section, border, stashes: VecDeque::new(), postponed: VecDeque::new() }
+    }
+
+    /// Runs a backward pass or a half of one, and returns what that leaves for W.
+    fn go_back(
+        &mut self,
+        (context, microbatch, sends): (&mut Context, &Microbatch, &mut [Tensor]),
+        (progress, is_last): (Option<Vec<Progress>>, bool),
+        run: impl FnOnce(&mut S, &mut Backward) -> Result<Option<S::Stash>, BoxError>,
+    ) -> Result<Postponed<S>, BoxError> {
+        let (border, specs) = (&self.border, &self.border.ports.parameters);
+        let progress = progress.unwrap_or_else(|| vec![Progress::Untouched; specs.len()]);
+        let mut action =
+            Backward { loan: Loan { border, context, microbatch, sends }, progress, is_last };
+        let (left, progress) = (run(&mut self.section, &mut action)?, action.progress);
+        if let Some(name) = unsent(&border.ports.backward.sends, sends) {
+            return Err(format!("the gradient of `{name}` was not sent").into());
+        }
+        let mut trained = specs.iter().zip(&progress).filter(|(spec, _)| !spec.uses.is_empty());
+        match trained.find(|own| *own.1 == Progress::Untouched) {
+            Some((spec, _)) if left.is_none() => Err(format!(
+                "`{}` got no gradient; if it has none, say so with `finish_with`",
+                spec.name
+            )
+            .into()),
+            _ => Ok(left.map(|stash| (stash, progress))),
+        }
+    }
+}
+
+impl<S: Section> stages::Section for Host<S> {
+    fn signature(&self) -> &stages::Signature {
+        &self.border.ports
+    }
+
+    fn forward(
+        &mut self,
+        context: &mut Context,
+        microbatch: &Microbatch,
+        sends: &mut [Tensor],
+        sums: &mut Tensor,
+    ) -> Result<(), BoxError> {
+        let border @ Border { declared, ports, earlier, .. } = &self.border;
+        if context.fetch.as_ref().is_some_and(|(name, _)| earlier.iter().any(|own| own == name)) {
+            return Ok(());
+        }
+        let loan = Loan { border, context, microbatch, sends };
+        let mut action = Forward { loan, sums: vec![None; ports.terms.len()] };
+        let stash = self.section.forward(&mut action)?;
+        let metrics = declared.metrics.iter().map(|own| own.0.as_str());
+        let names = declared.loss.iter().map(|_| "loss").chain(metrics);
+        for ((sum, &term), name) in action.sums.into_iter().zip(&ports.terms).zip(names) {
+            sums.as_mut_slice()[term] = sum.ok_or_else(|| format!("`{name}` was not reported"))?;
+        }
+        let wanted = context.fetch.as_ref().filter(|(_, fetched)| fetched.is_empty());
+        let wanted =
+            wanted.map(|own| own.0).filter(|name| declared.sends.iter().any(|own| own.0 == *name));
+        if let Some(name) = unsent(&ports.forward.sends, sends).or(wanted) {
+            return Err(format!("`{name}` was not sent").into());
+        }
+        self.stashes.extend(context.training.then_some(stash));
+        Ok(())
+    }
+
+    fn backward(
+        &mut self,
+        context: &mut Context,
+        microbatch: &Microbatch,
+        sends: &mut [Tensor],
+    ) -> Result<(), BoxError> {
+        let stash = self.stashes.pop_front().expect("B follows F");
+        let run = |own: &mut S, action: &mut Backward| own.backward(action, stash).map(|()| None);
+        self.go_back((context, microbatch, sends), (None, true), run).map(drop)
+    }
+
+    fn backward_input(
+        &mut self,
+        context: &mut Context,
+        microbatch: &Microbatch,
+        sends: &mut [Tensor],
+    ) -> Result<(), BoxError> {
+        let stash = self.stashes.pop_front().expect("I follows F");
+        let run = |own: &mut S, action: &mut Backward| own.backward_input(action, stash);
+        let left = self.go_back((context, microbatch, sends), (None, false), run)?;
+        self.postponed.push_back(left);
+        Ok(())
+    }
+
+    fn backward_weights(
+        &mut self,
+        context: &mut Context,
+        microbatches: &[Microbatch],
+    ) -> Result<(), BoxError> {
+        for (at, microbatch) in microbatches.iter().enumerate() {
+            if let Some((stash, progress)) = self.postponed.pop_front().expect("W follows I") {
+                let run = |own: &mut S, action: &mut Backward| {
+                    own.backward_weights(action, stash).map(|()| None)
+                };
+                self.go_back(
+                    (context, microbatch, &mut []),
+                    (Some(progress), at + 1 == microbatches.len()),
+                    run,
+                )?;
+            }
+        }
+        Ok(())
+    }
+}
