@@ -10,13 +10,11 @@ use crate::{
     Batch, Batches, BoxError, Checkpoint, Checkpoints, DType, Error, Evaluation, Optimizer,
     Program, Result, Saved, Step, Strategy, Tensor, Trace, Weights, prediction,
 };
-use std::collections::BTreeMap;
 use std::fmt;
 use std::ops::ControlFlow;
 use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
-use sternwheel_kernels::Shape;
 use sternwheel_runtime::{Carrier, Error as Runtime, Model, Pipeline, Purpose, Source};
 
 /// A program running on its stages.
@@ -32,7 +30,6 @@ pub struct Trainer {
     devices: Chosen,
     /// This process's rank, and how many there are.
     ranks: [usize; 2],
-    shapes: BTreeMap<String, Shape>,
     reporter: Reporter,
     /// What the planner chose, in words, if it ran.
     planned: Option<String>,
@@ -65,14 +62,11 @@ impl Trainer {
         if !is_tcp && strategy.planning.link_gb_per_s.is_none() {
             planned.iter_mut().for_each(|words| *words += ", for a link only as fast as TCP");
         }
-        let shapes =
-            program.parameters().map(|(name, shape)| (name.into(), shape.into())).collect();
         Ok(Self {
             pipeline,
             program: program.clone(),
             devices,
             ranks: [world.rank, world.size],
-            shapes,
             reporter: Reporter::new(objective),
             planned,
         })
@@ -210,15 +204,17 @@ impl Trainer {
 
     /// The same for the parameters whose names are chosen. Each rank may choose others.
     pub fn weights_where(&mut self, is_chosen: impl Fn(&str) -> bool) -> Result<Weights> {
-        let others = self.shapes.keys().filter(|name| !is_chosen(name)).cloned().collect();
+        let names = self.program.parameters().map(|(name, _)| name);
+        let others = names.filter(|name| !is_chosen(name)).map(Into::into).collect();
         self.pipeline.weights(others).map(Weights::from_iter).map_err(Error::from_runtime)
     }
 
     /// Replaces the weights. There must be one of the right shape for every parameter, and no
     /// other. The optimizer's state stays as it is.
     pub fn set_weights(&mut self, weights: Weights) -> Result<()> {
-        let weights =
-            weights.fit(&self.shapes).inspect_err(|cause| self.pipeline.refuse(cause.clone()));
+        let shapes =
+            self.program.parameters().map(|(name, shape)| (name.into(), shape.into())).collect();
+        let weights = weights.fit(&shapes).inspect_err(|cause| self.pipeline.refuse(cause.clone()));
         let weights = weights.map_err(|cause| Error::Mismatch { cause })?;
         self.pipeline.set_weights(weights).map_err(Error::from_runtime)
     }

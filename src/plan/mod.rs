@@ -84,10 +84,11 @@ fn candidates(forecaster: &Forecaster, effort: usize) -> Result<Vec<Candidate>> 
 
 /// The default cut where a stage has several sections. It times nothing, so every rank finds the same.
 pub fn cut_by_costs(compiled: &Compiled, schedule: &Schedule) -> Result<Vec<usize>> {
-    let (count, size) = match (schedule, compiled.layout.microbatches) {
-        (_, Microbatches::Count(count)) => (count, Dims::TYPICAL.batch),
-        (Schedule::Custom(table), Microbatches::Size(size)) => (table.microbatches(), size),
-        (_, Microbatches::Size(size)) => (2 * compiled.layout.stages, size),
+    let (count, size) = match compiled.layout.microbatches {
+        Microbatches::Count(count) => (count, Dims::TYPICAL.batch),
+        Microbatches::Size(size) => {
+            (schedule.most_microbatches().unwrap_or(2 * compiled.layout.stages), size)
+        }
     };
     let batch = (compiled.layout.replicas * count).saturating_mul(size.min(MAX_AXIS));
     let mut machine = Machine::nominal();
