@@ -154,7 +154,7 @@ impl<'a> Forecaster<'a> {
             ties: ties.collect(),
             has_barrier: self.weights.has_norm,
         };
-        let period = simulate(&frame.table, &costs, self.division.count, |_, _, _| ()).period;
+        let period = simulate(&frame.table, &costs, self.division.count).period;
         let crowded = busy.iter().sum::<f64>() / busy.len() as f64 * self.machine.crowding(layout);
         Timing { costs, step: period.max(crowded), busy }
     }

@@ -8,7 +8,7 @@ use crate::timeline::{Bar, Kind, Timeline, amount, duration};
 use serde::{Deserialize, Serialize};
 use std::fmt;
 use std::time::Duration;
-use sternwheel_runtime::schedule::simulate;
+use sternwheel_runtime::schedule::simulate_each;
 use sternwheel_stages::layer_names;
 
 /// What a job will run, and the time and memory that it is predicted to take.
@@ -98,10 +98,14 @@ fn heading(Forecaster { compiled, machine, division, profile, .. }: &Forecaster)
 fn timeline(forecaster: &Forecaster, best: &Candidate, title: String) -> Timeline {
     let (Candidate { frame, timing, .. }, stages) = (best, best.bytes.len());
     let mut rows = vec![Vec::new(); stages];
-    let play =
-        simulate(&frame.table, &timing.costs, forecaster.division.count, |stage, action, span| {
+    let play = simulate_each(
+        &frame.table,
+        &timing.costs,
+        forecaster.division.count,
+        |stage, action, span| {
             rows[stage].push(Bar { kind: Kind::Action(action), span });
-        });
+        },
+    );
     for ((row, [done, end]), costs) in rows.iter_mut().zip(play.endings).zip(&timing.costs.stages) {
         row.push(Bar { kind: Kind::Reduce, span: [done, done + costs.reduction] });
         row.push(Bar { kind: Kind::Update, span: [end - costs.update, end] });

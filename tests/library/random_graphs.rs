@@ -113,8 +113,18 @@ fn planned(program: &Program, optimizer: &Optimizer, layout: Strategy, samples: 
 
 #[test]
 fn any_cut_schedule_sharding_and_thread_count_gives_the_bits_of_one_stage() {
-    // Each trainer is slower to start on a GPU.
-    for seed in 0..if target::device() == Device::Cpu { 180 } else { 40 } {
+    // Each trainer is slower to start on a GPU, and two at once would crowd it.
+    if target::device() != Device::Cpu {
+        return check_layouts(0..40);
+    }
+    std::thread::scope(|scope| {
+        scope.spawn(|| check_layouts(0..90));
+        check_layouts(90..180);
+    });
+}
+
+fn check_layouts(seeds: std::ops::Range<u64>) {
+    for seed in seeds {
         let rng = &mut ChaCha8Rng::seed_from_u64(seed);
         // Every tenth graph is large enough for its kernels to be shared among threads.
         let (width, most) = if seed % 10 == 0 { (400, 150) } else { (16, 14) };

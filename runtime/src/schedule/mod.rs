@@ -18,7 +18,7 @@ use crate::layout::even_piece;
 pub use check::{Checked, TableError};
 pub use named::evaluation;
 use serde::{Deserialize, Serialize};
-pub use simulate::{Costs, Play, SectionCosts, StageCosts, Tie, simulate};
+pub use simulate::{Costs, Play, SectionCosts, StageCosts, Tie, simulate, simulate_each};
 use std::fmt;
 use std::sync::Arc;
 

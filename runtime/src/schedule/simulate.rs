@@ -64,8 +64,13 @@ pub struct Play {
     pub endings: Vec<[f64; 2]>,
 }
 
-/// Plays two steps. `on_action` is told the stage, start and end of each action of the second.
-pub fn simulate(
+/// Plays two steps.
+pub fn simulate(table: &Checked, costs: &Costs, microbatches: usize) -> Play {
+    simulate_each(table, costs, microbatches, |_, _, _| ())
+}
+
+/// The same, and `on_action` is told the stage, start and end of each action of the second step.
+pub fn simulate_each(
     table: &Checked,
     costs: &Costs,
     microbatches: usize,
@@ -162,7 +167,7 @@ mod tests {
         };
         edit(&mut costs);
         let (mut held, mut peak) = (vec![0.0; stages], 0.0f64);
-        let play = simulate(&table, &costs, microbatches, |stage, action, _| {
+        let play = simulate_each(&table, &costs, microbatches, |stage, action, _| {
             match action.pass {
                 Pass::Forward => held[stage] += share,
                 Pass::Backward | Pass::WeightGradient => held[stage] -= share,
