@@ -8,7 +8,8 @@
 //!
 //! let mut strategy = fleet::DistributedStrategy::default();
 //! strategy.fp16_allreduce = true;
-//! let optimizer = fleet::distributed_optimizer(Optimizer::sgd(0.01), &strategy, &fleet::Role::from_env()?);
+//! let role = fleet::RoleMaker::from_env()?;
+//! let optimizer = fleet::distributed_optimizer(Optimizer::sgd(0.01), &strategy, &role);
 //! let job = optimizer.minimize(loss)?;
 //! assert_eq!(job.listing().ops().iter().filter(|op| op.kind == "cast").count(), 4);
 //! let trainer = job.trainer()?;
@@ -21,12 +22,12 @@ use crate::{
 
 /// This process's place in a job, as Paddle's `PaddleCloudRoleMaker` reads it.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Role {
+pub struct RoleMaker {
     index: usize,
     workers: usize,
 }
 
-impl Role {
+impl RoleMaker {
     /// Reads `PADDLE_TRAINER_ID` and `PADDLE_TRAINER_ENDPOINTS`, or another launcher's variables.
     /// Without any, this is a lone worker.
     pub fn from_env() -> Result<Self> {
@@ -114,7 +115,7 @@ pub struct DistributedOptimizer {
 pub fn distributed_optimizer(
     mut optimizer: Optimizer,
     settings: &DistributedStrategy,
-    role: &Role,
+    role: &RoleMaker,
 ) -> DistributedOptimizer {
     let PipelineConfigs { accumulate_steps, schedule_mode, .. } = settings.pipeline_configs;
     let mut strategy = match settings.pipeline {

@@ -24,7 +24,7 @@ fn assert_within(tolerance: f32, found: &[f32], expected: &[f32], what: &str) {
 fn minimize(loss: Mean, optimizer: Optimizer, fp16_allreduce: bool) -> Minimized {
     let mut strategy = DistributedStrategy::default();
     strategy.fp16_allreduce = fp16_allreduce;
-    fleet::distributed_optimizer(optimizer, &strategy, &fleet::Role::from_env().unwrap())
+    fleet::distributed_optimizer(optimizer, &strategy, &fleet::RoleMaker::from_env().unwrap())
         .minimize(loss)
         .unwrap()
 }

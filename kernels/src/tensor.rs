@@ -23,6 +23,7 @@ struct Line([u8; ALIGNMENT]);
 pub enum TensorError {
     /// The number of values is not what the shape holds.
     #[error("{found} values do not fill a tensor of shape {shape:?}")]
+    #[non_exhaustive]
     Length {
         /// The shape asked for.
         shape: Vec<usize>,
@@ -31,6 +32,7 @@ pub enum TensorError {
     },
     /// The system refused the memory.
     #[error("not enough memory for a {dtype} tensor of shape {shape:?}")]
+    #[non_exhaustive]
     OutOfMemory {
         /// The element type asked for.
         dtype: DType,

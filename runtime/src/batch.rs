@@ -23,7 +23,7 @@ impl Batch {
     /// Sets one input.
     #[must_use]
     pub fn with(mut self, name: &str, tensor: Tensor) -> Self {
-        *self.entry(name) = tensor;
+        self.insert(name, tensor);
         self
     }
 
@@ -38,18 +38,23 @@ impl Batch {
         self.lengths.as_deref()
     }
 
-    /// One input, for refilling in place. It is added, empty, if it is not there yet.
-    pub fn entry(&mut self, name: &str) -> &mut Tensor {
-        let index = self.tensors.iter().position(|(own, _)| own == name).unwrap_or_else(|| {
-            self.tensors.push((name.into(), Tensor::default()));
-            self.tensors.len() - 1
-        });
-        &mut self.tensors[index].1
+    /// Sets one input, and returns any that it replaces.
+    pub fn insert(&mut self, name: &str, tensor: Tensor) -> Option<Tensor> {
+        if let Some(old) = self.get_mut(name) {
+            return Some(std::mem::replace(old, tensor));
+        }
+        self.tensors.push((name.into(), tensor));
+        None
     }
 
     /// One input.
     pub fn get(&self, name: &str) -> Option<&Tensor> {
         self.iter().find(|(own, _)| *own == name).map(|(_, tensor)| tensor)
+    }
+
+    /// One input, for refilling in place.
+    pub fn get_mut(&mut self, name: &str) -> Option<&mut Tensor> {
+        self.tensors.iter_mut().find(|(own, _)| own == name).map(|(_, tensor)| tensor)
     }
 
     /// Each input with its name.

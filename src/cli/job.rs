@@ -303,7 +303,7 @@ impl Job {
         if let Some(language) = self.model.language() {
             // A mistake in the layout should cost no download. But ranks that each planned here
             // would spoil each other's timings.
-            if fleet::Role::from_env()?.worker_num() == 1 {
+            if fleet::RoleMaker::from_env()?.worker_num() == 1 {
                 program
                     .inspect(&optimizer, &self.strategy(Some(data)))
                     .map_err(|error| self.explain(error))?;

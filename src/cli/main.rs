@@ -143,7 +143,7 @@ fn say(line: impl std::fmt::Display) {
 /// Only one process of a job reports and writes files. If the variables are wrong, each says so.
 fn is_first_rank() -> bool {
     static IS_FIRST: std::sync::LazyLock<bool> = std::sync::LazyLock::new(|| {
-        !sternwheel::fleet::Role::from_env().is_ok_and(|role| role.worker_index() > 0)
+        !sternwheel::fleet::RoleMaker::from_env().is_ok_and(|role| role.worker_index() > 0)
     });
     *IS_FIRST
 }

@@ -148,7 +148,9 @@ impl Source for Reader<'_> {
                 gather(samples).map_err(|cause| self.fault = Some(cause.to_string())).ok()?;
         }
         for column in &dataset.columns {
-            gather(column, samples, self.batch.entry(&column.name));
+            let mut rows = self.batch.get_mut(&column.name).map(std::mem::take).unwrap_or_default();
+            gather(column, samples, &mut rows);
+            self.batch.insert(&column.name, rows);
         }
         Some(&self.batch)
     }

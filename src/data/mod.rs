@@ -61,8 +61,9 @@ impl Dataset {
     /// Takes the samples of one large batch.
     pub fn new(mut samples: Batch) -> Result<Self> {
         let names: Vec<String> = samples.iter().map(|(name, _)| name.into()).collect();
-        let column = |name: &String| Column::new(name, std::mem::take(samples.entry(name)), None);
-        Self::from_columns(names.iter().map(column).collect())
+        let column =
+            |name: &String| Some(Column::new(name, std::mem::take(samples.get_mut(name)?), None));
+        Self::from_columns(names.iter().filter_map(column).collect())
     }
 
     /// Samples that need not be in memory. `gather` makes the batch of the samples of some numbers,

@@ -16,14 +16,14 @@ fn form(tensor: &Tensor) -> String {
 }
 
 /// What every action has.
-pub(super) struct Loan<'a, 'b> {
+pub(super) struct Loan<'a> {
     pub border: &'a Border,
-    pub context: &'a mut Context<'b>,
+    pub context: Context<'a>,
     pub microbatch: &'a Microbatch,
     pub sends: &'a mut [Tensor],
 }
 
-impl Loan<'_, '_> {
+impl Loan<'_> {
     fn parameter(&self, name: &str) -> Result<usize> {
         let missing = || mismatch(format!("the signature has no parameter `{name}`"));
         self.border.parameters.get(name).copied().ok_or_else(missing)
@@ -42,13 +42,13 @@ impl Loan<'_, '_> {
 }
 
 /// One microbatch's forward pass, at one [`Section`](crate::Section).
-pub struct Forward<'a, 'b> {
-    pub(super) loan: Loan<'a, 'b>,
+pub struct Forward<'a> {
+    pub(super) loan: Loan<'a>,
     /// For each of the section's terms, with any loss first.
     pub(super) sums: Vec<Option<f32>>,
 }
 
-impl Forward<'_, '_> {
+impl Forward<'_> {
     /// The place of the microbatch's first sample in the whole batch. Random numbers that are keyed by
     /// it and the [step](Self::step) do not depend on the layout.
     pub fn first_sample(&self) -> usize {
@@ -132,15 +132,15 @@ pub(super) enum Progress {
 }
 
 /// One microbatch's backward pass, or a half of it, at one [`Section`](crate::Section).
-pub struct Backward<'a, 'b> {
-    pub(super) loan: Loan<'a, 'b>,
+pub struct Backward<'a> {
+    pub(super) loan: Loan<'a>,
     /// For each parameter.
     pub(super) progress: Vec<Progress>,
     /// Whether no later microbatch is part of the same action.
     pub(super) is_last: bool,
 }
 
-impl Backward<'_, '_> {
+impl Backward<'_> {
     fn parameter(&self, name: &str) -> Result<usize> {
         match self.loan.parameter(name)? {
             at if self.progress[at] == Progress::Finished => {
@@ -251,13 +251,13 @@ fn add(totals: &mut [f32], terms: &[f32]) {
     totals.iter_mut().zip(terms).for_each(|(total, term)| *total += term);
 }
 
-impl fmt::Debug for Forward<'_, '_> {
+impl fmt::Debug for Forward<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Forward").finish_non_exhaustive()
     }
 }
 
-impl fmt::Debug for Backward<'_, '_> {
+impl fmt::Debug for Backward<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Backward").finish_non_exhaustive()
     }

@@ -64,8 +64,8 @@ impl<S: Section> Host<S> {
     ) -> Result<Postponed<S>, BoxError> {
         let (border, specs) = (&self.border, &self.border.ports.parameters);
         let progress = progress.unwrap_or_else(|| vec![Progress::Untouched; specs.len()]);
-        let mut action =
-            Backward { loan: Loan { border, context, microbatch, sends }, progress, is_last };
+        let loan = Loan { border, context: context.reborrow(), microbatch, sends };
+        let mut action = Backward { loan, progress, is_last };
         let (left, progress) = (run(&mut self.section, &mut action)?, action.progress);
         if let Some(name) = unsent(&border.ports.backward.sends, sends) {
             return Err(format!("the gradient of `{name}` was not sent").into());
@@ -98,7 +98,7 @@ impl<S: Section> stages::Section for Host<S> {
         if context.fetch.as_ref().is_some_and(|(name, _)| earlier.iter().any(|own| own == name)) {
             return Ok(());
         }
-        let loan = Loan { border, context, microbatch, sends };
+        let loan = Loan { border, context: context.reborrow(), microbatch, sends };
         let mut action = Forward { loan, sums: vec![None; ports.terms.len()] };
         let stash = self.section.forward(&mut action)?;
         let metrics = declared.metrics.iter().map(|own| own.0.as_str());

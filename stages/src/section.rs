@@ -136,6 +136,20 @@ pub type OnFinished<'a> =
     dyn FnMut(&mut Device, &mut Weights, usize) -> Result<(), DeviceError> + 'a;
 
 impl Context<'_> {
+    /// The same context, for a shorter while.
+    pub fn reborrow(&mut self) -> Context<'_> {
+        Context {
+            device: self.device,
+            scratch: self.scratch,
+            weights: self.weights,
+            version: self.version,
+            training: self.training,
+            seeds: self.seeds,
+            fetch: self.fetch.as_mut().map(|(name, value)| (*name, &mut **value)),
+            on_finished: self.on_finished,
+        }
+    }
+
     /// Says that this action will not touch a parameter again. On a step's last microbatch the
     /// runtime may take it at once, to reduce it while the rest of the backward pass runs.
     /// Parameters that are never reported are taken when the action returns.

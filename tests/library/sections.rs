@@ -296,6 +296,77 @@ fn a_mistake_in_an_action_ends_the_job_with_its_place() {
     }
 }
 
+/// Scales `x`, and sends a mask of the labels beside it.
+struct Scale;
+
+impl Section for Scale {
+    type Stash = ();
+
+    fn signature(&self) -> Signature {
+        let own = Signature::new().parameter("w", &[1], Init::Constant(1.0));
+        own.receives("x").receives("label").sends("y").sends_detached("is_scored")
+    }
+
+    fn forward(&mut self, action: &mut Forward) -> Result<(), BoxError> {
+        let (mut y, w) = (action.input("x")?.clone(), action.weight("w")?.to_f32()[0]);
+        y.as_mut_slice::<f32>().iter_mut().for_each(|y| *y *= w);
+        let mut mask = action.input("label")?.clone();
+        mask.as_mut_slice::<i64>().iter_mut().for_each(|own| *own = (*own != Batch::MASKED).into());
+        action.send("y", y)?;
+        Ok(action.send("is_scored", mask)?)
+    }
+
+    fn backward(&mut self, action: &mut Backward, (): ()) -> Result<(), BoxError> {
+        assert!(action.gradient("is_scored").is_err());
+        let pairs = action.input("x")?.to_f32().into_iter().zip(action.gradient("y")?.to_f32());
+        Ok(action.add_gradient("w", &[pairs.map(|(x, upstream)| x * upstream).sum()])?)
+    }
+}
+
+/// The mean of `y` over the scored positions.
+struct MaskedMean;
+
+impl Section for MaskedMean {
+    type Stash = ();
+
+    fn signature(&self) -> Signature {
+        Signature::new().receives("y").receives("is_scored").loss(Count::Labels("label".into()))
+    }
+
+    fn forward(&mut self, action: &mut Forward) -> Result<(), BoxError> {
+        let pairs =
+            action.input("y")?.to_f32().into_iter().zip(action.input("is_scored")?.to_f32());
+        Ok(action.report_loss(pairs.map(|(y, mask)| y * mask).sum())?)
+    }
+
+    fn backward(&mut self, action: &mut Backward, (): ()) -> Result<(), BoxError> {
+        assert!(!action.is_wanted("is_scored"));
+        let (mut slopes, each) =
+            (action.input("is_scored")?.cast(DType::F32), action.loss_gradient()?);
+        slopes.as_mut_slice::<f32>().iter_mut().for_each(|slope| *slope *= each);
+        Ok(action.send_gradient("y", slopes)?)
+    }
+}
+
+#[test]
+fn every_scored_label_weighs_the_same_and_a_detached_value_has_no_gradient() {
+    let inputs = Sections::new().sequence("x", DType::F32, &[]).sequence("label", DType::I64, &[]);
+    let program = inputs.section(|| Scale).section(|| MaskedMean).finish().unwrap();
+    // The samples have three, none and one scored positions, whose `x` have a mean of 4.
+    let x = Tensor::new(&[3, 3], &[1.0f32, 2.0, 3.0, 9.0, 9.0, 9.0, 10.0, 9.0, 9.0]).unwrap();
+    let label = [0, 0, 0, 1, 1, 1, 0, 1, 1].map(|is_masked| is_masked * Batch::MASKED);
+    let batch = Batch::new().with("x", x).with("label", Tensor::new(&[3, 3], &label).unwrap());
+    let with_lengths = batch.clone().with_lengths([3, 1, 2]);
+    for layout in [on_cpu().stages(1).microbatches(1), on_cpu(), on_cpu().replicas(2)] {
+        for batch in [&batch, &with_lengths] {
+            let mut trainer = Trainer::new(&program, &Optimizer::sgd(0.125), &layout).unwrap();
+            let step = trainer.step(batch).unwrap();
+            assert_eq!((step.loss, step.tokens), (4.0, Some(4)));
+            assert_eq!(trainer.weights().unwrap().get("w").unwrap().to_f32(), [0.5]);
+        }
+    }
+}
+
 struct Declares(Signature);
 
 impl Section for Declares {

@@ -117,7 +117,7 @@ fn settings_that_cannot_be_honoured_are_refused() {
 #[test]
 fn a_failure_in_a_stream_ends_it_with_the_step_and_the_stage() {
     let mut samples = mlp_batch(12, 0);
-    samples.entry("x").as_mut_slice()[9 * 6] = f32::NAN;
+    samples.get_mut("x").unwrap().as_mut_slice()[9 * 6] = f32::NAN;
     let result = trainer().train(Dataset::new(samples).unwrap().batches(4).epochs(1000), |_| {
         ControlFlow::Continue(())
     });
@@ -127,7 +127,7 @@ fn a_failure_in_a_stream_ends_it_with_the_step_and_the_stage() {
 #[test]
 fn every_step_before_a_failure_is_reported() {
     let mut samples = mlp_batch(12, 0);
-    samples.entry("x").as_mut_slice()[6 * 6] = f32::NAN;
+    samples.get_mut("x").unwrap().as_mut_slice()[6 * 6] = f32::NAN;
     let (data, layout) = (Dataset::new(samples).unwrap(), strategy().stages(2).replicas(3));
     for _ in 0..100 {
         let (mut trainer, mut reported) =
