@@ -16,7 +16,7 @@ fn pairs(inputs: &[Tensor]) -> impl Iterator<Item = (f32, f32)> {
 }
 
 impl CustomOp for Snake {
-    fn name(&self) -> &'static str {
+    fn name(&self) -> &str {
         "snake"
     }
 

@@ -48,10 +48,6 @@ pub struct Optimizer {
     multi_precision: bool,
 }
 
-fn strings(patterns: impl IntoIterator<Item = impl Into<String>>) -> Vec<String> {
-    patterns.into_iter().map(Into::into).collect()
-}
-
 impl Optimizer {
     fn new(kind: Kind, rate: f64) -> Self {
         Self {
@@ -120,14 +116,17 @@ impl Optimizer {
         Self { weight_decay: Some(decay), ..self }
     }
 
-    /// Exempts the parameters that these patterns pick from weight decay.
-    pub fn no_decay(self, patterns: impl IntoIterator<Item = impl Into<String>>) -> Self {
-        Self { no_decay: strings(patterns), ..self }
+    /// Exempts the parameters that these patterns pick from weight decay, besides any exempted before.
+    pub fn no_decay(mut self, patterns: impl IntoIterator<Item = impl Into<String>>) -> Self {
+        self.no_decay.extend(patterns.into_iter().map(Into::into));
+        self
     }
 
-    /// Keeps the parameters that these patterns pick as they are. They get no gradient or state.
-    pub fn freeze(self, patterns: impl IntoIterator<Item = impl Into<String>>) -> Self {
-        Self { frozen: strings(patterns), ..self }
+    /// Keeps the parameters that these patterns pick as they are, besides any frozen before. They get
+    /// no gradient or state.
+    pub fn freeze(mut self, patterns: impl IntoIterator<Item = impl Into<String>>) -> Self {
+        self.frozen.extend(patterns.into_iter().map(Into::into));
+        self
     }
 
     /// Scales the gradients down whenever their norm, over the whole model, exceeds `limit`.

@@ -1,6 +1,6 @@
-//! Makes a whole batch of one that has only the inputs that some value needs.
+//! What a prediction takes and gives.
 
-use crate::{Batch, Error, Program, Result, Tensor};
+use crate::{Batch, DType, Error, Program, Result, Tensor};
 use sternwheel_stages::{Count, Feed, Objective, Source};
 
 /// The names of those inputs, among others.
@@ -53,4 +53,9 @@ pub fn complete(
         whole = whole.with(&name, stand_in);
     }
     Ok(whole)
+}
+
+/// Callers get floats as `f32`, whatever the precision.
+pub fn widen(value: Tensor) -> Tensor {
+    if matches!(value.dtype(), DType::F16 | DType::BF16) { value.cast(DType::F32) } else { value }
 }

@@ -1,7 +1,7 @@
 //! Computes a value, and trains nothing.
 
 use crate::initial::with_initial_values;
-use crate::{Batch, BoxError, Device, Error, Result, Strategy, Tensor, Value};
+use crate::{Batch, BoxError, Device, Error, Result, Strategy, Tensor, Value, prediction};
 use std::fmt;
 use std::sync::Arc;
 use sternwheel_runtime::Inference;
@@ -10,13 +10,15 @@ use sternwheel_stages as stages;
 /// The forward pass of one value, on one device and the caller's thread. It holds no gradients.
 ///
 /// ```
-/// use sternwheel::{Batch, Builder, Device, Predictor, Tensor};
+/// use sternwheel::{Batch, Builder, Device, Predictor, Tensor, Weights};
 ///
 /// let net = Builder::new();
 /// let y = net.input("x", &[2]).linear("sum", 1);
-/// let ones = Tensor::new(&[1, 2], &[1.0f32; 2])?;
-/// let weights = |name: &str| Ok((name == "sum.weight").then(|| ones.clone()));
-/// let mut predictor = Predictor::new(y, Device::Cpu, weights)?;
+/// let weights = Weights::from_iter([
+///     ("sum.weight", Tensor::new(&[1, 2], &[1.0f32; 2])?),
+///     ("sum.bias", Tensor::new(&[1], &[0.0f32])?),
+/// ]);
+/// let mut predictor = Predictor::new(y, Device::Cpu, |name| Ok(weights.get(name).cloned()))?;
 /// let batch = Batch::new().with("x", Tensor::new(&[1, 2], &[3.0f32, 4.0])?);
 /// assert_eq!(predictor.predict(&batch)?.to_f32(), [7.0]);
 /// # Ok::<(), Box<dyn std::error::Error>>(())
@@ -24,8 +26,8 @@ use sternwheel_stages as stages;
 pub struct Predictor(Inference);
 
 impl Predictor {
-    /// Takes the ops that a value needs, and their weights as
-    /// [`Trainer::from_weights`](crate::Trainer::from_weights) does.
+    /// Takes the ops that a value needs, and asks for their weights by name. One that gets `None` is an
+    /// [`Error::Mismatch`].
     #[track_caller]
     pub fn new(
         value: Value,
@@ -36,15 +38,23 @@ impl Predictor {
         let (program, alone) = (Arc::new(program), Strategy::new().single_process());
         let chosen = device.choose(alone.resolve(1, &alone.world()?, 1)?.0, 1, false)?;
         let (section, objective) = (stages::sections(&program).remove(0), program.objective());
-        with_initial_values(&program, seed, weights, |initial| {
+        let required = |name: &str| match weights(name)? {
+            None => Err(format!("`{name}` is missing").into()),
+            given => Ok(given),
+        };
+        with_initial_values(&program, seed, required, |initial| {
             Inference::new(section, objective, initial, &chosen.hardware, chosen.layout.threads)
                 .map(Self)
         })
     }
 
-    /// The value for a batch that has exactly the inputs that it depends on. Dropout drops nothing.
+    /// The value for a batch that has exactly the inputs that it depends on. Floats come as `f32`, and
+    /// dropout drops nothing. If an op or a GPU fails, that is an [`Error::Failed`] of step 0.
     pub fn predict(&mut self, batch: &Batch) -> Result<Tensor> {
-        self.0.run(batch).map_err(Error::from_runtime)
+        let value = self.0.run(batch).map_err(|cause| Error::Mismatch { cause })?;
+        let failed =
+            |cause: BoxError| Error::Failed { step: 0, stage: 0, message: cause.to_string() };
+        value.map(prediction::widen).map_err(failed)
     }
 }
 

@@ -71,7 +71,7 @@ impl Program {
             (arrangement.schedule.placement(layout.stages), arrangement.apply(program));
         let name = |&id: &stages::ValueId| program[id].name.clone();
         let op = |listed: stages::Listed| Op {
-            kind: listed.name,
+            kind: listed.name.into(),
             role: listed.role,
             section: listed.section,
             stage: placement[listed.section],
@@ -124,7 +124,7 @@ impl fmt::Display for Listing {
 #[non_exhaustive]
 pub struct Op {
     /// What it does, such as `conv2d` or `allreduce`.
-    pub kind: &'static str,
+    pub kind: String,
     /// When it runs.
     pub role: Role,
     /// The piece of the program that it is in.

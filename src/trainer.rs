@@ -7,8 +7,8 @@ use crate::initial::with_initial_values;
 use crate::report::{Reporter, Tally};
 use crate::start::Start;
 use crate::{
-    Batch, Batches, BoxError, Checkpoint, Checkpoints, DType, Error, Evaluation, Optimizer,
-    Program, Result, Saved, Step, Strategy, Tensor, Trace, Weights, prediction,
+    Batch, Batches, BoxError, Checkpoint, Checkpoints, Error, Evaluation, Optimizer, Program,
+    Result, Saved, Step, Strategy, Tensor, Trace, Weights, prediction,
 };
 use std::fmt;
 use std::ops::ControlFlow;
@@ -24,6 +24,28 @@ use sternwheel_runtime::{Carrier, Error as Runtime, Model, Pipeline, Purpose, So
 ///
 /// Under a launcher it is one rank of a job of several processes. Every rank must make the same
 /// calls with the same whole batches, and each gets the same results.
+///
+/// ```
+/// use std::ops::ControlFlow;
+/// use sternwheel::{Batch, Builder, Error, Optimizer, Strategy, Tensor, Trainer};
+///
+/// let net = Builder::new();
+/// let fit = net.input("x", &[1]).linear("fit", 1);
+/// let program = net.finish(fit.squared_error(net.input("y", &[1])).mean())?;
+/// let mut trainer = Trainer::new(&program, &Optimizer::sgd(0.3), &Strategy::new())?;
+///
+/// let column = |values: [f32; 2]| Tensor::new(&[2, 1], &values);
+/// let batch = Batch::new().with("x", column([-1.0, 1.0])?).with("y", column([1.0, 5.0])?);
+/// let endless = std::iter::repeat(Ok::<_, Error>(batch));
+/// trainer.train_on(endless, |step| match step.loss < 1e-8 {
+///     true => ControlFlow::Break(()),
+///     false => ControlFlow::Continue(()),
+/// })?;
+///
+/// let found = trainer.predict(&Batch::new().with("x", column([0.0, 2.0])?), "fit")?;
+/// assert_eq!(found.to_f32().into_iter().map(f32::round).collect::<Vec<_>>(), [3.0, 7.0]);
+/// # Ok::<(), Error>(())
+/// ```
 pub struct Trainer {
     pipeline: Pipeline,
     program: Program,
@@ -118,7 +140,7 @@ impl Trainer {
         batches: Batches,
         on_step: impl FnMut(&Step) -> ControlFlow<()>,
     ) -> Result<()> {
-        self.check(&batches)?;
+        self.refuse_together(self.check(&batches))?;
         batches.read(|source| self.train_from(source, on_step))
     }
 
@@ -147,7 +169,7 @@ impl Trainer {
 
     /// Finds the loss and the metrics over some batches, through the same pipeline.
     pub fn evaluate(&mut self, batches: Batches) -> Result<Evaluation> {
-        self.check(&batches)?;
+        self.refuse_together(self.check(&batches))?;
         let mut tally = Tally::default();
         batches.read(|source| self.evaluate_from(source, &mut tally))?;
         Ok(self.reporter.evaluation(tally))
@@ -178,11 +200,11 @@ impl Trainer {
     /// are not used, so a sequence's padding is computed too.
     pub fn predict(&mut self, batch: &Batch, name: &str) -> Result<Tensor> {
         let whole = prediction::complete(&self.program, &self.reporter.objective, batch, name);
-        let whole = whole.inspect_err(|refusal| self.pipeline.refuse(refusal.to_string()))?;
+        let whole = self.refuse_together(whole)?;
         let (mut outcome, value) =
             self.pipeline.fetch(&whole, name).map_err(Error::from_runtime)?;
         self.reporter.observe(Purpose::Evaluate, &mut outcome);
-        Ok(if value.dtype().size() == 2 { value.cast(DType::F32) } else { value })
+        Ok(prediction::widen(value))
     }
 
     /// What the actors of all ranks did most recently, even after a failure. It is empty without
@@ -214,8 +236,8 @@ impl Trainer {
     pub fn set_weights(&mut self, weights: Weights) -> Result<()> {
         let shapes =
             self.program.parameters().map(|(name, shape)| (name.into(), shape.into())).collect();
-        let weights = weights.fit(&shapes).inspect_err(|cause| self.pipeline.refuse(cause.clone()));
-        let weights = weights.map_err(|cause| Error::Mismatch { cause })?;
+        let weights = weights.fit(&shapes).map_err(|cause| Error::Mismatch { cause });
+        let weights = self.refuse_together(weights)?;
         self.pipeline.set_weights(weights).map_err(Error::from_runtime)
     }
 
@@ -224,7 +246,8 @@ impl Trainer {
     /// The layout may differ from the one that saved it. A folder whose checkpoints are all damaged is
     /// an error, and so is one that another job is using or that some rank cannot write.
     pub fn resume(&mut self, checkpoints: &Checkpoints) -> Result<Option<Checkpoint>> {
-        let found = self.pipeline.resume(checkpoints.store()?).map_err(Error::from_runtime)?;
+        let store = self.refuse_together(checkpoints.store())?;
+        let found = self.pipeline.resume(store).map_err(Error::from_runtime)?;
         Ok(found.map(Checkpoint::new))
     }
 
@@ -238,12 +261,18 @@ impl Trainer {
     /// It first waits for the save before, and returns any error of that one. A folder that has
     /// checkpoints must have been [resumed](Self::resume) from.
     pub fn save(&mut self, checkpoints: &Checkpoints) -> Result<()> {
-        self.pipeline.save(checkpoints.store()?).map_err(Error::from_runtime)
+        let store = self.refuse_together(checkpoints.store())?;
+        self.pipeline.save(store).map_err(Error::from_runtime)
     }
 
     /// Waits until the last save is on the disk, unless it has been waited for already.
     pub fn finish_saving(&mut self) -> Result<Option<Saved>> {
         self.pipeline.finish_saving().map_err(Error::from_runtime)
+    }
+
+    /// Tells the other ranks of a refusal, since they would wait for this one's part in the call.
+    fn refuse_together<T>(&mut self, checked: Result<T>) -> Result<T> {
+        checked.inspect_err(|refusal| self.pipeline.refuse(refusal.to_string()))
     }
 }
 
@@ -273,7 +302,7 @@ impl Canceller {
     /// Has the trainer refuse its next batch, on every rank, with [`Error::Cancelled`]. Up to three that
     /// are under way still finish, and the trainer can be used again afterwards.
     ///
-    /// It returns at once. If no call is running, or the running one has drawn its last batch, it is the
+    /// It returns at once. If no call is running, or the running one has found the end of its batches, it is the
     /// next call with a batch that is cancelled.
     pub fn cancel(&self) {
         self.0.store(true, Ordering::Relaxed);

@@ -6,6 +6,17 @@ use std::path::Path;
 use sternwheel_kernels::Shape;
 
 /// Tensors by parameter name, in PyTorch's names and layouts. Two are equal if their bits are.
+///
+/// ```
+/// use sternwheel::{Tensor, Weights};
+///
+/// let weights = Weights::from_iter([("fc.bias", Tensor::new(&[2], &[0.5f32, 1.0])?)]);
+/// # let folder = tempfile::tempdir()?;
+/// # let path = folder.path().join("model.safetensors");
+/// weights.save(&path)?;
+/// assert_eq!(Weights::load(&path)?, weights);
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Weights(pub(crate) BTreeMap<String, Tensor>);
 
@@ -58,10 +69,10 @@ impl Weights {
 
 impl IntoIterator for Weights {
     type Item = (String, Tensor);
-    type IntoIter = std::collections::btree_map::IntoIter<String, Tensor>;
+    type IntoIter = std::vec::IntoIter<Self::Item>;
 
     fn into_iter(self) -> Self::IntoIter {
-        self.0.into_iter()
+        Vec::from_iter(self.0).into_iter()
     }
 }
 

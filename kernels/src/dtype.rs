@@ -49,18 +49,21 @@ mod sealed {
     pub trait Sealed: bytemuck::Pod {}
 }
 
-/// A Rust type that a tensor can hold, such as `f32` or `i64`.
+/// A Rust type that a tensor can hold: `f32` or `i64`. For 16-bit floats, use
+/// [`Tensor::cast`](crate::Tensor::cast) or the bytes.
 pub trait Element: sealed::Sealed {
     /// The matching element type.
     const DTYPE: DType;
 }
 
 macro_rules! elements {
-    ($($rust:ty => $dtype:ident),*) => {$(
+    ($($(#[$attribute:meta])? $rust:ty => $dtype:ident),*) => {$(
         impl sealed::Sealed for $rust {}
+        $(#[$attribute])?
         impl Element for $rust {
             const DTYPE: DType = DType::$dtype;
         }
     )*};
 }
-elements!(f32 => F32, f16 => F16, bf16 => BF16, i64 => I64);
+// `half`'s types are not part of the public API, which would then be tied to its version.
+elements!(f32 => F32, i64 => I64, #[doc(hidden)] f16 => F16, #[doc(hidden)] bf16 => BF16);

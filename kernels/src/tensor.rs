@@ -42,6 +42,13 @@ pub enum TensorError {
 }
 
 /// A contiguous, row-major array that owns its memory.
+///
+/// ```
+/// # use sternwheel_kernels::{DType, Tensor};
+/// let tensor = Tensor::new(&[2, 2], &[1.0f32, 2.0, 3.0, 4.5])?;
+/// assert_eq!(tensor.cast(DType::I64).as_slice::<i64>(), [1, 2, 3, 4]);
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
 pub struct Tensor {
     dtype: DType,
     shape: Shape,
@@ -108,7 +115,7 @@ impl Tensor {
         tensor
     }
 
-    /// Changes the type and shape. The bytes stay as they are, and new ones are zero.
+    /// Changes the type and shape. The bytes stay as they are, and any that it never held are zero.
     /// Memory only grows, so a tensor that is reused soon stops allocating.
     pub fn resize(&mut self, dtype: DType, shape: &[usize]) -> Result<(), TensorError> {
         self.assert_on_host();

@@ -5,6 +5,16 @@ use sternwheel_kernels::{Head, Tensor};
 use sternwheel_stages::{Count, Dim, Dims, Feed, Objective};
 
 /// A tensor for each of a model's inputs, all with the sample as their first axis.
+///
+/// ```
+/// # use {sternwheel_kernels::Tensor, sternwheel_runtime::Batch};
+/// // Two sequences, of which the second is one token and its padding.
+/// let batch = Batch::new()
+///     .with("ids", Tensor::new(&[2, 2], &[5i64, 8, 3, 0])?)
+///     .with("next", Tensor::new(&[2, 2], &[8, 1, 4, Batch::MASKED])?)
+///     .with_lengths([2, 1]);
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Batch {
     tensors: Vec<(String, Tensor)>,
@@ -13,7 +23,7 @@ pub struct Batch {
 
 impl Batch {
     /// The label of a position that is not scored, as in PyTorch.
-    pub const MASKED: i64 = Head::MASKED;
+    pub const MASKED: i64 = -100;
 
     /// A batch with no inputs yet.
     pub fn new() -> Self {
@@ -34,7 +44,8 @@ impl Batch {
         Self { lengths: Some(lengths.into()), ..self }
     }
 
-    pub(crate) fn lengths(&self) -> Option<&[usize]> {
+    /// Those lengths, if it has them.
+    pub fn lengths(&self) -> Option<&[usize]> {
         self.lengths.as_deref()
     }
 
@@ -62,6 +73,8 @@ impl Batch {
         self.tensors.iter().map(|(name, tensor)| (name.as_str(), tensor))
     }
 }
+
+const _: () = assert!(Batch::MASKED == Head::MASKED);
 
 /// A batch that fits a model.
 pub(crate) struct Bound<'a> {

@@ -37,12 +37,12 @@ impl Inference {
         Ok(Self { section, objective, device, weights, scratch, microbatch, result })
     }
 
-    /// The value for a batch, on the host.
-    pub fn run(&mut self, batch: &Batch) -> Result<Tensor, Error> {
+    /// The value for a batch, on the host. The outer error is a refusal of the batch.
+    pub fn run(&mut self, batch: &Batch) -> Result<Result<Tensor, SectionError>, String> {
         let Self { section, objective, device, weights, scratch, microbatch, result } = self;
-        let Bound { whole, .. } = Bound::new(batch, objective).map_err(Error::Batch)?;
+        let Bound { whole, .. } = Bound::new(batch, objective)?;
         if whole.batch == 0 {
-            return Err(Error::Batch("the batch has no samples".into()));
+            return Err("the batch has no samples".into());
         }
         let mut run = || -> Result<Tensor, SectionError> {
             // Dropout takes step 0 for an evaluation.
@@ -77,6 +77,6 @@ impl Inference {
             device.wait()?;
             Ok(device.fetch(result)?)
         };
-        run().map_err(|cause| Error::Batch(cause.to_string()))
+        Ok(run())
     }
 }

@@ -6,21 +6,11 @@ use crate::feeder::distinct_ids;
 use crate::gradient::{Bucket, Call, Council, Decision, Desk, Duty, GradientActor, Owned, Share};
 use crate::link::Tag;
 use crate::watch::Watch;
-use crate::{Actor, Error};
+use crate::{Actor, Error, Gradient, fit_gradient};
 use std::collections::BTreeMap;
 use std::mem;
 use sternwheel_kernels::{DType, Device, Kernel, RowMove, Rows, Span, Store, Tensor};
 use sternwheel_stages::{Optimizer, Parameter, ParameterSpec, Rate, Reduction, UpdatePlan, Usage};
-
-/// One weight's gradient, in any floating-point type.
-#[derive(Clone, Copy, Debug)]
-#[non_exhaustive]
-pub enum Gradient<'a> {
-    /// A tensor of the weight's shape.
-    Dense(&'a Tensor),
-    /// Paddle's `SelectedRows`: row numbers, which may repeat, and a row of values for each.
-    Rows(&'a [i64], &'a Tensor),
-}
 
 /// Weights with their optimizer state.
 pub struct Solo {
@@ -162,27 +152,7 @@ impl Solo {
             let position = self
                 .position(name)
                 .ok_or_else(|| format!("no weight `{name}` is being trained"))?;
-            let mut shape = self.parameters[position].value.shape().to_vec();
-            let (Gradient::Dense(values) | Gradient::Rows(_, values)) = gradient;
-            if let Gradient::Rows(ids, _) = gradient {
-                let height = mem::replace(
-                    shape.first_mut().ok_or_else(|| format!("`{name}` has no rows"))?,
-                    ids.len(),
-                );
-                if let Some(id) = ids.iter().find(|id| !(0..height as i64).contains(id)) {
-                    return Err(format!(
-                        "the gradient of `{name}` has row {id}, outside 0 to {}",
-                        height - 1
-                    ));
-                }
-            }
-            if values.shape() != shape || !values.dtype().is_float() {
-                return Err(format!(
-                    "the gradient of `{name}` is {}{:?}, not floats of {shape:?}",
-                    values.dtype(),
-                    values.shape()
-                ));
-            }
+            fit_gradient(name, gradient, self.parameters[position].value.shape())?;
             if gradients[position].replace(gradient).is_some() {
                 return Err(format!("`{name}` has two gradients"));
             }

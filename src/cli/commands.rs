@@ -71,7 +71,7 @@ pub fn inspect(job: &Job, json: bool) -> Result<String, Failure> {
         return Ok(listing.to_string());
     }
     let line = |op: &Op| {
-        let &Op { kind, section, stage, ref inputs, ref outputs, .. } = op;
+        let &Op { ref kind, section, stage, ref inputs, ref outputs, .. } = op;
         let op = OpJson { kind, role: op.role.to_string(), section, stage, inputs, outputs };
         serde_json::to_string(&op).expect("an op is plain data")
     };

@@ -1,5 +1,6 @@
 //! The batches of a data set. Which samples a step gets follows from its number alone.
 
+use super::stream::first_cause;
 use super::{Column, Dataset, Values};
 use crate::error::require;
 use crate::{Batch, Error, Result, Tensor};
@@ -94,8 +95,7 @@ impl<'a> Batches<'a> {
         run: impl FnOnce(&mut dyn Source) -> Result<(), Runtime>,
     ) -> Result<()> {
         let mut reader = Reader::new(self);
-        run(&mut reader).map_err(Error::from_runtime)?;
-        reader.fault.map_or(Ok(()), |cause| Err(Error::Mismatch { cause }))
+        first_cause(run(&mut reader), reader.fault)
     }
 }
 
@@ -111,7 +111,7 @@ impl<'a> IntoIterator for Batches<'a> {
         let mut reader = Reader::new(self);
         Box::new(std::iter::from_fn(move || match reader.next_batch() {
             Some(_) => Some(Ok(std::mem::take(&mut reader.batch))),
-            None => reader.fault.take().map(|cause| Err(Error::Mismatch { cause })),
+            None => reader.fault.take().map(Err),
         }))
     }
 }
@@ -123,7 +123,7 @@ struct Reader<'a> {
     order: Vec<usize>,
     batch: Batch,
     /// Why the batches ended early.
-    fault: Option<String>,
+    fault: Option<Error>,
 }
 
 impl<'a> Reader<'a> {
@@ -144,13 +144,18 @@ impl Source for Reader<'_> {
         }
         let samples = self.order.chunks(size).nth(index as usize)?;
         if let Some(gather) = &dataset.gather {
-            self.batch =
-                gather(samples).map_err(|cause| self.fault = Some(cause.to_string())).ok()?;
+            let gathered =
+                gather(samples).map_err(|cause| Error::Mismatch { cause: cause.to_string() });
+            self.batch = gathered.map_err(|fault| self.fault = Some(fault)).ok()?;
         }
         for column in &dataset.columns {
             let mut rows = self.batch.get_mut(&column.name).map(std::mem::take).unwrap_or_default();
             gather(column, samples, &mut rows);
             self.batch.insert(&column.name, rows);
+        }
+        if let Some(lengths) = &dataset.lengths {
+            let lengths = Vec::from_iter(samples.iter().map(|&sample| lengths[sample]));
+            self.batch = std::mem::take(&mut self.batch).with_lengths(lengths);
         }
         Some(&self.batch)
     }

@@ -48,22 +48,44 @@ impl Column {
 /// Samples, at least one, from which [`batches`](Self::batches) are drawn.
 ///
 /// The readers give the inputs `x` (`f32`) or `ids` (`i64`), and `label` (one `i64` per sample).
+///
+/// ```
+/// use sternwheel::{Batch, Dataset, Tensor};
+///
+/// let squares = Dataset::from_fn(1000, |numbers| {
+///     let x = Vec::from_iter(numbers.iter().map(|&n| (n * n) as f32));
+///     Ok(Batch::new().with("x", Tensor::new(&[x.len()], &x)?))
+/// })?;
+/// let first = squares.batches(3).into_iter().next().unwrap()?;
+/// assert_eq!(first.get("x").unwrap().to_f32(), [0.0, 1.0, 4.0]);
+/// # Ok::<(), sternwheel::Error>(())
+/// ```
 pub struct Dataset {
     samples: usize,
     /// None if the caller gathers the samples.
     columns: Vec<Column>,
+    /// As in [`Batch::with_lengths`].
+    lengths: Option<Vec<usize>>,
     gather: Option<Box<Gather>>,
 }
 
 type Gather = dyn Fn(&[usize]) -> Result<Batch, BoxError> + Send + Sync;
 
 impl Dataset {
-    /// Takes the samples of one large batch.
+    /// Takes the samples of one large batch, with any lengths.
     pub fn new(mut samples: Batch) -> Result<Self> {
         let names: Vec<String> = samples.iter().map(|(name, _)| name.into()).collect();
         let column =
             |name: &String| Some(Column::new(name, std::mem::take(samples.get_mut(name)?), None));
-        Self::from_columns(names.iter().filter_map(column).collect())
+        let this = Self::from_columns(names.iter().filter_map(column).collect())?;
+        match samples.lengths() {
+            Some(lengths) if lengths.len() != this.samples => {
+                let (samples, lengths) = (this.samples, lengths.len());
+                let cause = format!("the batch has {samples} samples, but {lengths} lengths");
+                Err(Error::Mismatch { cause })
+            }
+            lengths => Ok(Self { lengths: lengths.map(Vec::from), ..this }),
+        }
     }
 
     /// Samples that need not be in memory. `gather` makes the batch of the samples of some numbers,
@@ -75,7 +97,7 @@ impl Dataset {
         if samples == 0 {
             return Err(Error::Mismatch { cause: "there are no samples".into() });
         }
-        Ok(Self { samples, columns: Vec::new(), gather: Some(Box::new(gather)) })
+        Ok(Self { samples, columns: Vec::new(), lengths: None, gather: Some(Box::new(gather)) })
     }
 
     /// Reads a folder's MNIST-style IDX files, gzipped or not: `PREFIX-images-idx3-ubyte` and
@@ -155,7 +177,7 @@ impl Dataset {
                 return Err(column.fault(cause));
             }
         }
-        Ok(Self { samples: first.shape[0], columns, gather: None })
+        Ok(Self { samples: first.shape[0], columns, lengths: None, gather: None })
     }
 
     /// How many samples there are.

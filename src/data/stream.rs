@@ -23,7 +23,15 @@ pub fn read_stream<E: From<Error> + Send>(
     run: impl FnOnce(&mut dyn Source) -> Result<(), Runtime>,
 ) -> Result<(), E> {
     let mut stream = Stream { batches, current: Batch::new(), fault: None };
-    match (run(&mut stream), stream.fault) {
+    first_cause(run(&mut stream), stream.fault)
+}
+
+/// Why a run ended, given any fault of its source.
+pub(super) fn first_cause<E: From<Error>>(
+    ended: Result<(), Runtime>,
+    fault: Option<E>,
+) -> Result<(), E> {
+    match (ended, fault) {
         // Other ranks see only that this one has no more batches.
         (Ok(()) | Err(Runtime::Batch(_)), Some(cause)) => Err(cause),
         (result, _) => Ok(result.map_err(Error::from_runtime)?),

@@ -2,9 +2,10 @@
 //! mistake ends the job at its source.
 
 use super::host::{Border, ports_of};
-use crate::{DType, Error, Result, Tensor};
+use crate::{DType, Error, Gradient, Result, Tensor};
 use std::borrow::Cow;
 use std::fmt;
+use sternwheel_runtime::fit_gradient;
 use sternwheel_stages::{Context, Microbatch};
 
 fn mismatch(cause: String) -> Error {
@@ -46,6 +47,8 @@ pub struct Forward<'a> {
     pub(super) loan: Loan<'a>,
     /// For each of the section's terms, with any loss first.
     pub(super) sums: Vec<Option<f32>>,
+    /// For each value that the signature sends.
+    pub(super) is_sent: Vec<bool>,
 }
 
 impl Forward<'_> {
@@ -81,23 +84,24 @@ impl Forward<'_> {
             || self.loan.context.fetch.as_ref().is_some_and(|(wanted, _)| *wanted == name)
     }
 
-    /// Sends one of the signature's values. Its shape may change from one microbatch to the next.
+    /// Sends one of the signature's values, once. Its shape may change from one microbatch to the next, and
+    /// need start with the samples only if it is to be predicted.
     pub fn send(&mut self, name: &str, value: Tensor) -> Result<()> {
-        let Loan { border, context, microbatch, .. } = &mut self.loan;
-        let (border, samples) = (*border, microbatch.dims.batch);
+        let Loan { border, context, .. } = &mut self.loan;
+        let (border, declared) = (*border, &border.declared.sends);
+        let at = declared.iter().position(|own| own.0 == name);
+        let at = at.ok_or_else(|| mismatch(format!("the signature does not send `{name}`")))?;
         let refuse = |but: &str| Err(mismatch(format!("`{name}` is {}, but {but}", form(&value))));
-        match border.declared.sends.iter().find(|own| own.0 == name) {
-            None => return Err(mismatch(format!("the signature does not send `{name}`"))),
-            Some(_) if value.is_empty() => return refuse("a value must have elements"),
-            Some((_, true)) if !value.dtype().is_float() => {
-                return refuse("only floats have a gradient; declare it with `sends_detached`");
-            }
-            Some(_) => {}
+        if value.is_empty() {
+            return refuse("a value must have elements");
+        }
+        if declared[at].1 && !value.dtype().is_float() {
+            return refuse("only floats have a gradient; declare it with `sends_detached`");
+        }
+        if std::mem::replace(&mut self.is_sent[at], true) {
+            return Err(mismatch(format!("`{name}` is sent twice")));
         }
         if let Some((_, fetched)) = context.fetch.as_mut().filter(|own| own.0 == name) {
-            if value.shape().first() != Some(&samples) {
-                return refuse(&format!("a prediction's first axis must be the {samples} samples"));
-            }
             **fetched = value.clone();
         }
         if let Some(port) = ports_of(&border.ports.forward.sends, name).next() {
@@ -181,12 +185,11 @@ impl Backward<'_> {
         let mut parts = ports.map(|port| &self.loan.microbatch.gradients[port]).peekable();
         let missing = || mismatch(format!("no section sends back a gradient for `{name}`"));
         let first = parts.next().ok_or_else(missing)?;
-        if parts.peek().is_none() {
-            return Ok(Cow::Borrowed(first));
-        }
-        let mut total = first.cast(DType::F32);
-        parts.for_each(|part| add(total.as_mut_slice(), &part.to_f32()));
-        Ok(Cow::Owned(total.cast(first.dtype())))
+        Ok(if parts.peek().is_none() {
+            Cow::Borrowed(first)
+        } else {
+            Cow::Owned(sum(first, parts))
+        })
     }
 
     /// The gradient of the sum that it reported as its loss: any loss scale, over the whole batch's count.
@@ -205,7 +208,8 @@ impl Backward<'_> {
         ports_of(ports, name).find(|&port| port < self.loan.sends.len())
     }
 
-    /// Sends back the gradient of a value that it received, in that value's type and shape.
+    /// Sends back the gradient of a value that it received, in that value's type and shape. A second
+    /// one adds to the first.
     pub fn send_gradient(&mut self, name: &str, gradient: Tensor) -> Result<()> {
         let value = self.loan.input(name)?;
         let unwanted = || mismatch(format!("no section waits for the gradient of `{name}`"));
@@ -214,22 +218,33 @@ impl Backward<'_> {
             let (value, gradient) = (form(value), form(&gradient));
             return Err(mismatch(format!("`{name}` is {value}, but its gradient is {gradient}")));
         }
-        self.loan.send(port, gradient);
+        let earlier = &self.loan.sends[port];
+        let total = if earlier.is_empty() { gradient } else { sum(earlier, [&gradient]) };
+        self.loan.send(port, total);
         Ok(())
     }
 
-    /// Adds to a parameter's gradient for the step. That of a frozen parameter is not kept.
-    pub fn add_gradient(&mut self, name: &str, gradient: &[f32]) -> Result<()> {
-        let (at, given) = (self.parameter(name)?, gradient.len());
-        let weights = &mut *self.loan.context.weights;
-        if given != weights.values[at].len() {
-            let weight = form(&weights.values[at]);
-            return Err(mismatch(format!(
-                "`{name}` is {weight}, but its gradient has {given} elements"
-            )));
-        }
+    /// Adds a `&Tensor` of a parameter's shape, or [some rows](Gradient::Rows), to its gradient for the
+    /// step. That of a frozen parameter is not kept.
+    pub fn add_gradient<'a>(
+        &mut self,
+        name: &str,
+        gradient: impl Into<Gradient<'a>>,
+    ) -> Result<()> {
+        let (at, weights) = (self.parameter(name)?, &mut *self.loan.context.weights);
+        let (rows, values) =
+            fit_gradient(name, gradient.into(), weights.values[at].shape()).map_err(mismatch)?;
+        let values = widened(values);
         self.progress[at] = Progress::Added;
-        weights.gradients[at].iter_mut().for_each(|total| add(total.as_mut_slice(), gradient));
+        for total in &mut weights.gradients[at] {
+            // A dense gradient is one row.
+            let rows = rows.unwrap_or(&[0]);
+            let width = values.len() / rows.len().max(1);
+            for (index, &row) in rows.iter().enumerate() {
+                let terms = &values.as_slice()[index * width..][..width];
+                add(&mut total.as_mut_slice()[row as usize * width..], terms);
+            }
+        }
         Ok(())
     }
 
@@ -245,6 +260,20 @@ impl Backward<'_> {
         }
         Ok(())
     }
+}
+
+fn widened(tensor: &Tensor) -> Cow<'_, Tensor> {
+    match tensor.dtype() {
+        DType::F32 => Cow::Borrowed(tensor),
+        _ => Cow::Owned(tensor.cast(DType::F32)),
+    }
+}
+
+/// Summed in `f32`, and then given the first's type.
+fn sum<'a>(first: &Tensor, others: impl IntoIterator<Item = &'a Tensor>) -> Tensor {
+    let mut total = first.cast(DType::F32);
+    others.into_iter().for_each(|part| add(total.as_mut_slice(), widened(part).as_slice()));
+    total.cast(first.dtype())
 }
 
 fn add(totals: &mut [f32], terms: &[f32]) {

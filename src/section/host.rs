@@ -99,7 +99,8 @@ impl<S: Section> stages::Section for Host<S> {
             return Ok(());
         }
         let loan = Loan { border, context: context.reborrow(), microbatch, sends };
-        let mut action = Forward { loan, sums: vec![None; ports.terms.len()] };
+        let is_sent = vec![false; declared.sends.len()];
+        let mut action = Forward { loan, sums: vec![None; ports.terms.len()], is_sent };
         let stash = self.section.forward(&mut action)?;
         let metrics = declared.metrics.iter().map(|own| own.0.as_str());
         let names = declared.loss.iter().map(|_| "loss").chain(metrics);

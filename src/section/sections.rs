@@ -41,7 +41,7 @@ type Maker = Arc<dyn Fn(Border) -> Box<dyn stages::Section> + Send + Sync>;
 ///     fn backward(&mut self, action: &mut Backward, errors: Vec<f32>) -> Result<(), BoxError> {
 ///         let pairs = action.input("x")?.to_f32().into_iter().zip(errors);
 ///         let slope: f32 = pairs.map(|(x, error)| 2.0 * error * x).sum();
-///         Ok(action.add_gradient("w", &[slope * action.loss_gradient()?])?)
+///         Ok(action.add_gradient("w", &Tensor::new(&[1], &[slope * action.loss_gradient()?])?)?)
 ///     }
 /// }
 ///

@@ -8,7 +8,7 @@ use std::fmt;
 #[derive(Clone, Debug)]
 #[allow(missing_docs, reason = "the names say it")]
 pub struct Listed<'a> {
-    pub name: &'static str,
+    pub name: &'a str,
     pub attributes: String,
     pub role: Role,
     pub section: usize,

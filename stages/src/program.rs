@@ -19,7 +19,7 @@ const MAX_ELEMENTS: usize = 1 << 33;
 #[allow(missing_docs, reason = "the messages say it")]
 pub enum ProgramError {
     #[error("{op}({operands}): {cause}")]
-    Op { op: &'static str, operands: String, cause: String },
+    Op { op: String, operands: String, cause: String },
     #[error("the name `{0}` is already taken")]
     NameTaken(String),
     #[error("{0:?} cannot be a name: a name is not empty, and has no `@` or control character")]
@@ -390,10 +390,10 @@ impl Program {
     }
 
     /// The error for an op that cannot take these operands.
-    pub fn refuse(&self, op: &'static str, inputs: &[ValueId], cause: String) -> ProgramError {
+    pub fn refuse(&self, op: &str, inputs: &[ValueId], cause: String) -> ProgramError {
         let describe = |&id: &ValueId| format!("{}: {}", self[id].name, self[id].ty);
         let operands = inputs.iter().map(describe).collect::<Vec<_>>().join(", ");
-        ProgramError::Op { op, operands, cause }
+        ProgramError::Op { op: op.into(), operands, cause }
     }
 
     pub(crate) fn types(&self, values: &[ValueId]) -> Vec<&Type> {

@@ -262,11 +262,9 @@ fn a_batch_with_nothing_to_score_is_a_step_that_changes_nothing() {
 fn the_manuals_job_trains_on_the_manuals_lines() {
     let (folder, manual) =
         (Folder::with_language_models(), include_str!("../../docs/language-models.md"));
-    let block =
-        |kind| manual.split(&format!("```{kind}\n")).nth(1).unwrap().split("```").next().unwrap();
     for (name, kind) in [("job.toml", "toml"), ("train.jsonl", "json"), ("held-out.jsonl", "json")]
     {
-        folder.write(name, block(kind));
+        folder.write(name, fenced(manual, kind));
     }
     let losses = column(
         &folder.train("job.toml model.pretrained=language/gpt2 model.dropout=0"),

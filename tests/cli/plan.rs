@@ -138,7 +138,8 @@ fn a_schedule_file_runs_and_its_faults_name_their_place() {
         2,
         &["parallel.schedule_file", "table.csv"],
     );
-    folder.write("table.csv", "\u{feff}0F0,0F1,0B0,0B1\r\n1F0,1I0,1F1,1I1,1W0,1W1\r\n");
+    let table = fenced(include_str!("../../docs/schedules.md"), "csv");
+    folder.write("table.csv", format!("\u{feff}{}", table.replace('\n', "\r\n")));
     assert_eq!(column(&folder.train(job), "step", "loss"), expected);
     let short = folder.run(&format!("train {job} parallel.microbatch_size=1 output.log=log.jsonl"));
     assert_refused(&short, 2, &["parallel.schedule_file", "but a batch makes"]);

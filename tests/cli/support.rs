@@ -55,6 +55,11 @@ pub struct Running {
     streams: [tempfile::NamedTempFile; 2],
 }
 
+/// A page's first block of code of this kind.
+pub fn fenced<'a>(page: &'a str, kind: &str) -> &'a str {
+    page.split(&format!("```{kind}\n")).nth(1).unwrap().split("```").next().unwrap()
+}
+
 /// Every test's deadline: a hang becomes a failure.
 #[track_caller]
 pub fn wait_until(mut holds: impl FnMut() -> bool) {

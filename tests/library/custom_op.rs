@@ -12,7 +12,7 @@ struct Gain {
 const GAIN: Gain = Gain { claims: None };
 
 impl CustomOp for Gain {
-    fn name(&self) -> &'static str {
+    fn name(&self) -> &str {
         "gain"
     }
 
@@ -101,5 +101,17 @@ fn a_refused_shape_and_a_failure_name_the_op() {
     assert_eq!(
         error.unwrap_err().to_string(),
         "step 1, stage 0: gain: it overflowed (in action 0F0)"
+    );
+}
+
+#[test]
+fn in_a_predictor_its_failure_is_no_fault_of_the_batch() {
+    let net = Builder::new();
+    let y = net.input("x", &[1]).custom(GAIN, &[net.input("gain", &[1])]);
+    let huge = Tensor::new(&[1, 1], &[f32::MAX]).unwrap();
+    let batch = Batch::new().with("x", huge.clone()).with("gain", huge);
+    let error = Predictor::new(y, target::device(), |_| Ok(None)).unwrap().predict(&batch);
+    assert!(
+        matches!(error, Err(Error::Failed { message, .. }) if message == "gain: it overflowed")
     );
 }

@@ -148,3 +148,10 @@ fn two_trainers_run_at_once_inside_a_tokio_application() {
         }
     });
 }
+
+#[test]
+fn patterns_of_several_calls_add_up() {
+    let adam = || Optimizer::adamw(0.1);
+    assert_eq!(adam().freeze(["a"]).freeze(["b"]), adam().freeze(["a", "b"]));
+    assert_eq!(adam().no_decay(["a"]).no_decay(["b"]), adam().no_decay(["a", "b"]));
+}

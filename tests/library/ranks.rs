@@ -23,6 +23,16 @@ fn as_a_rank() {
         let mut endless = batches.iter().cycle().map(|batch| Ok(batch.clone()));
         assert_eq!(rank.train_on(endless.by_ref(), |_| Continue(())), Err(Error::Cancelled));
         assert_eq!(rank.evaluate_on(endless.take(2)).unwrap().samples, 9);
+        let samples = batches[0].clone();
+        let misfit =
+            if is_first { samples.clone() } else { samples.with("x", floats(&[13, 1], 0)) };
+        let message = rank.evaluate(Dataset::new(misfit).unwrap().batches(5)).unwrap_err();
+        assert!(message.to_string().contains("`x` is f32[13, 1]"), "{message}");
+        let first = batches[0].clone();
+        let gather =
+            move |_: &[usize]| if is_first { Ok(first.clone()) } else { Err("no disk".into()) };
+        let message = rank.evaluate(Dataset::from_fn(13, gather).unwrap().batches(13)).unwrap_err();
+        assert_eq!(message.to_string() == "no disk", !is_first, "{message}");
         let mut weights = rank.weights().unwrap();
         weights.insert("a", floats(&[4, 4], rank.rank() as u64));
         assert!(rank.set_weights(weights).unwrap_err().to_string().contains("sets weights"));

@@ -9,6 +9,9 @@ const WIDTH: usize = 4;
 enum Manner {
     Whole,
     Split,
+    InParts,
+    SendsTwice,
+    FlattensItsWeight,
     ForgetsToSend,
     ForgetsToReport,
     ForgetsTheGradient,
@@ -75,6 +78,9 @@ impl Section for Dense {
         if action.is_wanted(self.output) && self.manner != Manner::ForgetsToSend {
             action.send(self.output, rows(&y))?;
         }
+        if self.manner == Manner::SendsTwice {
+            action.send(self.output, rows(&y))?;
+        }
         if self.is_last() && self.manner != Manner::ForgetsToReport {
             let errors =
                 y.iter().zip(action.input("y")?.to_f32()).map(|(y, target)| (y - target).powi(2));
@@ -110,7 +116,18 @@ impl Section for Dense {
         }
         for (x, slopes) in x.chunks(WIDTH).zip(slopes.chunks(WIDTH)) {
             let outer = slopes.iter().flat_map(|slope| x.iter().map(move |x| slope * x));
-            action.add_gradient(self.weight, &Vec::from_iter(outer))?;
+            let outer = rows(&Vec::from_iter(outer));
+            match self.manner {
+                // Half of each row, twice.
+                Manner::InParts => {
+                    let halves =
+                        Vec::from_iter(outer.to_f32().iter().map(|own| own / 2.0)).repeat(2);
+                    let numbers = [0, 1, 2, 3].repeat(2);
+                    action.add_gradient(self.weight, Gradient::Rows(&numbers, &rows(&halves)))?
+                }
+                Manner::FlattensItsWeight => action.add_gradient(self.weight, &floats(&[16], 0))?,
+                _ => action.add_gradient(self.weight, &outer)?,
+            }
         }
         action.finish_with(self.weight)?;
         if self.manner == Manner::ReadsWhatItFinishedWith {
@@ -143,6 +160,12 @@ impl Dense {
                 _ if !action.is_wanted(name) => {}
                 Manner::ForgetsTheGradient => {}
                 Manner::MisshapesTheGradient => action.send_gradient(name, floats(&[3], 0))?,
+                Manner::InParts => {
+                    for share in [0.25, 0.75] {
+                        let part = Vec::from_iter(of_x.iter().map(|own| share * own));
+                        action.send_gradient(name, rows(&part))?;
+                    }
+                }
                 _ => action.send_gradient(name, rows(&of_x))?,
             }
         }
@@ -203,11 +226,10 @@ fn they_get_what_a_program_of_ops_gets() {
         ),
     ] {
         let expected = run(&same_in_ops(), &optimizer, &layout, &batches());
-        assert_close(
-            &run(&own_sections(Manner::Whole), &optimizer, &layout, &batches()),
-            &expected,
-            tolerance,
-        );
+        for manner in [Manner::Whole, Manner::InParts] {
+            let found = run(&own_sections(manner), &optimizer, &layout, &batches());
+            assert_close(&found, &expected, tolerance);
+        }
     }
 }
 
@@ -274,6 +296,11 @@ fn they_resume_under_another_layout_and_predict_without_their_target() {
 fn a_mistake_in_an_action_ends_the_job_with_its_place() {
     for (manner, message) in [
         (Manner::ForgetsToSend, "`h1` was not sent (in action 0F0)"),
+        (Manner::SendsTwice, "`h1` is sent twice (in action 0F0)"),
+        (
+            Manner::FlattensItsWeight,
+            "the gradient of `b` is f32[16], not floats of [4, 4] (in action 3B0)",
+        ),
         (Manner::ForgetsToReport, "`loss` was not reported (in action 3F0)"),
         (Manner::ForgetsTheGradient, "the gradient of `h3` was not sent (in action 3B0)"),
         (
@@ -304,7 +331,7 @@ impl Section for Scale {
 
     fn signature(&self) -> Signature {
         let own = Signature::new().parameter("w", &[1], Init::Constant(1.0));
-        own.receives("x").receives("label").sends("y").sends_detached("is_scored")
+        own.receives("x").receives("label").sends("y").sends("scalar").sends_detached("is_scored")
     }
 
     fn forward(&mut self, action: &mut Forward) -> Result<(), BoxError> {
@@ -313,13 +340,15 @@ impl Section for Scale {
         let mut mask = action.input("label")?.clone();
         mask.as_mut_slice::<i64>().iter_mut().for_each(|own| *own = (*own != Batch::MASKED).into());
         action.send("y", y)?;
+        action.send("scalar", Tensor::new(&[], &[w])?)?;
         Ok(action.send("is_scored", mask)?)
     }
 
     fn backward(&mut self, action: &mut Backward, (): ()) -> Result<(), BoxError> {
         assert!(action.gradient("is_scored").is_err());
         let pairs = action.input("x")?.to_f32().into_iter().zip(action.gradient("y")?.to_f32());
-        Ok(action.add_gradient("w", &[pairs.map(|(x, upstream)| x * upstream).sum()])?)
+        let slope: f32 = pairs.map(|(x, upstream)| x * upstream).sum();
+        Ok(action.add_gradient("w", &Tensor::new(&[1], &[slope])?)?)
     }
 }
 
@@ -360,6 +389,8 @@ fn every_scored_label_weighs_the_same_and_a_detached_value_has_no_gradient() {
     for layout in [on_cpu().stages(1).microbatches(1), on_cpu(), on_cpu().replicas(2)] {
         for batch in [&batch, &with_lengths] {
             let mut trainer = Trainer::new(&program, &Optimizer::sgd(0.125), &layout).unwrap();
+            let refusal = trainer.predict(batch, "scalar").unwrap_err().to_string();
+            assert!(refusal.ends_with("first axis must be the samples"), "{refusal}");
             let step = trainer.step(batch).unwrap();
             assert_eq!((step.loss, step.tokens), (4.0, Some(4)));
             assert_eq!(trainer.weights().unwrap().get("w").unwrap().to_f32(), [0.5]);

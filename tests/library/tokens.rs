@@ -219,14 +219,31 @@ fn each_stage_asks_for_its_own_weights_and_a_misfit_is_named() {
 }
 
 #[test]
+fn a_data_set_keeps_each_samples_length() {
+    let dataset = Dataset::new(ragged(&[7, 2, 5, 3])).unwrap();
+    for batch in dataset.batches(3).shuffled(1).into_iter().map(Result::unwrap) {
+        let rows = batch.get("next").unwrap().as_slice::<i64>().chunks(7);
+        let scored = rows.map(|row| row.iter().filter(|&&label| label != Batch::MASKED).count());
+        assert_eq!(batch.lengths().unwrap(), Vec::from_iter(scored));
+    }
+    let refusal = Dataset::new(ragged(&[7, 2]).with_lengths([7])).unwrap_err();
+    assert_eq!(refusal.to_string(), "the batch has 2 samples, but 1 lengths");
+}
+
+#[test]
 fn a_predictor_gives_the_logits_that_training_scores() {
     let net = Builder::new();
     let ((x, table), _unread) = (hidden(&net), net.labels("unread"));
-    let mut predictor =
-        Predictor::new(x.dropout(0.5).linear_with(table, None).softmax(), target::device(), |_| {
-            Ok(None)
-        })
-        .unwrap();
+    let shares = x.dropout(0.5).linear_with(table, None).softmax();
+    let missing = Predictor::new(shares, target::device(), |_| Ok(None)).unwrap_err();
+    assert!(missing.to_string().ends_with("` is missing"), "{missing}");
+    let weights = run(&model(false), &Optimizer::sgd(1.0), &strategy(), &[]).weights;
+    let predictor_of = |value| {
+        Predictor::new(value, target::device(), |name| Ok(weights.get(name).cloned())).unwrap()
+    };
+    let ids = Batch::new().with("ids", labels(&[1, 2], 3, 0));
+    assert_eq!(predictor_of(x.cast(DType::BF16)).predict(&ids).unwrap().dtype(), DType::F32);
+    let mut predictor = predictor_of(shares);
     for len in [7, 2] {
         let batch = ragged(&[len]);
         let shares = predictor

@@ -124,7 +124,7 @@ impl Section for Candle {
             action.send_gradient(self.input, from_candle(of(&input)?)?)?;
         }
         for (name, weight) in &self.weights {
-            action.add_gradient(name, &of(weight)?.flatten_all()?.to_vec1()?)?;
+            action.add_gradient(name, &from_candle(of(weight)?)?)?;
         }
         Ok(())
     }

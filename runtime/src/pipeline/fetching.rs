@@ -20,7 +20,7 @@ impl Pipeline {
             let piece = |(start, values)| Piece { name: name.into(), start, values };
             let mut pieces = own.into_iter().flatten().map(piece).collect();
             cluster.iter().try_for_each(|own| share(own, &stages.watch, &mut pieces))?;
-            Ok(join(name, pieces))
+            Ok(join(name, pieces, outcome.samples))
         })?;
         Ok((outcome, value))
     }
@@ -42,8 +42,17 @@ fn share(cluster: &Cluster, watch: &Watch, pieces: &mut Vec<Piece>) -> Result<()
     Ok(())
 }
 
-fn join(name: &str, mut pieces: Vec<Piece>) -> Result<Tensor, Error> {
+fn join(name: &str, mut pieces: Vec<Piece>, samples: usize) -> Result<Tensor, Error> {
     pieces.sort_by_key(|piece| piece.start);
+    let ends = pieces.iter().skip(1).map(|next| next.start).chain([samples]);
+    for (Piece { start, values, .. }, end) in pieces.iter().zip(ends) {
+        let (shape, count) = (values.shape(), end - start);
+        if shape.first() != Some(&count) {
+            return Err(Error::Batch(format!(
+                "`{name}` has shape {shape:?} for {count} samples, but a prediction's first axis must be the samples"
+            )));
+        }
+    }
     let first = &pieces.first().ok_or(Error::Batch("the batch has no samples".into()))?.values;
     let (mut shape, mut whole) = (first.shape().to_vec(), Tensor::default());
     let differs = |own: &&Tensor| own.dtype() != first.dtype() || own.shape()[1..] != shape[1..];
@@ -53,7 +62,7 @@ fn join(name: &str, mut pieces: Vec<Piece>) -> Result<Tensor, Error> {
             "`{name}` is {first} in one microbatch, and {other} in another"
         )));
     }
-    shape[0] = pieces.iter().map(|piece| piece.values.shape()[0]).sum();
+    shape[0] = samples;
     whole.resize(first.dtype(), &shape).map_err(|cause| Error::Batch(cause.to_string()))?;
     let mut rest = whole.as_mut_bytes();
     for bytes in pieces.iter().map(|piece| piece.values.as_bytes()) {

@@ -11,9 +11,42 @@ use sternwheel_kernels::{DType, Kernel, OnHost, Tensor};
 /// It runs on the host, on one thread, with a microbatch's operands. Inputs are `f32` or `i64`, and the
 /// result is `f32`. It must treat each sample by itself and always give the same result for the same
 /// operands, since it may be run again in the backward pass.
+///
+/// ```
+/// # use {sternwheel_kernels::Tensor, sternwheel_stages::{Dim, SectionError as BoxError, ops::CustomOp}};
+/// /// Passes a value on, and reverses its gradient. It is applied as `x.custom(Reversal, &[])`.
+/// struct Reversal;
+///
+/// impl CustomOp for Reversal {
+///     fn name(&self) -> &str {
+///         "reversal"
+///     }
+///
+///     fn shape(&self, inputs: &[&[Dim]]) -> Result<Vec<Dim>, BoxError> {
+///         Ok(inputs[0].to_vec())
+///     }
+///
+///     fn forward(&self, inputs: &[Tensor], result: &mut [f32]) -> Result<(), BoxError> {
+///         result.copy_from_slice(inputs[0].as_slice());
+///         Ok(())
+///     }
+///
+///     fn gradient(
+///         &self,
+///         _input: usize,
+///         _inputs: &[Tensor],
+///         _result: &Tensor,
+///         upstream: &Tensor,
+///         gradient: &mut [f32],
+///     ) -> Result<(), BoxError> {
+///         gradient.iter_mut().zip(upstream.to_f32()).for_each(|(own, upstream)| *own = -upstream);
+///         Ok(())
+///     }
+/// }
+/// ```
 pub trait CustomOp: Send + Sync + 'static {
     /// Its name in listings and messages.
-    fn name(&self) -> &'static str;
+    fn name(&self) -> &str;
 
     /// Its settings, for listings. The processes of a job must agree on them.
     fn attributes(&self) -> String {
@@ -68,7 +101,7 @@ impl Custom {
 }
 
 impl Op for Custom {
-    fn name(&self) -> &'static str {
+    fn name(&self) -> &str {
         self.0.name()
     }
 

@@ -81,7 +81,7 @@ pub enum Autocast {
 /// One kind of operation, with its attributes.
 pub trait Op: Debug + Send + Sync {
     /// The name in listings.
-    fn name(&self) -> &'static str;
+    fn name(&self) -> &str;
 
     /// The attributes in listings, where the types do not already show them.
     fn attributes(&self) -> String {
