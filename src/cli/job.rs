@@ -9,7 +9,7 @@ use crate::language::{LanguageSpec, Stored, lora};
 use crate::model::{Kind, Model};
 use crate::monitors::Monitors;
 use crate::optimizer::OptimizerSpec;
-use crate::settings::{Settings, all_keys};
+use crate::settings::{Settings, key_called};
 use crate::strategy;
 use crate::{note, presets};
 use std::collections::BTreeMap;
@@ -74,6 +74,15 @@ pub fn read_text(path: &Path, most_bytes: u64) -> Result<String, String> {
     String::from_utf8(bytes).map_err(|_| "it is not UTF-8 text; save it as UTF-8".into())
 }
 
+fn read_job(path: &Path) -> Result<String, String> {
+    let what = format!("a job is a TOML file or a preset ({})", presets::names());
+    if path.is_dir() || path.extension().is_some_and(|end| end == "safetensors") {
+        return Err(format!("{what}; give weights after it, with `--set model.weights=PATH`"));
+    }
+    let text = read_text(path, MAX_JOB_BYTES);
+    text.map_err(|cause| if path.is_file() { cause } else { format!("{cause}; {what}") })
+}
+
 impl Job {
     pub fn load(job: &Path, overrides: &[String], reads: Reads) -> Result<Self, Failure> {
         let name = job.display().to_string();
@@ -81,12 +90,7 @@ impl Job {
         let mut settings = match preset {
             Some(text) => Settings::parse(format!("preset {name}"), PathBuf::new(), text)?,
             None => {
-                let hint = match job.is_file() {
-                    true => String::new(),
-                    false => format!("; a job is a TOML file or a preset ({})", presets::names()),
-                };
-                let text = read_text(job, MAX_JOB_BYTES)
-                    .map_err(|cause| Failure::Job(format!("{name}: {cause}{hint}")))?;
+                let text = read_job(job).map_err(|cause| Failure::in_file(job, cause))?;
                 Settings::parse(name, job.parent().unwrap_or(Path::new("")).into(), &text)?
             }
         };
@@ -157,10 +161,8 @@ impl Job {
     /// Gives an error about a setting the place where the job has it.
     pub fn explain(&self, error: Error) -> Failure {
         match &error {
-            Error::Setting { name, cause, .. } => {
-                let key = all_keys().find(|key| key.rsplit('.').next() == Some(name));
-                key.map_or_else(|| error.clone().into(), |key| self.settings.blame(&key, cause))
-            }
+            Error::Setting { name, cause, .. } => key_called(name)
+                .map_or_else(|| error.clone().into(), |key| self.settings.blame(&key, cause)),
             Error::Model { cause, .. } => {
                 self.settings.blame("model", format!("it cannot be built: {cause}"))
             }

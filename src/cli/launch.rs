@@ -2,22 +2,21 @@
 
 use crate::download::hex;
 use crate::failure::Failure;
+use crate::relay::Relay;
 use rustix::process::{Pid, Signal, kill_process_group, test_kill_process_group};
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 use signal_hook::iterator::Signals;
+use std::collections::HashSet;
 use std::ffi::OsString;
-use std::io::{self, BufRead, BufReader, Read, Write};
+use std::io::{self, Write};
 use std::net::TcpListener;
 use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::process::{Child, Command, ExitStatus, Stdio};
-use std::sync::{Arc, Mutex};
-use std::thread::{self, JoinHandle};
+use std::thread;
 use std::time::{Duration, Instant};
 
 /// After one rank fails, how long the others have to end by themselves, and then after SIGTERM.
 const GRACE: Duration = Duration::from_secs(2);
-/// A longer line is passed on in pieces.
-const MAX_LINE_BYTES: u64 = 1 << 20;
 
 /// Kills the groups that it has been told of when its input closes, as that does even if `launch`
 /// itself is killed.
@@ -38,25 +37,7 @@ pub struct Request {
 
 struct Rank {
     child: Child,
-    relays: [JoinHandle<()>; 2],
-    /// The last line of its standard error that starts an error, or else the last of all.
-    last_words: Arc<Mutex<String>>,
-}
-
-fn relay(from: impl Read, label: &str, mut to: impl Write, last_words: Option<&Mutex<String>>) {
-    let (mut from, mut line) = (BufReader::new(from), Vec::new());
-    while from.by_ref().take(MAX_LINE_BYTES).read_until(b'\n', &mut line).is_ok_and(|len| len > 0) {
-        let text = line.strip_suffix(b"\n").unwrap_or(&line);
-        // Reading goes on with nobody to write to, or the rank would block.
-        let _ = to.write_all(&[label.as_bytes(), text, b"\n"].concat());
-        let is_error = |text: &[u8]| text.to_ascii_lowercase().starts_with(b"error");
-        if let Some(Ok(mut words)) = last_words.map(Mutex::lock)
-            && (is_error(text) || !text.trim_ascii().is_empty() && !is_error(words.as_bytes()))
-        {
-            *words = String::from_utf8_lossy(text).into();
-        }
-        line.clear();
-    }
+    relay: Relay,
 }
 
 impl Rank {
@@ -90,20 +71,12 @@ impl Rank {
             .spawn()?;
         let (out, err) =
             (child.stdout.take().expect("it is piped"), child.stderr.take().expect("it is piped"));
-        let (label, last_words) =
-            (move || format!("[rank {rank}] "), Arc::<Mutex<String>>::default());
-        let words = last_words.clone();
-        let relays = [
-            thread::spawn(move || relay(out, &label(), io::stdout(), None)),
-            thread::spawn(move || relay(err, &label(), io::stderr(), Some(&words))),
-        ];
-        Ok(Self { child, relays, last_words })
+        Ok(Self { child, relay: Relay::start(rank, out, err) })
     }
 
     /// Whether something that it started is still running. A zombie has closed the pipes.
     fn has_offspring(&self) -> bool {
-        test_kill_process_group(Pid::from_child(&self.child)).is_ok()
-            && !self.relays.iter().all(JoinHandle::is_finished)
+        test_kill_process_group(Pid::from_child(&self.child)).is_ok() && !self.relay.is_finished()
     }
 
     fn signal(&self, signal: Signal) {
@@ -175,12 +148,25 @@ fn attempt(request: &Request, signals: &mut Relayed) -> Result<(), Failure> {
     warden.wait().map_err(failed)?;
     // Something that left its group may hold the pipes open for ever.
     let deadline = Instant::now() + GRACE;
-    while ranks.iter().flat_map(|rank| &rank.relays).any(|relay| !relay.is_finished())
-        && Instant::now() < deadline
-    {
+    while ranks.iter().any(|rank| !rank.relay.is_finished()) && Instant::now() < deadline {
         thread::sleep(Duration::from_millis(2));
     }
-    first_cause(&ranks, ended?).map_or(Ok(()), Err)
+    report(ranks, ended?)
+}
+
+/// Passes on each different error once, and returns the first cause.
+fn report(ranks: Vec<Rank>, failures: Vec<(usize, ExitStatus)>) -> Result<(), Failure> {
+    let words = Vec::from_iter(ranks.iter().map(|rank| rank.relay.last_words()));
+    // A rank that only reports the loss of another may well end before that one has.
+    let first = failures.iter().min_by_key(|(rank, _)| words[*rank].contains("lost rank "));
+    let quoted = first.filter(|(_, status)| status.code().is_some()).map(|(rank, _)| &words[*rank]);
+    let mut said: HashSet<_> = quoted.into_iter().collect();
+    for (rank, words) in ranks.into_iter().zip(&words) {
+        if said.insert(words) || first.is_none() {
+            rank.relay.release();
+        }
+    }
+    first.map_or(Ok(()), |&(rank, status)| Err(failure_of(rank, status, &words[rank])))
 }
 
 /// Returns when all have ended, with those that failed unprompted by `launch`, earliest first.
@@ -214,24 +200,19 @@ fn supervise(ranks: &mut [Rank], signals: &mut Relayed) -> io::Result<Vec<(usize
     Ok(failures)
 }
 
-/// A rank that only reports the loss of another may well end before that one has.
-fn first_cause(ranks: &[Rank], failures: Vec<(usize, ExitStatus)>) -> Option<Failure> {
-    let words =
-        |rank: usize| ranks[rank].last_words.lock().map_or(String::new(), |words| words.clone());
-    let (rank, status) =
-        failures.into_iter().min_by_key(|&(rank, _)| words(rank).contains("lost rank "))?;
-    Some(match (status.code(), status.signal().unwrap_or(0)) {
-        (Some(code), _) if words(rank).is_empty() => {
+fn failure_of(rank: usize, status: ExitStatus, words: &str) -> Failure {
+    match (status.code(), status.signal().unwrap_or(0)) {
+        (Some(code), _) if words.is_empty() => {
             Failure::Launched(code as u8, format!("rank {rank} exited with status {code}"))
         }
         (Some(code), _) => Failure::Launched(
             code as u8,
-            format!("rank {rank}: {}", words(rank).trim_start_matches("error: ")),
+            format!("rank {rank}: {}", words.trim_start_matches("error: ")),
         ),
         (None, signal) => {
             let name = signal_hook::low_level::signal_name(signal)
                 .map_or(format!("signal {signal}"), Into::into);
             Failure::Launched(128 + signal as u8, format!("rank {rank} was ended by {name}"))
         }
-    })
+    }
 }

@@ -19,6 +19,8 @@ mod optimizer;
 mod outputs;
 mod presets;
 mod progress;
+#[cfg(unix)]
+mod relay;
 mod save;
 mod settings;
 mod signals;
@@ -26,6 +28,7 @@ mod strategy;
 mod tensorboard;
 mod train;
 
+use clap::error::{ContextKind, ContextValue};
 use clap::{Args, CommandFactory, Parser, Subcommand};
 use failure::Failure;
 use job::{Job, Reads};
@@ -70,8 +73,11 @@ enum Command {
   sternwheel plan gpt-small --set parallel.schedule=auto --svg plan.svg")]
     Plan(PlanArgs),
     /// Print a preset as a commented job file
-    #[command(after_help = "Example:
-  sternwheel init distilgpt2 > job.toml")]
+    #[command(
+        arg_required_else_help = true,
+        after_help = "Example:
+  sternwheel init distilgpt2 > job.toml"
+    )]
     Init {
         /// The preset's name: mnist, gpt-small or distilgpt2
         preset: String,
@@ -187,8 +193,23 @@ fn run(command: Command) -> Result<(), Failure> {
     }
 }
 
+/// Other trainers take their settings as flags, so one that names a job's key gets a tip.
+fn with_key_tip(mut error: clap::Error) -> clap::Error {
+    let text = |kind| error.get(kind).map_or(String::new(), ContextValue::to_string);
+    if let Some(flag) = text(ContextKind::InvalidArg).strip_prefix("--")
+        && let Some(key) = settings::key_called(&flag.replace('-', "_"))
+        && text(ContextKind::Usage).contains("<JOB>")
+    {
+        let tip = format!("to change a job's key, use '--set {key}=VALUE'");
+        error.remove(ContextKind::SuggestedArg);
+        error.insert(ContextKind::Suggested, ContextValue::StyledStrs(vec![tip.into()]));
+    }
+    error
+}
+
 fn main() -> ExitCode {
-    let Err(failure) = run(Cli::parse().command) else { return ExitCode::SUCCESS };
+    let cli = Cli::try_parse().unwrap_or_else(|error| with_key_tip(error).exit());
+    let Err(failure) = run(cli.command) else { return ExitCode::SUCCESS };
     say(format_args!("error: {failure}"));
     failure.exit_code()
 }

@@ -24,6 +24,13 @@ enum RateSchedule {
     Linear,
 }
 
+/// Keys that are read only with some other setting, and that setting.
+const DEPENDENT: [([&str; 2], &str); 3] = [
+    (["optimizer.momentum", "optimizer.nesterov"], "`kind` is \"momentum\""),
+    (["optimizer.boundaries", "optimizer.rates"], "`lr_schedule` is \"piecewise\""),
+    (["optimizer.decay_steps", "optimizer.final_lr"], "`lr_schedule` is \"cosine\" or \"linear\""),
+];
+
 /// A fall of the rate, which lasts as long as the job unless it says otherwise.
 struct Decline {
     curve: fn(Optimizer, u64, f64) -> Optimizer,
@@ -66,7 +73,11 @@ impl OptimizerSpec {
             }
         };
         let frozen = settings.get("optimizer.freeze")?.unwrap_or_default();
-        settings.check_used("optimizer", "this `kind` and `lr_schedule`")?;
+        for (keys, needed) in DEPENDENT {
+            if let Some(key) = keys.into_iter().find(|key| settings.is_unused(key)) {
+                return Err(settings.blame(key, format!("it has no effect unless {needed}")));
+            }
+        }
         Ok(Self { optimizer, decline, frozen })
     }
 

@@ -89,7 +89,7 @@ impl Progress {
         let loss = if recent.items == 0 {
             "nothing scored".into()
         } else {
-            format!("loss {:.4}", recent.loss / recent.items as f64)
+            format!("mean loss {:.4}", recent.loss / recent.items as f64)
         };
         let status = format!(
             "{loss}  {}  {:#} left",

@@ -116,6 +116,21 @@ const ALTERNATIVES: [[&str; 2]; 4] = [
     ["train.steps", "train.epochs"],
 ];
 
+/// What other trainers call some keys. They are only ever suggested.
+const FOREIGN_NAMES: [(&str, &str); 11] = [
+    ("learning_rate", "optimizer.lr"),
+    ("eps", "optimizer.epsilon"),
+    ("max_grad_norm", "optimizer.clip_norm"),
+    ("num_train_epochs", "train.epochs"),
+    ("max_steps", "train.steps"),
+    ("eval_steps", "train.eval_every"),
+    ("save_steps", "checkpoint.every"),
+    ("max_length", "data.seq_len"),
+    ("accumulate_steps", "parallel.microbatches"),
+    ("gradient_accumulation_steps", "parallel.microbatches"),
+    ("output_dir", "output.model_dir"),
+];
+
 /// Applies each key that the job has to a builder.
 macro_rules! apply {
     ($settings:ident, $target:ident, $($key:literal => $change:expr),* $(,)?) => {$(
@@ -145,10 +160,21 @@ pub fn all_keys() -> impl Iterator<Item = String> {
     KEYS.iter().flat_map(|(table, keys)| keys.iter().map(move |key| format!("{table}.{key}")))
 }
 
+/// The key of this name, with or without its table, here or in other trainers.
+pub fn key_called(name: &str) -> Option<String> {
+    let own = all_keys().find(|key| key == name || key.rsplit('.').next() == Some(name));
+    own.or_else(|| Some(FOREIGN_NAMES.iter().find(|pair| pair.0 == name)?.1.into()))
+}
+
 fn unknown(place: &str, key: &str) -> Failure {
     // A key in the wrong table is found in the right one; otherwise its own table comes first.
     let short: String = key.chars().take(64).collect();
     let (table, name) = short.split_once('.').unwrap_or(("", &short));
+    let name = FOREIGN_NAMES
+        .iter()
+        .find(|pair| pair.0 == name)
+        .and_then(|pair| pair.1.rsplit('.').next())
+        .unwrap_or(name);
     let distance = |known: &String| {
         let (known_table, known_name) = known.split_once('.').expect("every key is in a table");
         let elsewhere = known_table != table;
@@ -273,10 +299,15 @@ impl Settings {
         }
     }
 
+    /// Whether a key was set, but has not been asked for.
+    pub fn is_unused(&self, key: &str) -> bool {
+        self.has(key) && !self.used.contains(key)
+    }
+
     /// Refuses any key of a table that was set but never asked for. `reason` is what rules it out.
     pub fn check_used(&self, table: &str, reason: &str) -> Result<(), Failure> {
         let in_table = |key: &&String| key.split('.').next() == Some(table);
-        match self.entries.keys().filter(in_table).find(|key| !self.used.contains(key.as_str())) {
+        match self.entries.keys().filter(in_table).find(|key| self.is_unused(key)) {
             Some(key) => Err(self.blame(key, format!("it has no effect with {reason}"))),
             None => Ok(()),
         }

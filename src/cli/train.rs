@@ -6,9 +6,10 @@ use crate::failure::Failure;
 use crate::job::{Job, Spoilt};
 use crate::log::{Event, Log};
 use crate::note;
+use crate::outputs;
 use crate::progress::Progress;
 use crate::save::Saver;
-use crate::{outputs, signals};
+use crate::signals::{self, NOTHING_SAVED, OnSignal};
 use std::num::NonZeroU64;
 use std::ops::ControlFlow;
 use sternwheel::{Batches, Checkpoint, Checkpoints, Dataset, Error, Trainer};
@@ -81,9 +82,8 @@ pub fn train(job: &Job) -> Result<String, Failure> {
     let mut log =
         if trainer.rank() == 0 { outputs::prepare(job, &saver, resumed)? } else { Log::default() };
     resumed.iter().try_for_each(|&step| log.write(&Event::Resume { step }))?;
-    if folder.is_some() || job.monitors.is_traced() {
-        signals::catch()?;
-    }
+    let has_to_write = folder.is_some() || job.monitors.is_traced();
+    signals::catch(if has_to_write { OnSignal::Stop } else { OnSignal::End })?;
 
     job.data.announce();
     note(format_args!("Training on {trainer}"));
@@ -153,7 +153,10 @@ fn follow(course: Course, trainer: &mut Trainer, mut log: Log) -> Result<String,
             finish_saving(trainer, &mut log)?;
         }
         if stops {
-            let saved = folder.map_or("", |_| ", which is saved; run the job again to resume");
+            let saved = match folder {
+                Some(_) => ", which is saved; run the job again to resume".into(),
+                None => format!("; {NOTHING_SAVED}"),
+            };
             return Err(Failure::Run(format!(
                 "stopped by a signal after step {done} of {total}{saved}"
             )));

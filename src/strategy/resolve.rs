@@ -181,12 +181,15 @@ impl Strategy {
         let replicas = self.replicas.unwrap_or((world.size / stages).max(1));
         within("replicas", replicas, most_devices / stages)?;
         if world.size > 1 && stages * replicas != world.size {
-            let (name, size) =
-                (if self.replicas.is_some() { "replicas" } else { "stages" }, world.size);
+            let size = world.size;
+            let (name, advice) = match self.replicas {
+                Some(_) => ("replicas", format!("their product must be {size}")),
+                None => ("stages", format!("set it to {size}, or to a number that divides {size}")),
+            };
             return Err(Error::setting(
                 name,
                 format!(
-                    "each of the launcher's {size} processes drives one device, but there are {stages} x {replicas} stages and replicas"
+                    "each of the launcher's {size} processes drives one device, but there are {stages} x {replicas} stages and replicas; {advice}"
                 ),
             ));
         }

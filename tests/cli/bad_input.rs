@@ -44,7 +44,7 @@ fn faults_in_a_job_file_are_named_by_line() {
         (
             "lr = 0.05",
             "momentum = 0.5",
-            "line 14: `optimizer.momentum`: it has no effect with this `kind`",
+            "line 14: `optimizer.momentum`: it has no effect unless `kind` is \"momentum\"",
         ),
         (
             "\"tanh\"",
@@ -70,6 +70,7 @@ fn faults_in_a_job_file_are_named_by_line() {
     folder.write("bad.toml", b"\xff\xfe[\0");
     assert_refused(&folder, "train bad.toml", "bad.toml: it is not UTF-8 text");
     assert_refused(&folder, "train mnsit", "a job is a TOML file or a preset (mnist, ");
+    assert_refused(&folder, "eval data.safetensors", "with `--set model.weights=PATH`");
 }
 
 #[test]
@@ -97,6 +98,8 @@ fn settings_that_cannot_be_honoured_are_refused() {
             "train.steps=5 train.epochs=1",
             "`train.steps`: it cannot be set together with `train.epochs`",
         ),
+        ("optimizer.learning_rate=1", "the nearest is `optimizer.lr`"),
+        ("optimizer.rates=[1]", "it has no effect unless `lr_schedule` is \"piecewise\""),
         ("model.hidden=[3]", "`model.hidden`: it has no effect with this `kind`"),
         ("optimizer.no_decay=[\"bias\"]", "`optimizer.no_decay`: it has no effect without"),
         (
@@ -297,4 +300,26 @@ fn a_scaled_run_that_ends_diverged_fails() {
         "{}",
         finished.stderr
     );
+}
+
+#[test]
+fn a_wrong_use_of_a_command_points_to_the_right_one() {
+    let folder = Folder::new();
+    folder.succeed("train job.toml checkpoint.dir=saves");
+    folder.write("hf/hub/models--someone--tiny/refs/main", "abc");
+    std::fs::create_dir(folder.path("empty")).unwrap();
+    for (line, expected) in [
+        ("train job.toml --epochs 2", "use '--set train.epochs=VALUE'"),
+        ("train job.toml --learning-rate 2", "use '--set optimizer.lr=VALUE'"),
+        ("init", "mnist, gpt-small or distilgpt2"),
+        ("generate saves --prompt a", "a checkpoint, which `sternwheel export` makes into a model"),
+        ("generate empty --prompt a", "until the job has finished"),
+        ("generate tiny --prompt a", "the cache has `someone/tiny`"),
+        ("export data.safetensors out", "it is a file, and checkpoints are folders"),
+        ("launch --procs 3 -- $SELF train mnist", "set it to 3, or to a number that divides 3"),
+    ] {
+        let Finished { status, stderr, .. } = folder.run(line);
+        assert_eq!((status, stderr.matches(expected).count()), (2, 1), "{line}: {stderr}");
+    }
+    assert!(!folder.run("generate saves --prompt a --epochs 2").stderr.contains("--set"));
 }

@@ -273,6 +273,10 @@ fn the_manuals_job_trains_on_the_manuals_lines() {
     );
     assert!(losses.len() == 10 && losses[9] < losses[0]);
     assert!(folder.succeed("generate tuned --prompt Q:").stdout.starts_with("Q:"));
+    folder.succeed("export saves so-far");
+    assert!(
+        folder.weights("so-far/model.safetensors") == folder.weights("tuned/model.safetensors")
+    );
 }
 
 #[test]

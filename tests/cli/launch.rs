@@ -61,6 +61,21 @@ fn the_first_cause_is_the_last_line_and_its_status_is_passed_on() {
 }
 
 #[test]
+fn an_error_is_shown_once_and_a_running_ranks_is_not_kept_back() {
+    let script = "[ $RANK = 0 ] && { echo 'error: no coal' >&2; exit 1; }
+        echo 'error: lost rank 0' >&2; exit 1";
+    let stderr = launch(&Folder::new(), script).finish().stderr;
+    assert_eq!(stderr, "[rank 1] error: lost rank 0\nerror: rank 0: no coal\n");
+
+    let folder = Folder::new();
+    let running =
+        launch(&folder, "echo 'error: a leak' >&2; until [ -e mended ]; do sleep 0.1; done");
+    wait_until(|| running.stderr().matches("] error: a leak\n").count() == 3);
+    folder.write("mended", "");
+    assert_eq!(running.finish().status, 0);
+}
+
+#[test]
 fn a_signal_is_passed_on_and_nothing_outlives_the_launcher() {
     with_lingering_ranks(|running| {
         running.signal("TERM");

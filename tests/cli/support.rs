@@ -82,6 +82,11 @@ impl Running {
         status.split("VmHWM:").nth(1).unwrap().split_whitespace().next().unwrap().parse().unwrap()
     }
 
+    /// What it has written so far.
+    pub fn stderr(&self) -> String {
+        std::fs::read_to_string(&self.streams[1]).unwrap()
+    }
+
     pub fn finish(mut self) -> Finished {
         wait_until(|| self.child.try_wait().unwrap().is_some());
         let [stdout, stderr] =

@@ -39,6 +39,9 @@ fn names(folder: &Path) -> io::Result<Vec<String>> {
 
 /// Newest first.
 pub fn steps(folder: &Path) -> Result<Vec<u64>, Fault> {
+    if folder.is_file() {
+        return Err(Trouble::Unreadable.at(folder, "it is a file, and checkpoints are folders"));
+    }
     let names = names(folder).map_err(|cause| Trouble::Unreadable.at(folder, cause))?;
     let mut steps = Vec::from_iter(names.iter().filter_map(|name| step_of(Path::new(name))));
     steps.sort_by_key(|&step| std::cmp::Reverse(step));

@@ -72,6 +72,15 @@ pub fn is_id(name: &str) -> bool {
     name.split('/').count() <= 2 && name.split('/').all(is_plain)
 }
 
+/// A cached model that differs from this one only in its owner.
+fn namesake(caches: &Path, id: &str) -> Option<String> {
+    let entries = caches.read_dir().ok()?.flatten();
+    let ids = entries.filter(|entry| entry.path().join("refs/main").exists()).filter_map(|entry| {
+        Some(entry.file_name().to_str()?.strip_prefix("models--")?.replace("--", "/"))
+    });
+    ids.filter(|own| own != id && own.rsplit('/').next() == id.rsplit('/').next()).min()
+}
+
 impl Repository {
     /// The newest commit, or the cached one if the hub is off limits or out of reach.
     pub fn open(id: &str) -> Result<Self, Failure> {
@@ -80,7 +89,11 @@ impl Repository {
         let caches = caches.ok_or(Failure::Run("there is no cache folder; set HF_HOME".into()))?;
         let cache = caches.join(format!("models--{}", id.replace('/', "--")));
         let cached = fs::read_to_string(cache.join("refs/main")).ok().filter(|own| is_plain(own));
-        let absent = |cause: &str| Failure::Job(format!("there is no folder `{id}`, and {cause}"));
+        let missing = |cause: &str| {
+            let hint = namesake(&caches, id).map(|own| format!("; the cache has `{own}`"));
+            format!("there is no folder `{id}`, and {cause}{}", hint.unwrap_or_default())
+        };
+        let absent = |cause: &str| Failure::Job(missing(cause));
         let (commit, hub) = if is_offline() {
             let cause = format!("offline mode is on and {caches:?} has no such model");
             (cached.ok_or_else(|| absent(&cause))?, None)
@@ -105,10 +118,8 @@ impl Repository {
                     return Err(absent(&cause.to_string()));
                 }
                 (Err(cause), None) => {
-                    return Err(Failure::Run(format!(
-                        "there is no folder `{id}`, and {} cannot be reached: {cause}",
-                        hub.address
-                    )));
+                    let cause = format!("{} cannot be reached: {cause}", hub.address);
+                    return Err(Failure::Run(missing(&cause)));
                 }
             }
         };

@@ -5,6 +5,7 @@ use super::folder::Folder;
 use super::lora;
 use super::stored::Stored;
 use super::tokenizer::{self, Tokenizer};
+use crate::checkpoint;
 use crate::failure::Failure;
 use std::path::Path;
 
@@ -33,7 +34,16 @@ impl Pretrained {
     }
 
     pub fn config(&self) -> Result<Config, Failure> {
-        Config::read(self.base.json(CONFIG)?.ok_or_else(|| self.base.lacks(CONFIG, ""))?)
+        let advice = || match self.base.path() {
+            path if checkpoint::is_at(&path) => {
+                "; it holds a checkpoint, which `sternwheel export` makes into a model"
+            }
+            path if path.read_dir().is_ok_and(|mut entries| entries.next().is_none()) => {
+                "; it is empty, as a job's `output.model_dir` is until the job has finished"
+            }
+            _ => "",
+        };
+        Config::read(self.base.json(CONFIG)?.ok_or_else(|| self.base.lacks(CONFIG, advice()))?)
     }
 
     /// An adapter's own, or else the base's. `advice` follows the news that there is none.
