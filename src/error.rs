@@ -1,7 +1,7 @@
 //! The library's one error type.
 
 use crate::TensorError;
-use std::fmt::Display;
+use std::fmt::{self, Display};
 use std::path::{Path, PathBuf};
 use sternwheel_runtime::Error as Runtime;
 use sternwheel_runtime::checkpoint::{Fault, Trouble};
@@ -16,7 +16,7 @@ pub type BoxError = Box<dyn std::error::Error + Send + Sync>;
 ///
 /// After [`NonFinite`](Self::NonFinite), [`Failed`](Self::Failed), [`Stalled`](Self::Stalled) or
 /// [`Lost`](Self::Lost) a trainer has stopped, and returns the same error from then on. The others leave it as it was.
-#[derive(Clone, Debug, PartialEq, thiserror::Error)]
+#[derive(Clone, PartialEq, thiserror::Error)]
 #[non_exhaustive]
 pub enum Error {
     /// The builder refused an op or a program.
@@ -113,6 +113,13 @@ pub enum Error {
     /// A [`Canceller`](crate::Canceller) ended the call, between two batches.
     #[error("the call was cancelled")]
     Cancelled,
+}
+
+/// The message, since this is what `unwrap` and a `main` that returns an error print.
+impl fmt::Debug for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        Display::fmt(self, f)
+    }
 }
 
 /// So that `?` works on tensors and trainers in one function.

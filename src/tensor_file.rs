@@ -143,6 +143,7 @@ pub fn write(path: &Path, tensors: &BTreeMap<String, Tensor>) -> Result<()> {
         // Through a link, and with the permissions of the file that it replaces or else of any new one.
         let target = path.canonicalize().unwrap_or(path.into());
         let folder = target.parent().unwrap_or(Path::new(""));
+        std::fs::create_dir_all(folder)?;
         let draft = tempfile::Builder::new()
             .make_in(folder, |path| File::create_new(path))?
             .into_temp_path();

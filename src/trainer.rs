@@ -251,9 +251,16 @@ impl Trainer {
         Ok(found.map(Checkpoint::new))
     }
 
-    /// Goes on from what [`Checkpoint::open`] would open, and changes nothing there.
+    /// Goes on from what [`Checkpoint::open`] would open, and changes nothing there. For a file of
+    /// weights alone, give [`Weights::load`]'s result to [`set_weights`](Self::set_weights).
     pub fn load(&mut self, path: impl AsRef<Path>) -> Result<Checkpoint> {
-        self.pipeline.load(path.as_ref()).map(Checkpoint::new).map_err(Error::from_runtime)
+        let loaded = self.pipeline.load(path.as_ref());
+        loaded.map(Checkpoint::new).map_err(|error| match Error::from_runtime(error) {
+            Error::Read { path: blamed, cause } if path.as_ref().is_file() => {
+                Error::read(&blamed, cause + "; for weights, use `Weights::load` and `set_weights`")
+            }
+            error => error,
+        })
     }
 
     /// Copies the weights, the optimizer's state and the step, and writes them while training goes on.

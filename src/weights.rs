@@ -26,7 +26,7 @@ impl Weights {
         tensor_file::read(path.as_ref()).map(Self)
     }
 
-    /// Writes a safetensors file, which appears whole or not at all.
+    /// Writes a safetensors file, which appears whole or not at all. It makes any folders that are missing.
     pub fn save(&self, path: impl AsRef<Path>) -> Result<()> {
         tensor_file::write(path.as_ref(), &self.0)
     }

@@ -54,7 +54,7 @@ pub enum Kernel {
     Accuracy { classes: usize },
     /// `x, [weight], [bias] → normalized · weight + bias`
     Normalize(Normalize),
-    /// `x, weight, result's gradient → x's gradient`
+    /// `x, result's gradient, [weight] → x's gradient`
     NormalizeGradient(Normalize),
     /// `x, result's gradient → weight's gradient`
     NormalizeWeightGradient(Normalize, Store),

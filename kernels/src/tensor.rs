@@ -187,6 +187,23 @@ impl Tensor {
         self.cast(DType::F32).as_slice().to_vec()
     }
 
+    /// For each row along the last axis, the place of its first highest element: the class that scores
+    /// predict. Elements are compared as `f32`, and a NaN loses to any number.
+    ///
+    /// ```
+    /// # use sternwheel_kernels::Tensor;
+    /// let logits = Tensor::new(&[2, 3], &[0.1f32, 2.0, 2.0, f32::NAN, -3.0, -1.0])?;
+    /// assert_eq!(logits.argmax(), [1, 2]);
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
+    pub fn argmax(&self) -> Vec<usize> {
+        let best = |row: &[f32]| {
+            let top = row.iter().copied().fold(f32::NEG_INFINITY, f32::max);
+            row.iter().position(|&score| score == top).unwrap_or(0)
+        };
+        self.to_f32().chunks(self.shape.last().map_or(1, |&len| len.max(1))).map(best).collect()
+    }
+
     /// A copy in another element type. Floats round to nearest, and to integers toward zero.
     ///
     /// # Panics

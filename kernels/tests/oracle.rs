@@ -190,8 +190,8 @@ fn norms_gates_rotations_and_dropout() {
             (bench.between(len, -7.0, 9.0), Normalize { width, centers, epsilon: 0.1 });
         let inputs = [x.clone(), bench.floats(width), bench.floats(width)];
         bench.check(Kernel::Normalize(sizes), &inputs[..1 + round % 3], len);
-        let inputs = [x.clone(), bench.floats(width), bench.floats(len)];
-        bench.check(Kernel::NormalizeGradient(sizes), &inputs, len);
+        let inputs = [x.clone(), bench.floats(len), bench.floats(width)];
+        bench.check(Kernel::NormalizeGradient(sizes), &inputs[..2 + round % 2], len);
         let (tall, store) =
             (bench.pick(&[len, 300 * width]), bench.pick(&[Store::Set, Store::Add]));
         let inputs = [bench.between(tall, -7.0, 9.0), bench.floats(tall)];

@@ -1,6 +1,5 @@
 //! One section's forward pass on the caller's thread, with no actors and no gradients.
 
-use crate::batch::Bound;
 use crate::{Batch, Error, Hardware};
 use sternwheel_kernels::{DType, Device, Tensor};
 use sternwheel_stages::{
@@ -37,10 +36,13 @@ impl Inference {
         Ok(Self { section, objective, device, weights, scratch, microbatch, result })
     }
 
-    /// The value for a batch, on the host. The outer error is a refusal of the batch.
+    /// The value for a batch, on the host, from the inputs that it needs. The outer error is a refusal of the batch.
     pub fn run(&mut self, batch: &Batch) -> Result<Result<Tensor, SectionError>, String> {
         let Self { section, objective, device, weights, scratch, microbatch, result } = self;
-        let Bound { whole, .. } = Bound::new(batch, objective)?;
+        let given = objective.feeds.iter().filter_map(|feed| Some((feed, batch.get(&feed.name)?)));
+        let described = given.clone().map(|(feed, own)| (&*feed.name, own.dtype(), own.shape()));
+        let whole = objective.bind(&Vec::from_iter(described))?;
+        given.clone().try_for_each(|(feed, own)| objective.check_indices(feed, own))?;
         if whole.batch == 0 {
             return Err("the batch has no samples".into());
         }

@@ -3,7 +3,8 @@
 
 use super::Value;
 use crate::{DType, Init};
-use sternwheel_stages::{Dim, ops};
+use sternwheel_stages::Dim;
+use sternwheel_stages::ops::{self, Op};
 
 /// The settings of a dense layer. A number of outputs converts into one.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -139,5 +140,35 @@ impl Value<'_> {
         let parameters = self.layer_parameters(name, layer.filters, &inputs);
         let op = ops::Conv2d { stride: [layer.stride; 2], padding: [layer.padding; 2] };
         self.apply(op, &parameters).named(name)
+    }
+
+    /// Divides the channels of `[batch, channels, …]` into groups, and brings each group of each sample
+    /// to mean 0 and variance 1. It then applies `NAME.weight` and `NAME.bias`, which have an element for
+    /// each channel and start as ones and zeros. `epsilon` is added to the variance.
+    ///
+    /// Use it in place of batch normalization, whose result would depend on the microbatches.
+    #[track_caller]
+    pub fn group_norm(self, name: &str, groups: usize, epsilon: f32) -> Self {
+        let (ty, (leading, count)) = (self.ty(), self.split_fixed());
+        let (op, channels) = (ops::Normalize { centers: true, epsilon }, fixed_len(ty.dims.get(1)));
+        let fault = if leading != [Dim::Batch] || ty.dims.len() < 2 {
+            Some("it takes [batch, channels, …] with no sequence".into())
+        } else if !channels.is_multiple_of(groups) {
+            Some(format!("{channels} channels do not divide into {groups} groups"))
+        } else {
+            op.infer(&[&ty]).err()
+        };
+        if let Some(cause) = fault {
+            return self
+                .builder
+                .value(|program| Err(program.refuse("group_norm", &[self.id], cause)));
+        }
+        let unit = self.reshape(&[groups, count / groups]).apply(op, &[]);
+        let unit = unit.reshape(&[channels, count / channels]);
+        let own = self.layer_parameters(name, Linear::new(channels).init(Init::Constant(1.0)), &[]);
+        let scaled = unit * own[0].reshape(&[channels, 1]);
+        (scaled + own[1].reshape(&[channels, 1]))
+            .apply(ops::Reshape(ty.dims.to_vec()), &[])
+            .named(name)
     }
 }

@@ -2,6 +2,7 @@
 
 use super::{Builder, Mean};
 use crate::{CustomOp, DType};
+use std::fmt;
 use std::ops::{Add, Mul, Range, Sub};
 use std::sync::Arc;
 use sternwheel_kernels::{Activation, Binary, PoolKind, Scores};
@@ -13,7 +14,7 @@ use sternwheel_stages::{Dim, Type, ValueId};
 /// Axes count from 0, which for anything made from an input is the batch. No op may move, cut or
 /// sum over that axis except the final [`mean`](Self::mean), so samples stay independent.
 /// `+`, `-` and `*` broadcast as in NumPy, and `* f32` scales.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy)]
 #[must_use]
 pub struct Value<'a> {
     pub(super) builder: &'a Builder,
@@ -36,6 +37,20 @@ impl<'a> Value<'a> {
     pub(super) fn ty(self) -> Type {
         let program = self.builder.program.borrow();
         program.as_ref().map_or(Type::fixed(DType::F32, &[]), |program| program[self.id].ty.clone())
+    }
+
+    /// The axes, outermost first. After a mistake, which [`Builder::finish`] reports, there are none.
+    ///
+    /// ```
+    /// use sternwheel::{Builder, Dim};
+    ///
+    /// let net = Builder::new();
+    /// let hidden = net.input("x", &[8]).linear("hidden", 3);
+    /// assert_eq!(hidden.shape(), [Dim::Batch, Dim::Fixed(3)]);
+    /// assert_eq!(format!("{hidden:?}"), "hidden: f32[batch, 3]");
+    /// ```
+    pub fn shape(self) -> Vec<Dim> {
+        self.ty().dims
     }
 
     /// The ops that it needs and the builder's seed, or the first mistake made in building them.
@@ -128,7 +143,7 @@ impl<'a> Value<'a> {
     }
 
     /// The axes up to the last symbolic one, and the number of elements in the rest.
-    fn split_fixed(self) -> (Vec<Dim>, usize) {
+    pub(super) fn split_fixed(self) -> (Vec<Dim>, usize) {
         let (mut dims, mut count) = (self.ty().dims, 1);
         while let Some(&Dim::Fixed(len)) = dims.last() {
             count *= len;
@@ -181,7 +196,8 @@ impl<'a> Value<'a> {
         self.apply(ops::CrossEntropy(Scores::Logits), &[labels])
     }
 
-    /// Each label's `−ln p`, from probabilities along the last axis.
+    /// Each label's `−ln p`, from probabilities along the last axis. PyTorch's `cross_entropy`, which
+    /// takes logits, is [`softmax_cross_entropy`](Self::softmax_cross_entropy).
     #[track_caller]
     pub fn cross_entropy(self, labels: Self) -> Self {
         self.apply(ops::CrossEntropy(Scores::Probabilities), &[labels])
@@ -210,6 +226,15 @@ impl<'a> Value<'a> {
     pub fn mean(self) -> Mean<'a> {
         let score = self.builder.record(|program| program.mean(self.id, self.builder.guard.get()));
         Mean { builder: self.builder, score: score.unwrap_or_default() }
+    }
+}
+
+impl fmt::Debug for Value<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match &*self.builder.program.borrow() {
+            Ok(program) => write!(f, "{}: {}", program[self.id].name, program[self.id].ty),
+            Err(mistake) => write!(f, "no value, after {mistake}"),
+        }
     }
 }
 

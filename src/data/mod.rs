@@ -152,12 +152,19 @@ impl Dataset {
             ($($name:literal),*) => {
                 idx::read_pair([$((&include_bytes!(concat!("../../data/mnist-sample/", $name))[..], Path::new($name))),*])
                     .expect("the embedded files are sound")
+                    .without_origins()
             };
         }
         (
             embedded!("train-images-idx3-ubyte.gz", "train-labels-idx1-ubyte.gz"),
             embedded!("t10k-images-idx3-ubyte.gz", "t10k-labels-idx1-ubyte.gz"),
         )
+    }
+
+    /// So that no message blames a file that the user does not have.
+    fn without_origins(mut self) -> Self {
+        self.columns.iter_mut().for_each(|column| column.origin = None);
+        self
     }
 
     fn from_columns(columns: Vec<Column>) -> Result<Self> {

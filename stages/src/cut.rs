@@ -18,7 +18,7 @@ pub enum Cut<'a> {
     Balanced(usize),
     /// The same with a cost for each layer, in place of the ops' own.
     Weighed(usize, &'a [f64]),
-    /// At the ops whose results have these names, and at the first op.
+    /// At the ops whose results have these names, or else are the first to start with `NAME.`.
     At(&'a [String]),
 }
 
@@ -67,8 +67,11 @@ fn named(program: &Program, names: &[String]) -> Result<Vec<usize>, CutError> {
     let layers = program.layers().map(|node| &program[node.output].name);
     let mut starts = Vec::new();
     for name in names {
-        let start = layers.clone().position(|layer| layer == name).ok_or_else(|| {
-            CutError::UnknownLayer { name: name.clone(), known: layers.clone().cloned().collect() }
+        let (exact, prefix) = (layers.clone().position(|layer| layer == name), format!("{name}."));
+        let start = exact.or_else(|| layers.clone().position(|layer| layer.starts_with(&prefix)));
+        let start = start.ok_or_else(|| CutError::UnknownLayer {
+            name: name.clone(),
+            known: layers.clone().cloned().collect(),
         })?;
         if start <= starts.last().copied().unwrap_or(0) {
             return Err(CutError::OutOfOrder(name.clone()));

@@ -188,8 +188,19 @@ impl Program {
             let cause = format!("the result would be {ty}, but the batch must stay the first axis");
             return Err(self.refuse(op.name(), inputs, cause));
         }
+        if let Some(advice) = op.advice_for_logits().filter(|_| self.is_unbounded(inputs[0])) {
+            let cause = format!("it takes probabilities, but these are logits; {advice}");
+            return Err(self.refuse(op.name(), inputs, cause));
+        }
         check_size(op.name(), &ty)?;
         Ok(self.append(Arc::new(op), inputs, ty, guard))
+    }
+
+    fn is_unbounded(&self, value: ValueId) -> bool {
+        let maker = self.nodes.iter().rfind(|node| node.output == value);
+        maker.is_some_and(|Node { op, inputs, .. }| {
+            op.is_unbounded() || op.is_alias() && self.is_unbounded(inputs[0])
+        })
     }
 
     /// Declares the mean of all of a value's elements over the whole batch.

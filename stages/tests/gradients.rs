@@ -306,6 +306,7 @@ fn transformer_layers() {
     use sternwheel_kernels::{Dropout as Thinning, Gate as Function};
     check_layer(Normalize { centers: true, epsilon: 0.01 }, &[2, 5], &[&[5], &[5]]);
     check_layer(Normalize { centers: false, epsilon: 0.01 }, &[5], &[&[5]]);
+    check_layer(Normalize { centers: true, epsilon: 0.01 }, &[2, 5], &[]);
     for function in [Function::Gelu, Function::GeluTanh, Function::Silu] {
         check_both(|| Gate { function, is_gated: false }, &[&[5]]);
         check_both(|| Gate { function, is_gated: true }, &[&[5], &[5]]);

@@ -50,6 +50,22 @@ fn wrong_shapes_types_and_names_are_refused() {
     assert_refused("the name `fc.weight` is already taken", |_, x| {
         x.linear("fc", 4).linear("fc", 4)
     });
+    for groups in [0, 3] {
+        let cause = format!("2 channels do not divide into {groups} groups");
+        assert_refused(&cause, |_, x| x.group_norm("norm", groups, 1e-5));
+    }
+    assert_refused("group_norm(x: f32[batch, 2, 4, 4]): epsilon must be", |_, x| {
+        x.group_norm("norm", 1, 0.0)
+    });
+    assert_refused("it takes [batch, channels, …] with no sequence", |net, _| {
+        net.sequence("words", DType::F32, &[4]).group_norm("norm", 1, 1e-5)
+    });
+    assert_refused("these are logits; use `softmax_cross_entropy`", |net, x| {
+        x.linear("fc", 3).flatten().cross_entropy(net.labels("label"))
+    });
+    assert_refused("these are logits; apply `sigmoid` first", |_, x| {
+        x.conv2d("c", Conv2d::new(2, 1)).binary_cross_entropy(x)
+    });
     assert_refused("cannot be a name", |_, x| x.linear("a@b", 4));
     assert_refused("a value belongs to another builder", |_, x| {
         x + Box::leak(Box::new(Builder::new())).input("y", &[])
@@ -106,6 +122,15 @@ fn a_strategy_keeps_merges_or_subdivides_the_guards() {
     assert_eq!(stages_of_layers(&program, strategy().stages(2)), [0, 0, 0, 0, 1, 1]);
     assert_eq!(stages_of_layers(&program, strategy().stages(6)), [0, 1, 2, 3, 4, 5]);
     assert_eq!(stages_of_layers(&program, strategy().cut(["l2"])), [0, 0, 1, 1, 1, 1]);
+}
+
+#[test]
+fn a_cut_at_a_prefix_is_at_its_first_layer_unless_a_layer_has_that_very_name() {
+    let net = Builder::new();
+    let names = ["stem", "b10.up", "b1.up", "b1.down", "b2.up", "b2"];
+    let x = names.iter().fold(net.input("x", &[2]), |x, name| x.linear(name, 2));
+    let program = net.finish(x.mean()).unwrap();
+    assert_eq!(stages_of_layers(&program, strategy().cut(["b1", "b2"])), [0, 0, 1, 1, 1, 2]);
 }
 
 #[test]

@@ -155,3 +155,26 @@ fn patterns_of_several_calls_add_up() {
     assert_eq!(adam().freeze(["a"]).freeze(["b"]), adam().freeze(["a", "b"]));
     assert_eq!(adam().no_decay(["a"]).no_decay(["b"]), adam().no_decay(["a", "b"]));
 }
+
+#[test]
+fn a_first_users_mistakes_are_named_in_plain_words() {
+    let mut trainer = Trainer::new(&mlp(), &Optimizer::sgd(0.1), &strategy()).unwrap();
+    let refusal = trainer.evaluate(Dataset::mnist_sample().1.batches(8)).unwrap_err();
+    assert!(matches!(refusal, Error::Mismatch { .. }));
+    assert_eq!(
+        format!("{refusal:?}"),
+        "`x` is f32[1000, 1, 28, 28], but the model takes f32[batch, 6]"
+    );
+
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().join("new/model.safetensors");
+    trainer.weights().unwrap().save(&path).unwrap();
+    let refusal = trainer.load(&path).unwrap_err().to_string();
+    assert!(
+        refusal.ends_with(
+            "checkpoints are folders; for weights, use `Weights::load` and `set_weights`"
+        ),
+        "{refusal}"
+    );
+    trainer.set_weights(Weights::load(&path).unwrap()).unwrap();
+}

@@ -11,6 +11,7 @@ mod precision;
 mod random_graphs;
 mod ranks;
 mod reduction;
+mod residual;
 mod schedules;
 mod sections;
 mod sparse;

@@ -244,11 +244,11 @@ fn a_predictor_gives_the_logits_that_training_scores() {
     let ids = Batch::new().with("ids", labels(&[1, 2], 3, 0));
     assert_eq!(predictor_of(x.cast(DType::BF16)).predict(&ids).unwrap().dtype(), DType::F32);
     let mut predictor = predictor_of(shares);
+    let refusal = predictor.predict(&Batch::new().with("idz", labels(&[1, 2], 3, 0)));
+    assert_eq!(refusal.unwrap_err().to_string(), "the batch has no `ids`");
     for len in [7, 2] {
         let batch = ragged(&[len]);
-        let shares = predictor
-            .predict(&Batch::new().with("ids", batch.get("ids").unwrap().clone()))
-            .unwrap();
+        let shares = predictor.predict(&batch).unwrap();
         let rows = shares
             .as_slice::<f32>()
             .chunks(TOKENS)

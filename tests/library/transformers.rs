@@ -75,41 +75,8 @@ fn random_batch(samples: usize, length: usize) -> Batch {
 
 #[test]
 fn both_kinds_have_the_gradients_that_transformers_finds() {
-    for (kind, program) in [("gpt2", gpt2(0.0)), ("llama", llama())] {
-        let stored =
-            Weights::load(target::root().join(format!("tests/data/{kind}.safetensors"))).unwrap();
-        let get = |name: &str| stored.get(name).unwrap().clone();
-        let start = stored
-            .iter()
-            .filter_map(|(name, own)| Some((name.strip_prefix("weight/")?, own.clone())));
-        let start = Weights::from_iter(start);
-        for (stages, precision, tolerance) in [
-            (1, Precision::F32, 2e-6),
-            (4, Precision::F32, 2e-6),
-            (2, Precision::F16, 5e-3),
-            (2, Precision::BF16Mixed, 4e-2),
-        ] {
-            let layout = strategy().stages(stages).microbatches(2).precision(precision);
-            let mut trainer =
-                Trainer::new(&program, &Optimizer::sgd(1.0).loss_scaling(None), &layout).unwrap();
-            trainer.set_weights(start.clone()).unwrap();
-            let loss = trainer.step(&batch(get("ids"), get("next"))).unwrap().loss;
-            assert!(
-                (loss - get("loss").to_f32()[0]).abs() < tolerance,
-                "{kind}, {precision:?}: {loss}"
-            );
-            for (name, after) in trainer.weights().unwrap().iter() {
-                let [before, gradient] =
-                    ["weight", "gradient"].map(|part| get(&format!("{part}/{name}")).to_f32());
-                for ((before, after), expected) in before.iter().zip(after.to_f32()).zip(gradient) {
-                    let found = before - after;
-                    assert!(
-                        (found - expected).abs() < tolerance,
-                        "{precision:?}, {name}: {found}, not {expected}"
-                    );
-                }
-            }
-        }
+    for (file, program) in [("gpt2.safetensors", gpt2(0.0)), ("llama.safetensors", llama())] {
+        assert_reference_gradients(&program, file, |get| batch(get("ids"), get("next")));
     }
 }
 

@@ -120,3 +120,43 @@ pub fn assert_close(found: &Run, expected: &Run, tolerance: f32) {
         compare(name, &found.weights.get(name).unwrap().to_f32(), &tensor.to_f32());
     }
 }
+
+/// Holds the loss and gradients to those in a file of `tests/data`, which also has the weights and inputs.
+pub fn assert_reference_gradients(
+    program: &Program,
+    file: &str,
+    batch: impl Fn(&dyn Fn(&str) -> Tensor) -> Batch,
+) {
+    let stored = Weights::load(target::root().join("tests/data").join(file)).unwrap();
+    let get = |name: &str| stored.get(name).unwrap().clone();
+    let start =
+        stored.iter().filter_map(|(name, own)| Some((name.strip_prefix("weight/")?, own.clone())));
+    let start = Weights::from_iter(start);
+    for (stages, precision, tolerance) in [
+        (1, Precision::F32, 2e-6),
+        (4, Precision::F32, 2e-6),
+        (2, Precision::F16, 5e-3),
+        (2, Precision::BF16Mixed, 4e-2),
+    ] {
+        let layout = strategy().stages(stages).microbatches(2).precision(precision);
+        let mut trainer =
+            Trainer::new(program, &Optimizer::sgd(1.0).loss_scaling(None), &layout).unwrap();
+        trainer.set_weights(start.clone()).unwrap();
+        let loss = trainer.step(&batch(&get)).unwrap().loss;
+        assert!(
+            (loss - get("loss").to_f32()[0]).abs() < tolerance,
+            "{file}, {precision:?}: {loss}"
+        );
+        for (name, after) in trainer.weights().unwrap().iter() {
+            let [before, gradient] =
+                ["weight", "gradient"].map(|part| get(&format!("{part}/{name}")).to_f32());
+            for ((before, after), expected) in before.iter().zip(after.to_f32()).zip(gradient) {
+                let found = before - after;
+                assert!(
+                    (found - expected).abs() < tolerance,
+                    "{precision:?}, {name}: {found}, not {expected}"
+                );
+            }
+        }
+    }
+}

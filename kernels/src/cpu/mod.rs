@@ -187,7 +187,9 @@ fn arithmetic(
         Kernel::Normalize(sizes) => {
             normalize::forward(team, sizes, x(0), optional(1), optional(2), y)
         }
-        Kernel::NormalizeGradient(sizes) => normalize::gradient(team, sizes, x(0), x(1), x(2), y),
+        Kernel::NormalizeGradient(sizes) => {
+            normalize::gradient(team, sizes, x(0), x(1), optional(2), y)
+        }
         Kernel::NormalizeWeightGradient(sizes, store) => {
             normalize::weight_gradient(team, sizes, x(0), x(1), store, y)
         }

@@ -39,8 +39,8 @@ pub fn gradient(
     team: &mut Team,
     sizes: Normalize,
     x: &[f32],
-    weight: &[f32],
     gradient: &[f32],
+    weight: Option<&[f32]>,
     y: &mut [f32],
 ) {
     let (arch, width) = (team.arch(), sizes.width);
@@ -49,15 +49,18 @@ pub fn gradient(
             for (y, start) in y.chunks_exact_mut(width).zip(rows.map(|row| row * width)) {
                 let (row, gradient) = (&x[start..][..width], &gradient[start..][..width]);
                 let (mean, factor) = moments(sizes, row);
-                let pulls =
-                    || gradient.iter().zip(weight).map(|(gradient, weight)| gradient * weight);
+                let pull = |y: &mut [f32]| {
+                    y.copy_from_slice(gradient);
+                    y.iter_mut().zip(weight.unwrap_or_default()).for_each(|(y, own)| *y *= own);
+                };
                 let average = |y: &[f32]| (sum_of(y, f64::from) / width as f64) as f32;
-                y.iter_mut().zip(pulls()).for_each(|(y, pull)| *y = pull);
+                pull(y);
                 let shift = if sizes.centers { average(y) } else { 0.0 };
                 y.iter_mut().zip(row).for_each(|(y, x)| *y *= (x - mean) * factor);
                 let stretch = average(y);
-                for ((y, x), pull) in y.iter_mut().zip(row).zip(pulls()) {
-                    *y = factor * (pull - shift - (x - mean) * factor * stretch);
+                pull(y);
+                for (y, x) in y.iter_mut().zip(row) {
+                    *y = factor * (*y - shift - (x - mean) * factor * stretch);
                 }
             }
         });

@@ -134,7 +134,7 @@ impl Cuda {
                 normalize::forward(self, sizes, x[0], [1, 2].map(optional), y)
             }
             Kernel::NormalizeGradient(sizes) => {
-                normalize::gradient(self, sizes, [x[0], x[1], x[2]], y)
+                normalize::gradient(self, sizes, [x[0], x[1]], optional(2), y)
             }
             Kernel::NormalizeWeightGradient(sizes, store) => {
                 normalize::weight_gradient(self, sizes, [x[0], x[1]], store, y)

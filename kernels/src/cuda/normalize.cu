@@ -44,7 +44,10 @@ KERNEL normalize_gradient(Buffer x, Buffer weight, Buffer gradient, Buffer y, Wo
     FOR_BLOCKS(row, rows) {
         Word start = row * sizes.width, end = start + sizes.width;
         Moments own = moments(x, start, sizes);
-        auto pulls = [&](Word at) { return times(load_quad(gradient, at, end), load_quad(weight, at - start, sizes.width)); };
+        auto pulls = [&](Word at) {
+            Quad pull = load_quad(gradient, at, end);
+            return weight.data ? times(pull, load_quad(weight, at - start, sizes.width)) : pull;
+        };
         float shift = 0.0f, stretch = 0.0f;
         FOR_ROW(at, start, end) {
             Quad pull = pulls(at), unit = own.applied(load_quad(x, at, end));

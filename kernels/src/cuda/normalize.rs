@@ -33,11 +33,13 @@ pub fn forward(
 pub fn gradient(
     cuda: &mut Cuda,
     sizes: Normalize,
-    [x, weight, gradient]: [Buffer; 3],
+    [x, gradient]: [Buffer; 2],
+    weight: Option<Buffer>,
     y: Buffer,
 ) -> Result {
     let [x, gradient, y] = [x, gradient, y].map(|own| own.floats(y.len));
-    run(cuda, c"normalize_gradient", sizes, y.len, &[x, weight.floats(sizes.width), gradient, y])
+    let weight = weight.map_or(Buffer::NULL, |own| own.floats(sizes.width));
+    run(cuda, c"normalize_gradient", sizes, y.len, &[x, weight, gradient, y])
 }
 
 pub fn weight_gradient(

@@ -28,7 +28,8 @@ pub fn normalize_gradient(sizes: Normalize, inputs: &[&[f64]], y: &mut [f64]) {
         for (at, other) in (0..width * width).map(|pair| (pair / width, pair % width)) {
             let shared = (f64::from(sizes.centers) + unit[at] * unit[other]) / width as f64;
             let slope = (f64::from(at == other) - shared) / spread;
-            y[at] += inputs[2][row * width + other] * inputs[1][other] * slope;
+            let weight = inputs.get(2).map_or(1.0, |own| own[other]);
+            y[at] += inputs[1][row * width + other] * weight * slope;
         }
     }
 }

@@ -40,6 +40,10 @@ impl Op for Conv2d {
         "conv2d"
     }
 
+    fn is_unbounded(&self) -> bool {
+        true
+    }
+
     fn attributes(&self) -> String {
         format!("stride {:?}, padding {:?}", self.stride, self.padding)
     }

@@ -123,6 +123,10 @@ impl Op for Binary {
         Ok(Type::new(inputs[0].dtype, broadcast(&inputs[0].dims, &inputs[1].dims)?))
     }
 
+    fn advice_for_logits(&self) -> Option<&'static str> {
+        (self.0 == Function::BinaryCrossEntropy).then_some("apply `sigmoid` first")
+    }
+
     fn autocast(&self) -> Autocast {
         if self.is_loss() { Autocast::Wide } else { Autocast::Follow }
     }

@@ -127,6 +127,16 @@ pub trait Op: Debug + Send + Sync {
         false
     }
 
+    /// Whether it is a layer whose result nothing keeps between 0 and 1.
+    fn is_unbounded(&self) -> bool {
+        false
+    }
+
+    /// If its first operand must be probabilities, what a user who gives it logits should do.
+    fn advice_for_logits(&self) -> Option<&'static str> {
+        None
+    }
+
     /// Whether the kernel honours [`Store::Add`].
     fn accumulates(&self) -> bool {
         false

@@ -48,7 +48,8 @@ impl Op for Normalize {
     fn gradient(&self, site: &mut Site) -> ValueId {
         let (x, upstream) = (site.input(0), site.upstream);
         match site.wrt {
-            0 => site.emit(Gradient(*self), &[x, site.input(1), upstream]),
+            0 if site.inputs().len() == 1 => site.emit(Gradient(*self), &[x, upstream]),
+            0 => site.emit(Gradient(*self), &[x, upstream, site.input(1)]),
             1 => site.emit(WeightGradient(*self), &[x, upstream]),
             _ => site.unbroadcast(upstream),
         }

@@ -13,6 +13,10 @@ impl Op for Linear {
         "linear"
     }
 
+    fn is_unbounded(&self) -> bool {
+        true
+    }
+
     fn infer(&self, inputs: &[&Type]) -> Result<Type, String> {
         require_same_floats(inputs)?;
         let [outputs @ Dim::Fixed(_), Dim::Fixed(_)] = inputs[1].dims[..] else {

@@ -91,6 +91,10 @@ impl Op for CrossEntropy {
         Kernel::CrossEntropy { classes: classes(operands), scores: self.0 }
     }
 
+    fn advice_for_logits(&self) -> Option<&'static str> {
+        (self.0 == Scores::Probabilities).then_some("use `softmax_cross_entropy`")
+    }
+
     fn gradient(&self, site: &mut Site) -> ValueId {
         site.emit(CrossEntropyGradient(self.0), &[site.input(0), site.input(1), site.upstream])
     }
