@@ -89,24 +89,34 @@ fn failed(cause: io::Error) -> Failure {
     Failure::Run(format!("cannot launch: {cause}"))
 }
 
-/// The signals that are passed on, and whether there has been one.
-struct Relayed(Signals, bool);
+/// The signals that are passed on.
+struct Relayed {
+    signals: Signals,
+    last: Option<Signal>,
+}
 
 impl Relayed {
+    fn catch() -> io::Result<Self> {
+        // Catching SIGHUP would undo `nohup`. A child outlives one only if it is being ignored.
+        let hangup = Command::new("/bin/sh").args(["-c", "kill -s HUP $$"]).status()?;
+        let caught = [SIGINT, SIGTERM].into_iter().chain((!hangup.success()).then_some(SIGHUP));
+        Ok(Self { signals: Signals::new(caught)?, last: None })
+    }
+
     fn take(&mut self) -> Vec<Signal> {
-        let due = Vec::from_iter(self.0.pending().filter_map(Signal::from_named_raw));
-        self.1 |= !due.is_empty();
+        let due = Vec::from_iter(self.signals.pending().filter_map(Signal::from_named_raw));
+        self.last = due.last().copied().or(self.last);
         due
     }
 }
 
 pub fn launch(request: &Request) -> Result<(), Failure> {
-    let mut signals = Relayed(Signals::new([SIGHUP, SIGINT, SIGTERM]).map_err(failed)?, false);
+    let mut signals = Relayed::catch().map_err(failed)?;
     for restart in 1..=request.max_restarts {
         match attempt(request, &mut signals) {
             // Status 2 is a fault in the job, which would only come again.
             Err(failure @ Failure::Launched(status, _))
-                if status != 2 && signals.take().is_empty() && !signals.1 =>
+                if status != 2 && signals.take().is_empty() && signals.last.is_none() =>
             {
                 crate::say(format_args!(
                     "Restart {restart} of {}, after {failure}",
@@ -146,24 +156,38 @@ fn attempt(request: &Request, signals: &mut Relayed) -> Result<(), Failure> {
     });
     let ended = ended.and_then(|()| supervise(&mut ranks, signals).map_err(failed));
     warden.wait().map_err(failed)?;
-    // Something that left its group may hold the pipes open for ever.
-    let deadline = Instant::now() + GRACE;
-    while ranks.iter().any(|rank| !rank.relay.is_finished()) && Instant::now() < deadline {
+    drain(&ranks, signals);
+    report(ranks, ended?)
+}
+
+/// Waits until the ranks' lines have been passed on, however slowly they are read.
+fn drain(ranks: &[Rank], signals: &mut Relayed) {
+    let start = Instant::now();
+    while ranks.iter().any(|rank| !rank.relay.is_finished()) {
+        // Something that left its group may hold the pipes open for ever.
+        if start.elapsed() > GRACE {
+            ranks.iter().for_each(|rank| rank.relay.close());
+        }
+        // Whoever asks for an end gets one, although nobody reads the rest.
+        signals.take();
+        if let Some(signal) = signals.last.filter(|_| start.elapsed() > 2 * GRACE) {
+            let _ = signal_hook::low_level::emulate_default_handler(signal.as_raw());
+        }
         thread::sleep(Duration::from_millis(2));
     }
-    report(ranks, ended?)
 }
 
 /// Passes on each different error once, and returns the first cause.
 fn report(ranks: Vec<Rank>, failures: Vec<(usize, ExitStatus)>) -> Result<(), Failure> {
-    let words = Vec::from_iter(ranks.iter().map(|rank| rank.relay.last_words()));
+    let mut endings = Vec::from_iter(ranks.into_iter().map(|rank| rank.relay.last_words()));
+    let words = Vec::from_iter(endings.iter().map(|ending| ending.text.clone()));
     // A rank that only reports the loss of another may well end before that one has.
     let first = failures.iter().min_by_key(|(rank, _)| words[*rank].contains("lost rank "));
     let quoted = first.filter(|(_, status)| status.code().is_some()).map(|(rank, _)| &words[*rank]);
     let mut said: HashSet<_> = quoted.into_iter().collect();
-    for (rank, words) in ranks.into_iter().zip(&words) {
+    for (ending, words) in endings.iter_mut().zip(&words) {
         if said.insert(words) || first.is_none() {
-            rank.relay.release();
+            ending.release();
         }
     }
     first.map_or(Ok(()), |&(rank, status)| Err(failure_of(rank, status, &words[rank])))
@@ -182,7 +206,8 @@ fn supervise(ranks: &mut [Rank], signals: &mut Relayed) -> io::Result<Vec<(usize
         }
         for rank in std::mem::take(&mut running) {
             // A script that SIGTERM ends may have started a job that is still saving.
-            let was_wrapper = |status: &ExitStatus| signals.1 && status.signal() == Some(SIGTERM);
+            let was_wrapper =
+                |status: &ExitStatus| signals.last.is_some() && status.signal() == Some(SIGTERM);
             let ended = ranks[rank].child.try_wait()?;
             match ended.filter(|status| !(was_wrapper(status) && ranks[rank].has_offspring())) {
                 None => {

@@ -83,3 +83,52 @@ fn a_signal_is_passed_on_and_nothing_outlives_the_launcher() {
     });
     with_lingering_ranks(|running| running.signal("KILL"));
 }
+
+/// Runs a script in which `$1` is the binary.
+fn shell(folder: &Folder, script: &str) -> Running {
+    folder.write("outer.sh", script);
+    folder.start_as(std::process::Command::new("sh"), &[], "outer.sh $SELF")
+}
+
+#[test]
+fn a_slow_reader_gets_every_line() {
+    // More than a pipe holds once they are labelled, but not before, so the ranks end at once.
+    let script = r#""$1" launch --procs 2 -- sh -c 'seq 9000; seq 9000 >&2; printf no; sleep 1.2
+        echo " coal"; echo "error: cold" >&2; exit 1' 2>&1 | (sleep 5; cat)"#;
+    let stdout = shell(&Folder::new(), script).finish().stdout;
+    assert_eq!(stdout.lines().count(), 2 * (2 * 9000 + 1) + 1);
+    assert!(stdout.contains("[rank 1] no coal\n") && stdout.ends_with(": cold\n"));
+}
+
+#[test]
+fn a_signal_ends_a_launcher_whose_lines_nobody_reads() {
+    let folder = Folder::new();
+    let script =
+        r#"mkfifo pipe; exec "$1" launch --procs 1 -- sh -c 'seq 9000; touch done' 1<>pipe"#;
+    let running = shell(&folder, script);
+    wait_until(|| folder.path("done").exists());
+    running.signal("TERM");
+    assert_eq!(running.finish().status, -1);
+}
+
+#[cfg(target_os = "linux")]
+#[test]
+fn something_that_left_its_group_does_not_keep_the_launcher() {
+    let folder = Folder::new();
+    let script = "setsid sh -c 'touch left$RANK; while [ -e rank.sh ]; do sleep 0.1; done' &
+        until [ -e left$RANK ]; do sleep 0.1; done; printf 'error: no coal' >&2; exit 3";
+    assert_refused(&launch(&folder, script).finish(), 3, &["no coal"]);
+}
+
+#[test]
+fn a_hangup_is_passed_on_except_under_nohup() {
+    let ranks = r#""$1" launch --procs 1 -- sh -c 'kill -s HUP $PPID; sleep $0'"#;
+    let finished = shell(&Folder::new(), &format!("nohup {ranks} 0.5")).finish();
+    assert_eq!(finished.status, 0, "{}", finished.stderr);
+
+    // With a handler here, children do not inherit a `nohup` that the tests run under.
+    let is_fatal = std::sync::Arc::new(true.into());
+    signal_hook::flag::register_conditional_default(signal_hook::consts::SIGHUP, is_fatal).unwrap();
+    let finished = shell(&Folder::new(), &format!("{ranks} 600")).finish();
+    assert_refused(&finished, 129, &["was ended by SIGHUP"]);
+}
