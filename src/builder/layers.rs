@@ -163,12 +163,12 @@ impl Value<'_> {
                 .builder
                 .value(|program| Err(program.refuse("group_norm", &[self.id], cause)));
         }
-        let unit = self.reshape(&[groups, count / groups]).apply(op, &[]);
-        let unit = unit.reshape(&[channels, count / channels]);
+        let grouped = self.reshape(&[groups, count / groups]);
+        let unit = grouped.apply(op, &[]).reshape(&[channels, count / channels]);
         let own = self.layer_parameters(name, Linear::new(channels).init(Init::Constant(1.0)), &[]);
         let scaled = unit * own[0].reshape(&[channels, 1]);
-        (scaled + own[1].reshape(&[channels, 1]))
-            .apply(ops::Reshape(ty.dims.to_vec()), &[])
-            .named(name)
+        let result = (scaled + own[1].reshape(&[channels, 1])).apply(ops::Reshape(ty.dims), &[]);
+        self.builder.record(|program| program.name_run(grouped.id, result.id, name));
+        result
     }
 }

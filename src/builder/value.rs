@@ -198,12 +198,16 @@ impl<'a> Value<'a> {
 
     /// Each label's `−ln p`, from probabilities along the last axis. PyTorch's `cross_entropy`, which
     /// takes logits, is [`softmax_cross_entropy`](Self::softmax_cross_entropy).
+    ///
+    /// The bare result of a dense layer or a convolution is refused, since it holds logits. If yours
+    /// does hold probabilities, pass `value * 1.0`.
     #[track_caller]
     pub fn cross_entropy(self, labels: Self) -> Self {
         self.apply(ops::CrossEntropy(Scores::Probabilities), &[labels])
     }
 
-    /// Each element's cross-entropy, from probabilities and targets of one shape.
+    /// Each element's cross-entropy, from probabilities and targets of one shape. It refuses logits as
+    /// [`cross_entropy`](Self::cross_entropy) does.
     #[track_caller]
     pub fn binary_cross_entropy(self, targets: Self) -> Self {
         self.apply(ops::Binary(Binary::BinaryCrossEntropy), &[targets])

@@ -18,7 +18,7 @@ pub enum Cut<'a> {
     Balanced(usize),
     /// The same with a cost for each layer, in place of the ops' own.
     Weighed(usize, &'a [f64]),
-    /// At the ops whose results have these names, or else are the first to start with `NAME.`.
+    /// At the ops whose results have these names, or else at the first that the user named `NAME.…`.
     At(&'a [String]),
 }
 
@@ -64,14 +64,18 @@ pub fn layer_names(program: &Program) -> Vec<&str> {
 }
 
 fn named(program: &Program, names: &[String]) -> Result<Vec<usize>, CutError> {
-    let layers = program.layers().map(|node| &program[node.output].name);
+    let results = Vec::from_iter(program.layers().map(|node| node.output));
     let mut starts = Vec::new();
     for name in names {
-        let (exact, prefix) = (layers.clone().position(|layer| layer == name), format!("{name}."));
-        let start = exact.or_else(|| layers.clone().position(|layer| layer.starts_with(&prefix)));
-        let start = start.ok_or_else(|| CutError::UnknownLayer {
-            name: name.clone(),
-            known: layers.clone().cloned().collect(),
+        let prefix = format!("{name}.");
+        let is_inside =
+            |id| program.named.contains_key(id) && program[*id].name.starts_with(&prefix);
+        let exact = results.iter().find(|&&id| program[id].name == *name);
+        let found = exact.or_else(|| results.iter().find(|&id| is_inside(id)));
+        let first = found.map(|id| program.named.get(id).unwrap_or(id));
+        let start = results.iter().position(|id| Some(id) == first).ok_or_else(|| {
+            let known = layer_names(program).into_iter().map(Into::into).collect();
+            CutError::UnknownLayer { name: name.clone(), known }
         })?;
         if start <= starts.last().copied().unwrap_or(0) {
             return Err(CutError::OutOfOrder(name.clone()));

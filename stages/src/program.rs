@@ -135,6 +135,8 @@ pub struct Program {
     pub(crate) result: Option<ValueId>,
     /// The input of dropout's counters, and how many ops read it.
     counters: Option<(ValueId, u64)>,
+    /// Each result that the user has named, and that of the first op which the name stands for.
+    pub(crate) named: HashMap<ValueId, ValueId>,
     /// Each name in use, with the next suffix to try when it is wanted again.
     names: HashMap<String, usize>,
 }
@@ -199,7 +201,9 @@ impl Program {
     fn is_unbounded(&self, value: ValueId) -> bool {
         let maker = self.nodes.iter().rfind(|node| node.output == value);
         maker.is_some_and(|Node { op, inputs, .. }| {
-            op.is_unbounded() || op.is_alias() && self.is_unbounded(inputs[0])
+            // With weights that were computed, a layer may be a mixture of probabilities.
+            op.is_unbounded() && matches!(self[inputs[1]].source, Source::Parameter(_))
+                || op.is_alias() && self.is_unbounded(inputs[0])
         })
     }
 
@@ -297,7 +301,19 @@ impl Program {
         }
         self.claim(name)?;
         self.values[value.0].name = name.into();
+        self.named.entry(value).or_insert(value);
         Ok(())
+    }
+
+    /// Names the result of a run of ops, so that a cut at that name is before the `first` of them.
+    pub fn name_run(
+        &mut self,
+        first: ValueId,
+        last: ValueId,
+        name: &str,
+    ) -> Result<(), ProgramError> {
+        self.named.insert(last, first);
+        self.rename(last, name)
     }
 
     /// Reports a score beside the loss.

@@ -134,6 +134,25 @@ fn a_cut_at_a_prefix_is_at_its_first_layer_unless_a_layer_has_that_very_name() {
 }
 
 #[test]
+fn a_generated_name_has_no_prefix() {
+    let net = Builder::new();
+    let program = net.finish(net.input("x", &[2]).linear("a", 2).relu().mean()).unwrap();
+    let cut = |at| program.inspect(&Optimizer::sgd(0.1), &strategy().cut([at]));
+    assert!(cut("relu").unwrap_err().to_string().contains("no layer `relu`; it has a, relu.1"));
+    assert_eq!(cut("relu.1").unwrap().ops().iter().map(|op| op.stage).max(), Some(1));
+}
+
+#[test]
+fn what_may_be_probabilities_is_not_refused_as_logits() {
+    let net = Builder::new();
+    let (x, labels) = (net.input("x", &[3]), net.labels("label"));
+    let experts = net.parameter("experts", &[3, 5], Init::Xavier).softmax().transpose(0, 1);
+    let mixture = x.softmax().linear_with(experts, None).cross_entropy(labels);
+    let vouched = (x.linear("fc", 5) * 1.0).cross_entropy(labels);
+    net.finish((mixture + vouched).mean()).unwrap();
+}
+
+#[test]
 fn the_automatic_cut_balances_cost_and_not_the_count_of_layers() {
     let net = Builder::new();
     let mut x = net.input("x", &[64]);

@@ -36,3 +36,13 @@ fn no_cut_through_a_norm_changes_a_bit() {
         assert!((group.iter().map(|x| x * x).sum::<f32>() / 40.0 - 1.0).abs() < 1e-3);
     }
 }
+
+#[test]
+fn a_cut_at_a_norms_name_is_before_all_of_it() {
+    let cut = strategy().cut(["block", "norm"]);
+    for layout in [cut.clone(), cut.precision(Precision::BF16)] {
+        let listing = model().inspect(&Optimizer::sgd(0.1), &layout).unwrap();
+        let norms = listing.ops().iter().filter(|op| op.kind == "layer_norm");
+        assert_eq!(Vec::from_iter(norms.map(|op| op.stage)), [1, 2]);
+    }
+}

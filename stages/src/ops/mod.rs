@@ -127,7 +127,7 @@ pub trait Op: Debug + Send + Sync {
         false
     }
 
-    /// Whether it is a layer whose result nothing keeps between 0 and 1.
+    /// Whether it is a layer whose second operand is a weight, which may take the result anywhere.
     fn is_unbounded(&self) -> bool {
         false
     }
