@@ -162,7 +162,8 @@ pub fn all_keys() -> impl Iterator<Item = String> {
 
 /// The key of this name, with or without its table, here or in other trainers.
 pub fn key_called(name: &str) -> Option<String> {
-    let own = all_keys().find(|key| key == name || key.rsplit('.').next() == Some(name));
+    let is_whole = |key: &str| key.replace('.', "_") == name.replace('.', "_");
+    let own = all_keys().find(|key| is_whole(key) || key.rsplit('.').next() == Some(name));
     own.or_else(|| Some(FOREIGN_NAMES.iter().find(|pair| pair.0 == name)?.1.into()))
 }
 

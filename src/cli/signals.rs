@@ -3,7 +3,8 @@
 use crate::failure::Failure;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
-pub const NOTHING_SAVED: &str = "no weights are saved, since the job has no `checkpoint.dir`";
+pub const NOTHING_SAVED: &str =
+    "with no `checkpoint.dir`, a job saves weights only after its last step";
 
 static IS_ASKED_TO_STOP: AtomicBool = AtomicBool::new(false);
 

@@ -309,6 +309,7 @@ fn a_wrong_use_of_a_command_points_to_the_right_one() {
     folder.write("hf/hub/models--someone--tiny/refs/main", "abc");
     std::fs::create_dir(folder.path("empty")).unwrap();
     for (line, expected) in [
+        ("train job.toml --checkpoint-dir a", "use '--set checkpoint.dir=VALUE'"),
         ("train job.toml --epochs 2", "use '--set train.epochs=VALUE'"),
         ("train job.toml --learning-rate 2", "use '--set optimizer.lr=VALUE'"),
         ("init", "mnist, gpt-small or distilgpt2"),
