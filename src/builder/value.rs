@@ -199,8 +199,8 @@ impl<'a> Value<'a> {
     /// Each label's `−ln p`, from probabilities along the last axis. PyTorch's `cross_entropy`, which
     /// takes logits, is [`softmax_cross_entropy`](Self::softmax_cross_entropy).
     ///
-    /// The bare result of a dense layer or a convolution is refused, since it holds logits. If yours
-    /// does hold probabilities, pass `value * 1.0`.
+    /// The bare result of a dense layer or a convolution whose weight is a parameter is refused, as
+    /// logits. If yours does hold probabilities, pass `value * 1.0`.
     #[track_caller]
     pub fn cross_entropy(self, labels: Self) -> Self {
         self.apply(ops::CrossEntropy(Scores::Probabilities), &[labels])

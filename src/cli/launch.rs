@@ -12,6 +12,8 @@ use std::io::{self, Write};
 use std::net::TcpListener;
 use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::process::{Child, Command, ExitStatus, Stdio};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::thread;
 use std::time::{Duration, Instant};
 
@@ -92,20 +94,26 @@ fn failed(cause: io::Error) -> Failure {
 /// The signals that are passed on.
 struct Relayed {
     signals: Signals,
-    last: Option<Signal>,
+    has_come: bool,
+    /// With no rank to pass one on to, it ends `launch`, which may be stuck writing.
+    are_fatal: Arc<AtomicBool>,
 }
 
 impl Relayed {
     fn catch() -> io::Result<Self> {
         // Catching SIGHUP would undo `nohup`. A child outlives one only if it is being ignored.
         let hangup = Command::new("/bin/sh").args(["-c", "kill -s HUP $$"]).status()?;
-        let caught = [SIGINT, SIGTERM].into_iter().chain((!hangup.success()).then_some(SIGHUP));
-        Ok(Self { signals: Signals::new(caught)?, last: None })
+        let (signals, are_fatal) = (Signals::new([0; 0])?, Arc::default());
+        for signal in [SIGINT, SIGTERM].into_iter().chain((!hangup.success()).then_some(SIGHUP)) {
+            signals.add_signal(signal)?;
+            signal_hook::flag::register_conditional_default(signal, Arc::clone(&are_fatal))?;
+        }
+        Ok(Self { signals, has_come: false, are_fatal })
     }
 
     fn take(&mut self) -> Vec<Signal> {
         let due = Vec::from_iter(self.signals.pending().filter_map(Signal::from_named_raw));
-        self.last = due.last().copied().or(self.last);
+        self.has_come |= !due.is_empty();
         due
     }
 }
@@ -116,7 +124,7 @@ pub fn launch(request: &Request) -> Result<(), Failure> {
         match attempt(request, &mut signals) {
             // Status 2 is a fault in the job, which would only come again.
             Err(failure @ Failure::Launched(status, _))
-                if status != 2 && signals.take().is_empty() && signals.last.is_none() =>
+                if status != 2 && signals.take().is_empty() && !signals.has_come =>
             {
                 crate::say(format_args!(
                     "Restart {restart} of {}, after {failure}",
@@ -130,6 +138,7 @@ pub fn launch(request: &Request) -> Result<(), Failure> {
 }
 
 fn attempt(request: &Request, signals: &mut Relayed) -> Result<(), Failure> {
+    signals.are_fatal.store(false, Relaxed);
     let port =
         TcpListener::bind("127.0.0.1:0").and_then(|free| free.local_addr()).map_err(failed)?.port();
     let mut secret = [0; 32];
@@ -156,22 +165,18 @@ fn attempt(request: &Request, signals: &mut Relayed) -> Result<(), Failure> {
     });
     let ended = ended.and_then(|()| supervise(&mut ranks, signals).map_err(failed));
     warden.wait().map_err(failed)?;
-    drain(&ranks, signals);
+    signals.are_fatal.store(true, Relaxed);
+    drain(&ranks);
     report(ranks, ended?)
 }
 
 /// Waits until the ranks' lines have been passed on, however slowly they are read.
-fn drain(ranks: &[Rank], signals: &mut Relayed) {
+fn drain(ranks: &[Rank]) {
     let start = Instant::now();
     while ranks.iter().any(|rank| !rank.relay.is_finished()) {
         // Something that left its group may hold the pipes open for ever.
         if start.elapsed() > GRACE {
             ranks.iter().for_each(|rank| rank.relay.close());
-        }
-        // Whoever asks for an end gets one, although nobody reads the rest.
-        signals.take();
-        if let Some(signal) = signals.last.filter(|_| start.elapsed() > 2 * GRACE) {
-            let _ = signal_hook::low_level::emulate_default_handler(signal.as_raw());
         }
         thread::sleep(Duration::from_millis(2));
     }
@@ -207,7 +212,7 @@ fn supervise(ranks: &mut [Rank], signals: &mut Relayed) -> io::Result<Vec<(usize
         for rank in std::mem::take(&mut running) {
             // A script that SIGTERM ends may have started a job that is still saving.
             let was_wrapper =
-                |status: &ExitStatus| signals.last.is_some() && status.signal() == Some(SIGTERM);
+                |status: &ExitStatus| signals.has_come && status.signal() == Some(SIGTERM);
             let ended = ranks[rank].child.try_wait()?;
             match ended.filter(|status| !(was_wrapper(status) && ranks[rank].has_offspring())) {
                 None => {

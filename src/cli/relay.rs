@@ -4,7 +4,8 @@
 //! moment, and if it was a failed rank's last, `launch` can say it once.
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
-use std::io::{self, BufRead, BufReader, Read, Take, Write};
+use rustix::io::Errno;
+use std::io::{self, BufRead, BufReader, Read, Take};
 use std::os::fd::AsFd;
 use std::process::{ChildStderr, ChildStdout};
 use std::sync::Arc;
@@ -70,9 +71,21 @@ fn lines<R: Read + AsFd>(
     })
 }
 
-fn pass_on(mut to: impl Write, rank: u16, line: &[u8]) {
-    // Reading goes on with nobody to write to, or the rank would block.
-    let _ = to.write_all(&[format!("[rank {rank}] ").as_bytes(), line, b"\n"].concat());
+/// `to` is locked, so that no other rank's line lands inside this one.
+fn pass_on(to: impl AsFd, rank: u16, line: &[u8]) {
+    let labelled = [format!("[rank {rank}] ").as_bytes(), line, b"\n"].concat();
+    let mut rest = labelled.as_slice();
+    while !rest.is_empty() {
+        match rustix::io::write(&to, rest) {
+            Ok(written) => rest = &rest[written..],
+            // Whatever shares a terminal or a pipe can make it non-blocking.
+            Err(Errno::AGAIN | Errno::INTR) => {
+                let _ = poll(&mut [PollFd::new(&to, PollFlags::OUT)], None);
+            }
+            // Reading goes on with nobody to write to, or the rank would block.
+            Err(_) => return,
+        }
+    }
 }
 
 fn is_error(line: &[u8]) -> bool {
@@ -87,7 +100,11 @@ fn pass_on_errors(rank: u16, lines: impl Iterator<Item = Option<Vec<u8>>>) -> La
         if is_error(&line) || !line.trim_ascii().is_empty() && !is_error(words.text.as_bytes()) {
             words.text = String::from_utf8_lossy(&line).into();
         }
-        if is_error(&line) { words.held = Some(line) } else { pass_on(io::stderr(), rank, &line) }
+        if is_error(&line) {
+            words.held = Some(line)
+        } else {
+            pass_on(io::stderr().lock(), rank, &line)
+        }
     }
     words
 }
@@ -95,7 +112,7 @@ fn pass_on_errors(rank: u16, lines: impl Iterator<Item = Option<Vec<u8>>>) -> La
 impl LastWords {
     /// Passes on the line that is held, if there is one.
     pub fn release(&mut self) {
-        self.held.take().inspect(|line| pass_on(io::stderr(), self.rank, line));
+        self.held.take().inspect(|line| pass_on(io::stderr().lock(), self.rank, line));
     }
 }
 
@@ -103,7 +120,8 @@ impl Relay {
     pub fn start(rank: u16, out: ChildStdout, err: ChildStderr) -> Self {
         let is_closing = Arc::default();
         let (out, err) = (lines(out, Arc::clone(&is_closing)), lines(err, Arc::clone(&is_closing)));
-        let output = move || out.flatten().for_each(|line| pass_on(io::stdout(), rank, &line));
+        let output =
+            move || out.flatten().for_each(|line| pass_on(io::stdout().lock(), rank, &line));
         let errors = move || pass_on_errors(rank, err);
         Self { output: thread::spawn(output), errors: thread::spawn(errors), is_closing }
     }

@@ -174,7 +174,8 @@ impl Strategy {
     }
 
     /// Starts the second and later sections at the layers or values of these names, whatever the
-    /// guards say. A name such as `layer2` also stands for the first that starts with `layer2.`.
+    /// guards say. A cut is before all of a layer's ops. A name such as `layer2` also stands for the
+    /// first that you named with the prefix `layer2.`.
     pub fn cut(self, layers: impl IntoIterator<Item = impl Into<String>>) -> Self {
         Self { cut: Some(layers.into_iter().map(Into::into).collect()), ..self }
     }

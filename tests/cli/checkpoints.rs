@@ -165,7 +165,7 @@ fn a_job_with_no_folder_ends_at_the_first_signal_and_says_what_is_lost() {
     wait_for_steps(&folder);
     running.signal("TERM");
     let Finished { status, stderr, .. } = running.finish();
-    assert!(status == -1 && stderr.contains("the job has no `checkpoint.dir`"), "{stderr}");
+    assert!(status == -1 && stderr.contains("with no `checkpoint.dir`, a job saves"), "{stderr}");
 }
 
 #[test]

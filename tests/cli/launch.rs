@@ -93,21 +93,46 @@ fn shell(folder: &Folder, script: &str) -> Running {
 #[test]
 fn a_slow_reader_gets_every_line() {
     // More than a pipe holds once they are labelled, but not before, so the ranks end at once.
-    let script = r#""$1" launch --procs 2 -- sh -c 'seq 9000; seq 9000 >&2; printf no; sleep 1.2
-        echo " coal"; echo "error: cold" >&2; exit 1' 2>&1 | (sleep 5; cat)"#;
-    let stdout = shell(&Folder::new(), script).finish().stdout;
-    assert_eq!(stdout.lines().count(), 2 * (2 * 9000 + 1) + 1);
-    assert!(stdout.contains("[rank 1] no coal\n") && stdout.ends_with(": cold\n"));
+    let folder = Folder::new();
+    folder.write("rank.sh", "seq 9000; seq 9000 >&2; echo 'error: cold' >&2; exit 1");
+    let script = r#""$1" launch --procs 2 -- sh rank.sh 2>&1 | (sleep 3; cat)"#;
+    let stdout = shell(&folder, script).finish().stdout;
+    assert_eq!(stdout.lines().count(), 2 * 2 * 9000 + 1);
+    assert!(stdout.ends_with(": cold\n"));
+}
+
+#[test]
+fn a_pause_does_not_split_a_line() {
+    let stdout = launch(&Folder::new(), "printf no; sleep 1.2; echo ' coal'").finish().stdout;
+    assert_eq!(stdout.matches("] no coal\n").count(), 3, "{stdout}");
+}
+
+#[test]
+fn a_stream_that_does_not_block_gets_every_line() {
+    let (mut reader, writer) = std::os::unix::net::UnixStream::pair().unwrap();
+    writer.set_nonblocking(true).unwrap();
+    let mut launcher = target::program("sternwheel")
+        .args(["launch", "--procs", "1", "--", "seq", "100000"])
+        .stdout(std::os::fd::OwnedFd::from(writer))
+        .spawn()
+        .unwrap();
+    std::thread::sleep(std::time::Duration::from_millis(300));
+    assert_eq!(std::io::read_to_string(&mut reader).unwrap().lines().count(), 100_000);
+    assert!(launcher.wait().unwrap().success());
 }
 
 #[test]
 fn a_signal_ends_a_launcher_whose_lines_nobody_reads() {
     let folder = Folder::new();
-    let script =
-        r#"mkfifo pipe; exec "$1" launch --procs 1 -- sh -c 'seq 9000; touch done' 1<>pipe"#;
-    let running = shell(&folder, script);
+    folder.write("rank.sh", "trap '' TERM; seq 9000; touch done; exit 3");
+    let mut running =
+        shell(&folder, r#"mkfifo pipe; exec "$1" launch --procs 1 -- sh rank.sh 1<>pipe"#);
     wait_until(|| folder.path("done").exists());
-    running.signal("TERM");
+    // One that comes before the rank has ended is only passed on.
+    wait_until(|| {
+        running.signal("TERM");
+        running.has_ended()
+    });
     assert_eq!(running.finish().status, -1);
 }
 

@@ -87,8 +87,12 @@ impl Running {
         std::fs::read_to_string(&self.streams[1]).unwrap()
     }
 
+    pub fn has_ended(&mut self) -> bool {
+        self.child.try_wait().unwrap().is_some()
+    }
+
     pub fn finish(mut self) -> Finished {
-        wait_until(|| self.child.try_wait().unwrap().is_some());
+        wait_until(|| self.has_ended());
         let [stdout, stderr] =
             self.streams.each_ref().map(|file| std::fs::read_to_string(file).unwrap());
         Finished { status: self.child.wait().unwrap().code().unwrap_or(-1), stdout, stderr }
