@@ -295,6 +295,7 @@ fn a_meeting_that_cannot_happen_is_explained_on_every_rank() {
     let address = taken.local_addr().unwrap().to_string();
     let endpoints = format!("{address},{}", target::free_endpoints(1));
     let [first, second] = [0, 1].map(|rank| start_rank(&folder, &endpoints, rank, &[], job));
+    let alone = start_rank(&folder, &target::free_endpoints(3), 0, &[], job);
     assert_refused(&first.finish(), 1, &[&format!("rank 0 cannot listen on {address}")]);
     assert_refused(&second.finish(), 1, &[&format!("rank 1 cannot join rank 0 at {address}")]);
 
@@ -307,7 +308,6 @@ fn a_meeting_that_cannot_happen_is_explained_on_every_rank() {
         &["127.1 is 127.0.0.1 here", "IP address"],
     );
 
-    let alone = start_rank(&folder, &target::free_endpoints(3), 0, &[], job);
     assert_refused(&alone.finish(), 1, &["rank 0 is still waiting for ranks 1, 2"]);
 }
 

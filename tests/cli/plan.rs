@@ -94,6 +94,7 @@ fn ranks_follow_one_plan_and_every_schedule_gives_the_same_bits_over_tcp() {
 fn a_70b_llama_is_planned_from_its_config_alone() {
     let folder = Folder::new();
     let job = format!("$ROOT/benches/jobs/llama-70b.toml {STATED}");
+    let unsharded = folder.start(&[], &format!("plan {job} parallel.shard_optimizer=false"));
     let found = plan(&folder, &job);
     let peaks = numbers(&found["peak_bytes"]);
     assert!(peaks.len() == 16 * 64 && peaks.iter().all(|&bytes| bytes <= 76.0 * 1073741824.0));
@@ -106,8 +107,11 @@ fn a_70b_llama_is_planned_from_its_config_alone() {
     assert!((1.0..1.33).contains(&(step_ms * (1.0 - bubble) / floor_ms)), "{found}");
     // Interleaving halves 1F1B's idle 15 parts in 47, and fits once enough is recomputed.
     assert!(found["schedule"] == "interleaved" && bubble < 0.25, "{found}");
-    let unsharded = folder.run(&format!("plan {job} parallel.shard_optimizer=false"));
-    assert_refused(&unsharded, 2, &["memory_limit_gib", "would fit with `shard_optimizer = true`"]);
+    assert_refused(
+        &unsharded.finish(),
+        2,
+        &["memory_limit_gib", "would fit with `shard_optimizer = true`"],
+    );
 }
 
 #[test]
