@@ -285,7 +285,7 @@ impl Program {
     }
 
     /// The user's own ops, by anchor.
-    pub(crate) fn layers(&self) -> impl Iterator<Item = &Node> + Clone {
+    pub(crate) fn layers(&self) -> impl Iterator<Item = &Node> {
         self.nodes.iter().filter(|node| node.role == Role::Forward && !node.is_inserted)
     }
 
