@@ -2,7 +2,7 @@
 
 use crate::error::{fraction, not_negative, positive, require};
 use crate::{Error, LossScaling, Result};
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 use sternwheel_kernels::Rule;
 use sternwheel_stages::{self as stages, Curve, Decay, Rate};
 use wildmatch::WildMatch;
@@ -270,20 +270,33 @@ impl Optimizer {
 }
 
 fn pick(setting: &'static str, patterns: &[String], names: &[&str]) -> Result<HashSet<String>> {
+    // A job may name thousands of parameters one by one, so those are looked up and not matched.
+    let mut by_run = HashMap::<_, Vec<_>>::new();
+    for &name in names.iter().filter(|_| !patterns.is_empty()) {
+        let dots = || name.match_indices('.').map(|(at, _)| at);
+        for start in dots().map(|at| at + 1).chain([0]) {
+            for end in dots().filter(|&at| at >= start).chain([name.len()]) {
+                by_run.entry(&name[start..end]).or_default().push(name);
+            }
+        }
+    }
     let mut picked = HashSet::new();
     for pattern in patterns {
-        // With a dot at both ends of each, a match is a run of whole parts.
-        let matcher = WildMatch::new(&format!("*.{pattern}.*"));
-        let mut matching =
-            names.iter().filter(|name| matcher.matches(&format!(".{name}."))).peekable();
-        if matching.peek().is_none() {
+        let matching = if pattern.contains(['*', '?']) {
+            // With a dot at both ends of each, a match is a run of whole parts.
+            let matcher = WildMatch::new(&format!("*.{pattern}.*"));
+            names.iter().copied().filter(|name| matcher.matches(&format!(".{name}."))).collect()
+        } else {
+            by_run.get(pattern.as_str()).cloned().unwrap_or_default()
+        };
+        if matching.is_empty() {
             let some = names[..names.len().min(6)].join(", ");
             return Err(Error::setting(
                 setting,
                 format!("`{pattern}` picks no parameter; the first are {some}"),
             ));
         }
-        picked.extend(matching.map(ToString::to_string));
+        picked.extend(matching.into_iter().map(String::from));
     }
     Ok(picked)
 }

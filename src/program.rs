@@ -54,6 +54,23 @@ impl Program {
         plan::report(&Compiled::new(self, optimizer, strategy, plan::MAX_DEVICES)?)
     }
 
+    /// Refuses settings that a [`Trainer`](crate::Trainer) would, and a job on the CPU that cannot fit this
+    /// machine with batches of `samples` by `sequence` positions. It allocates and times nothing.
+    ///
+    /// It returns how many more bytes of the host's memory each rank may take, at the least.
+    pub fn check(
+        &self,
+        optimizer: &Optimizer,
+        strategy: &Strategy,
+        samples: usize,
+        sequence: usize,
+    ) -> Result<u64> {
+        let compiled = Compiled::new(self, optimizer, strategy, MAX_DEVICES)?;
+        compiled.arrangement()?;
+        let batch = stages::Dims { batch: samples.max(1), sequence: sequence.max(1) };
+        Ok(plan::spare_bytes(&compiled, &compiled.devices()?, batch)? as u64)
+    }
+
     /// Each parameter's name and shape, in the order of their declaration.
     pub fn parameters(&self) -> impl Iterator<Item = (&str, Vec<usize>)> {
         self.forward

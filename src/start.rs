@@ -43,6 +43,7 @@ impl Start {
     fn of_ops(compiled: Compiled) -> Result<Self> {
         check_seat(&compiled.world, &compiled.layout)?;
         let (mut arrangement, devices) = (compiled.arrangement()?, compiled.devices()?);
+        plan::spare_bytes(&compiled, &devices, plan::ONE_SAMPLE)?;
         let (mut assembly, mut planned) = (compiled.assemble(&arrangement, &devices)?, None);
         if compiled.strategy.needs_plan() {
             arrangement = plan::choose(&compiled, &devices, &mut assembly)?;

@@ -4,14 +4,17 @@ use crate::{DType, Element, Error, Result, Tensor};
 use bytemuck::{AnyBitPattern, pod_read_unaligned};
 use safetensors::Dtype;
 use safetensors::tensor::{Metadata, TensorInfo, TensorView};
-
-use std::collections::BTreeMap;
+use serde_json::json;
+use std::cmp::Reverse;
+use std::collections::{BTreeMap, HashMap};
 use std::error::Error as StdError;
 use std::fs::File;
-use std::io::{Read, Seek, SeekFrom};
+use std::io::{BufWriter, Read, Seek, SeekFrom, Write};
 use std::path::{Path, PathBuf};
 use std::sync::{Mutex, PoisonError};
 use std::time::SystemTime;
+use sternwheel_kernels::write_whole;
+use xxhash_rust::xxh3::Xxh3Default;
 
 const _: () = assert!(cfg!(target_endian = "little"), "safetensors files are little-endian");
 
@@ -29,6 +32,7 @@ pub struct TensorFile {
     /// Where the header ends.
     start: u64,
     tensors: BTreeMap<String, TensorInfo>,
+    metadata: HashMap<String, String>,
 }
 
 impl TensorFile {
@@ -42,7 +46,8 @@ impl TensorFile {
         let tensors =
             header.tensors().into_iter().map(|(name, info)| (name, info.clone())).collect();
         let modified = file.metadata().and_then(|about| about.modified()).ok();
-        Ok(Self { path: path.into(), modified, file: Mutex::new(file), start, tensors })
+        let metadata = header.metadata().clone().unwrap_or_default();
+        Ok(Self { path: path.into(), modified, file: Mutex::new(file), start, tensors, metadata })
     }
 
     /// Each tensor's name and shape, in order of name.
@@ -50,20 +55,47 @@ impl TensorFile {
         self.tensors.iter().map(|(name, info)| (name.as_str(), &info.shape[..]))
     }
 
+    /// A text of the header's, such as one given to [`Weights::save_with`](crate::Weights::save_with).
+    pub fn metadata(&self, key: &str) -> Option<&str> {
+        self.metadata.get(key).map(String::as_str)
+    }
+
     /// One tensor. `f64` is read as `f32`, and integers of every width as `i64`.
     pub fn read(&self, name: &str) -> Result<Tensor> {
-        let attempt = || {
-            let TensorInfo { dtype, shape, data_offsets: (start, end) } =
-                self.tensors.get(name).ok_or("there is no such tensor")?;
-            let mut file = self.file.lock().unwrap_or_else(PoisonError::into_inner);
-            file.seek(SeekFrom::Start(self.start + *start as u64))?;
+        self.with_bytes(name, |TensorInfo { dtype, shape, data_offsets: (start, end) }, stored| {
             let mut bytes = Vec::new();
             bytes.try_reserve_exact(end - start)?;
-            file.by_ref().take((end - start) as u64).read_to_end(&mut bytes)?;
+            stored.read_to_end(&mut bytes)?;
+            decode(&TensorView::new(*dtype, shape.clone(), &bytes)?)
+        })
+    }
+
+    /// The XXH3-128 of one tensor's bytes as they are stored, which takes no memory to find.
+    pub fn checksum(&self, name: &str) -> Result<u128> {
+        self.with_bytes(name, |_, stored| {
+            let (mut hash, mut buffer) = (Xxh3Default::new(), [0; 1 << 16]);
+            while let len @ 1.. = stored.read(&mut buffer)? {
+                hash.update(&buffer[..len]);
+            }
+            Ok(hash.digest128())
+        })
+    }
+
+    fn with_bytes<T>(
+        &self,
+        name: &str,
+        work: impl FnOnce(&TensorInfo, &mut dyn Read) -> Fallible<T>,
+    ) -> Result<T> {
+        let attempt = || {
+            let info = self.tensors.get(name).ok_or("there is no such tensor")?;
+            let (start, end) = info.data_offsets;
+            let mut file = self.file.lock().unwrap_or_else(PoisonError::into_inner);
+            file.seek(SeekFrom::Start(self.start + start as u64))?;
+            let result = work(info, &mut (&*file).take((end - start) as u64));
             if file.metadata()?.modified().ok() != self.modified {
                 return Err("the file has changed since it was opened".into());
             }
-            decode(&TensorView::new(*dtype, shape.clone(), &bytes)?)
+            result
         };
         attempt()
             .map_err(|cause| Error::read(&self.path, format!("`{}`: {cause}", name.escape_debug())))
@@ -126,11 +158,19 @@ fn convert<From: AnyBitPattern, To: Element>(
     Ok(tensor)
 }
 
-/// The file appears whole or not at all.
-pub fn write(path: &Path, tensors: &BTreeMap<String, Tensor>) -> Result<()> {
-    let attempt = || -> Fallible<()> {
-        let mut views = Vec::new();
-        for (name, tensor) in tensors {
+/// The file appears whole or not at all, and equal contents give equal bytes.
+pub fn write(
+    path: &Path,
+    tensors: &BTreeMap<String, Tensor>,
+    mut metadata: BTreeMap<String, String>,
+) -> Result<()> {
+    metadata.insert("format".into(), "pt".into());
+    let mut header = BTreeMap::from([("__metadata__", json!(metadata))]);
+    // The widest first, so that each is aligned.
+    let (mut ordered, mut end) = (Vec::from_iter(tensors), 0);
+    ordered.sort_by_key(|(_, tensor)| Reverse(tensor.dtype().size()));
+    let written = write_whole(path, |file| -> Fallible<()> {
+        for (name, tensor) in &ordered {
             let dtype = match tensor.dtype() {
                 DType::F32 => Dtype::F32,
                 DType::F16 => Dtype::F16,
@@ -138,27 +178,20 @@ pub fn write(path: &Path, tensors: &BTreeMap<String, Tensor>) -> Result<()> {
                 DType::I64 => Dtype::I64,
                 other => return Err(format!("`{name}` is {other}, which the format lacks").into()),
             };
-            views.push((name, TensorView::new(dtype, tensor.shape().to_vec(), tensor.as_bytes())?));
+            let data_offsets = (end, end + tensor.as_bytes().len());
+            end = data_offsets.1;
+            header.insert(
+                name,
+                json!(TensorInfo { dtype, shape: tensor.shape().into(), data_offsets }),
+            );
         }
-        // Through a link, and with the permissions of the file that it replaces or else of any new one.
-        let target = path.canonicalize().unwrap_or(path.into());
-        let folder = target.parent().unwrap_or(Path::new(""));
-        std::fs::create_dir_all(folder)?;
-        let draft = tempfile::Builder::new()
-            .make_in(folder, |path| File::create_new(path))?
-            .into_temp_path();
-        let permissions = target.metadata().or(draft.metadata())?.permissions();
-        safetensors::serialize_to_file(
-            views,
-            Some([("format".into(), "pt".into())].into()),
-            &draft,
-        )?;
-        File::options().write(true).open(&draft)?.sync_all()?;
-        std::fs::set_permissions(&draft, permissions)?;
-        draft.persist(target).map_err(|failure| failure.error)?;
-        Ok(())
-    };
-    attempt().map_err(|cause| Error::Write { path: path.into(), cause: cause.to_string() })
+        let (mut header, mut file) = (serde_json::to_vec(&header)?, BufWriter::new(file));
+        header.resize(header.len().next_multiple_of(8), b' ');
+        file.write_all(&[&(header.len() as u64).to_le_bytes(), &header[..]].concat())?;
+        ordered.iter().try_for_each(|(_, tensor)| file.write_all(tensor.as_bytes()))?;
+        Ok(file.flush()?)
+    });
+    written.map_err(|cause| Error::Write { path: path.into(), cause: cause.to_string() })
 }
 
 /// A tensor of any floating-point type as `f32`, if all of it is finite.

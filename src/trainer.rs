@@ -66,7 +66,8 @@ impl Trainer {
     /// The same with first weights of the caller's, so that the whole model is never in one place.
     ///
     /// Each stage asks for its own parameters by name, one at a time. One that gets `None` starts from
-    /// the seed. An error, or a tensor that does not fit, becomes [`Error::Mismatch`].
+    /// the seed. An error, a tensor that does not fit, or one that another rank has with other values,
+    /// becomes [`Error::Mismatch`].
     pub fn from_weights(
         program: &Program,
         optimizer: &Optimizer,
@@ -102,6 +103,11 @@ impl Trainer {
     /// Whether this holds on any rank. Each asks, so that all can act alike on what only one knows.
     pub fn on_any_rank(&mut self, holds: bool) -> Result<bool> {
         self.pipeline.vote(holds).map_err(Error::from_runtime)
+    }
+
+    /// What every rank gave to this call, in their order.
+    pub fn from_all_ranks(&mut self, text: String) -> Result<Vec<String>> {
+        self.pipeline.gather(text).map_err(Error::from_runtime)
     }
 
     /// How many training steps there have been, counting those before a checkpoint that it loaded.

@@ -28,7 +28,16 @@ impl Weights {
 
     /// Writes a safetensors file, which appears whole or not at all. It makes any folders that are missing.
     pub fn save(&self, path: impl AsRef<Path>) -> Result<()> {
-        tensor_file::write(path.as_ref(), &self.0)
+        self.save_with(path, BTreeMap::new())
+    }
+
+    /// The same with texts in its header, which [`TensorFile::metadata`](crate::TensorFile::metadata) reads.
+    pub fn save_with(
+        &self,
+        path: impl AsRef<Path>,
+        metadata: BTreeMap<String, String>,
+    ) -> Result<()> {
+        tensor_file::write(path.as_ref(), &self.0, metadata)
     }
 
     /// One parameter's tensor.

@@ -22,13 +22,13 @@
 // A library leaves the terminal and the process to its caller.
 #![cfg_attr(not(test), deny(clippy::print_stdout, clippy::print_stderr, clippy::exit))]
 
-mod cache;
 mod cpu;
 #[cfg_attr(not(feature = "cuda"), path = "no_cuda.rs")]
 mod cuda;
 mod device;
 mod dtype;
 mod error;
+mod files;
 mod host;
 mod kernel;
 mod meter;
@@ -40,7 +40,6 @@ mod transfer;
 mod transformer;
 mod walk;
 
-pub use cache::{cache_folder, map_cached};
 pub use cpu::InstructionSet;
 pub use cuda::{Communicator, Gpu, Nccl, gpu_report};
 #[cfg(feature = "cuda")]
@@ -48,6 +47,7 @@ pub use cuda::{Unit, compile_kernels};
 pub use device::{Device, Launch, Ready, Stamp};
 pub use dtype::{DType, Element};
 pub use error::{DeviceError, Stray};
+pub use files::{cache_folder, expand_home, map_cached, read_cached, write_cached, write_whole};
 pub use host::{HostFunction, OnHost};
 pub use kernel::{
     Activation, Binary, Conv, Kernel, PANEL, Pool, PoolKind, Product, RightLayout, RowMove, Rows,

@@ -274,8 +274,10 @@ impl Tensor {
 impl Clone for Tensor {
     fn clone(&self) -> Self {
         self.assert_on_host();
-        let (shape, lines) = (self.shape.clone(), self.lines.clone());
-        Self { shape, lines, gpu: None, charge: Charge::default(), ..*self }
+        // A refusal of memory is then a panic that says so, and not an abort.
+        let mut copy = Self::zeros(self.dtype, &self.shape);
+        copy.as_mut_bytes().copy_from_slice(self.as_bytes());
+        copy
     }
 }
 

@@ -7,7 +7,7 @@ use crate::gradient::{
     Share,
 };
 use crate::link::nccl::{Counts, Courier};
-use crate::link::{Channel, Contents, Engine, Link, Port, Traffic};
+use crate::link::{Channel, Contents, Engine, Link, Mesh, Port, Traffic};
 use crate::pipeline::PREFETCH;
 use crate::stage::{Command, Edges, Handover, Hosted, Inlet, Reader, Report, Stage};
 use crate::supervisor::Supervisor;
@@ -157,7 +157,7 @@ impl Wiring<'_> {
                     Traffic::Edge(_) => self.layout.microbatches.most(),
                     Traffic::Tie { tensors, .. } => tensors,
                     Traffic::Norms => 1,
-                    Traffic::Gradients => Exchange::IN_FLIGHT,
+                    Traffic::Gradients => unreachable!("replicas in one process have a mesh"),
                 });
                 [Some(port(0, Box::new(first))), Some(port(1, Box::new(second)))]
             }
@@ -357,22 +357,21 @@ impl Wiring<'_> {
             };
             return replica.filter(|_| own == stage).map(&mut collective).into_iter().collect();
         }
-        let mut ports: Vec<Vec<Option<Port>>> = Vec::new();
-        for later in 0..count {
-            let mut own = Vec::new();
-            for (earlier, theirs) in ports.iter_mut().enumerate() {
-                let actors = [earlier, later].map(|replica| self.updater(replica, stage));
-                let [first, second] = self.link("gradients", Traffic::Gradients, actors);
-                theirs.push(first);
-                own.push(second);
-            }
-            own.push(None);
-            ports.push(own);
-        }
-        ports
-            .into_iter()
-            .enumerate()
-            .map(|(own, ports)| (own, Box::new(Exchange::new(own, ports, self.is_sharded())) as _))
-            .collect()
+        let (mesh, value) = (Mesh::ends(count), Arc::<str>::from("gradients"));
+        let port = |own: usize, other: usize| {
+            let peer = self.updater(other, stage);
+            let link = match self.cluster {
+                Some((cluster, engine)) => {
+                    engine.link(cluster, &value, Traffic::Gradients, own < other, peer)
+                }
+                None => Box::new(mesh(own, other)),
+            };
+            Port { value: value.clone(), peer, link }
+        };
+        let exchange = |own| -> (_, Box<dyn Replicas>) {
+            let ports = (0..count).map(|other| (other != own).then(|| port(own, other)));
+            (own, Box::new(Exchange::new(own, ports.collect(), self.is_sharded())))
+        };
+        (0..count).filter(|&own| self.is_here(self.updater(own, stage))).map(exchange).collect()
     }
 }

@@ -82,6 +82,12 @@ impl<'a> Value<'a> {
         self.apply(ops::Activate(Activation::Relu), &[])
     }
 
+    /// The same values, through which no gradient flows.
+    #[track_caller]
+    pub fn detach(self) -> Self {
+        self.apply(ops::Detach, &[])
+    }
+
     /// The hyperbolic tangent.
     #[track_caller]
     pub fn tanh(self) -> Self {

@@ -1,54 +1,153 @@
-//! A job's `checkpoint` table, and what the command line stores in a checkpoint.
+//! A job's `checkpoint` table, what the command line stores in a checkpoint, and when it may be resumed.
 
+use crate::data::Samples;
+use crate::facts::{self, Fact};
 use crate::failure::Failure;
 use crate::job::Job;
-use crate::model::Model;
+use crate::language::export::Export;
 use crate::note;
 use crate::settings::Settings;
 use std::num::{NonZeroU64, NonZeroUsize};
 use std::path::{Path, PathBuf};
-use sternwheel::{Checkpoint, Checkpoints, Dataset, Trainer};
+use std::time::Duration;
+use sternwheel::{Checkpoint, Checkpoints};
 
 const USUAL_EVERY: NonZeroU64 = NonZeroU64::new(500).unwrap();
+/// Beside the optimizer's, the keys that change the result by more than the layout's rounding.
+const TRAINING_KEYS: [&str; 4] =
+    ["model.dropout", "train.precision", "train.allow_tf32", "parallel.allreduce"];
 
 pub struct CheckpointSpec {
-    pub dir: PathBuf,
-    pub every: NonZeroU64,
+    pub dir: Option<PathBuf>,
+    every: Option<NonZeroU64>,
+    pub every_s: Option<Duration>,
     keep: Option<NonZeroUsize>,
+    takes_new_data: bool,
 }
 
 impl CheckpointSpec {
-    pub fn read(settings: &mut Settings) -> Result<Option<Self>, Failure> {
-        let Some(dir) = settings.path("checkpoint.dir")? else {
-            return settings.check_used("checkpoint", "no `checkpoint.dir`").map(|()| None);
-        };
-        let every = settings.get("checkpoint.every")?.unwrap_or(USUAL_EVERY);
-        Ok(Some(Self { dir, every, keep: settings.get("checkpoint.keep")? }))
+    pub fn read(settings: &mut Settings, autosaves: bool) -> Result<Self, Failure> {
+        let dir = settings.path("checkpoint.dir")?;
+        let mut this = Self { dir, every: None, every_s: None, keep: None, takes_new_data: false };
+        if this.dir.is_some() || autosaves {
+            this.every_s = settings.seconds("checkpoint.every_s")?;
+        }
+        if this.dir.is_some() {
+            this.every = settings.get("checkpoint.every")?;
+            this.keep = settings.get("checkpoint.keep")?;
+            this.takes_new_data = settings.get("checkpoint.new_data")?.unwrap_or(false);
+        }
+        settings.check_used("checkpoint", "no `checkpoint.dir`").map(|()| this)
     }
 
-    /// Stored facts are compared as text in every later release, so none may change its spelling.
-    pub fn folder(&self, job: &Job, training: &Dataset) -> Result<Checkpoints, Failure> {
-        // With the step, these fix the place in the data and the dropout.
-        let mut folder = Checkpoints::new(&self.dir)
-            .fact("data.batch_size", job.data.batch_size)
-            .fact("data.shuffle", job.data.shuffle)
-            .fact("train.seed", job.seed)
-            .fact("training samples", training.samples());
-        folder = model_facts(&job.model)
-            .into_iter()
-            .fold(folder, |own, (name, value)| own.fact(name, value));
-        if let Some(language) = job.model.language() {
-            folder = language.attach_to(folder)?;
-        }
-        Ok(self.keep.iter().fold(folder, |own, keep| own.keep(keep.get())))
+    /// The steps between checkpoints, if they are saved by steps.
+    pub fn every(&self) -> Option<NonZeroU64> {
+        self.dir.as_ref().map(|_| self.every.unwrap_or(USUAL_EVERY))
+    }
+
+    pub fn has_own_every(&self) -> bool {
+        self.every.is_some()
     }
 }
 
-/// What tells apart models whose parameters have the same shapes.
-fn model_facts(model: &Model) -> Vec<(&'static str, String)> {
-    match model {
-        Model::Classifier(classifier) => classifier.facts(),
-        Model::Language(language) => language.facts(),
+/// What a job says of itself in its checkpoints.
+pub struct Identity {
+    /// These never change.
+    fixed: Vec<Fact>,
+    /// With the step, these fix each batch. They may change with `checkpoint.new_data`.
+    data: Vec<Fact>,
+    /// These may change while there are steps left for them to apply to.
+    settings: Vec<Fact>,
+    /// None until a checkpoint says, if the files that would show it are gone or have been replaced.
+    pub base: Option<String>,
+    has_chats: bool,
+}
+
+impl Identity {
+    pub fn new(job: &Job, training: &Samples, base: Option<String>) -> Result<Self, Failure> {
+        let (language, mut fixed) = (job.model.language(), job.model.facts());
+        fixed.push(("train.seed", job.seed.to_string()));
+        fixed.extend(language.into_iter().flat_map(|own| own.training_facts()));
+        let mut data = vec![
+            ("data.batch_size", job.data.batch_size.to_string()),
+            ("data.shuffle", job.data.shuffle.to_string()),
+        ];
+        data.extend(language.map(|own| ("data.seq_len", own.seq_len.to_string())));
+        data.push(("training samples", training.dataset.samples().to_string()));
+        data.push(("the training data", training.checksum()?));
+        let keys = crate::settings::all_keys()
+            .filter(|key| key.starts_with("optimizer.") || TRAINING_KEYS.contains(key));
+        let setting = |key| match key {
+            "optimizer.lr" => (key, job.optimizer.rate.to_string()),
+            _ => (key, job.settings.text(key).unwrap_or("not set".into())),
+        };
+        Ok(Self {
+            fixed,
+            data,
+            settings: keys.map(setting).collect(),
+            base,
+            has_chats: training.has_chats,
+        })
+    }
+
+    pub fn facts(&self) -> impl Iterator<Item = Fact> {
+        let base = self.base.clone().map(|base| (facts::BASE, base));
+        [&self.fixed, &self.data, &self.settings].into_iter().flatten().cloned().chain(base)
+    }
+
+    pub fn of_model_and_data(&self) -> impl Iterator<Item = Fact> {
+        self.facts().filter(|fact| !self.settings.contains(fact))
+    }
+
+    /// The job's own folder, to resume from.
+    pub fn to_resume(&self, dir: &Path) -> Checkpoints {
+        self.fixed.iter().fold(Checkpoints::new(dir), |own, (name, value)| own.fact(*name, value))
+    }
+
+    /// A folder to save in.
+    pub fn to_save(&self, job: &Job, dir: &Path) -> Result<Checkpoints, Failure> {
+        let mut folder =
+            self.facts().fold(Checkpoints::new(dir), |own, (name, value)| own.fact(name, value));
+        if let Some(language) = job.model.language() {
+            folder = language.companions(Export::Model, self.has_chats)?.attach_to(folder);
+        }
+        let keep = if job.checkpoint.dir.is_some() {
+            job.checkpoint.keep
+        } else {
+            Some(NonZeroUsize::MIN)
+        };
+        Ok(keep.iter().fold(folder, |own, keep| own.keep(keep.get())))
+    }
+
+    /// Refuses a checkpoint of another job, which has `total` steps, and otherwise takes on its base.
+    pub fn adopt(&mut self, job: &Job, checkpoint: &Checkpoint, total: u64) -> Result<(), Failure> {
+        let (step, path, saved) =
+            (checkpoint.step(), checkpoint.path(), |name: &str| checkpoint.fact(name));
+        let base = Vec::from_iter(self.base.clone().map(|base| (facts::BASE, base)));
+        let other_data = facts::difference(&self.data, saved);
+        let cause = if let Some(difference) = facts::difference(&base, saved) {
+            format!("{path:?} was trained on another base model: {difference}")
+        } else if let Some(difference) =
+            other_data.as_ref().filter(|_| !job.checkpoint.takes_new_data)
+        {
+            format!(
+                "{path:?}: {difference}; the data, or how it is read, has changed, and \
+                 `checkpoint.new_data = true` goes on over it all the same"
+            )
+        } else if step > total {
+            format!("{path:?} is of step {step}, but the job has only {total} steps")
+        } else if let Some(difference) =
+            other_data.or(facts::difference(&self.settings, saved)).filter(|_| step == total)
+        {
+            format!(
+                "{path:?} has finished all {total} steps, and {difference}; to train with that, \
+                 make the job longer or give it a new folder"
+            )
+        } else {
+            self.base = saved(facts::BASE).map(Into::into).or(self.base.take());
+            return Ok(());
+        };
+        Err(job.settings.blame("checkpoint.dir", cause))
     }
 }
 
@@ -66,31 +165,7 @@ pub fn warn_of_damage(checkpoint: &Checkpoint) {
     }
 }
 
-/// Opens a checkpoint of this model, for its weights alone.
-pub fn open(path: &Path, model: &Model) -> Result<Checkpoint, Failure> {
-    let checkpoint = Checkpoint::open(path)?;
-    warn_of_damage(&checkpoint);
-    for (name, own) in model_facts(model) {
-        if let Some(saved) = checkpoint.fact(name).filter(|&saved| saved != own) {
-            return Err(Failure::in_file(
-                checkpoint.path(),
-                format!("it was saved with `{name}` {saved}, but here that is {own}"),
-            ));
-        }
-    }
-    Ok(checkpoint)
-}
-
-/// Each rank opens the newest for itself, and a job that is saving there may add one in between.
-pub fn check_same_on_all_ranks(
-    checkpoint: &Checkpoint,
-    trainer: &mut Trainer,
-) -> Result<(), Failure> {
-    for is_set in (0..u64::BITS).map(|bit| checkpoint.step() >> bit & 1 == 1) {
-        if trainer.on_any_rank(is_set)? & trainer.on_any_rank(!is_set)? {
-            let cause = "another rank found another step to be the newest; name one step's folder";
-            return Err(Failure::in_file(checkpoint.path(), cause));
-        }
-    }
-    Ok(())
+/// Opens a checkpoint for its weights alone.
+pub fn open(path: &Path) -> Result<Checkpoint, Failure> {
+    Ok(Checkpoint::open(path).inspect(warn_of_damage)?)
 }

@@ -1,11 +1,13 @@
 //! The models of job files that give each sample one class.
 
+use crate::facts::Fact;
 use crate::failure::Failure;
 use crate::settings::Settings;
 use serde::Deserialize;
 use std::num::NonZeroUsize;
 use sternwheel::{Builder, Conv2d, DType, Dataset, Init, Program, Value};
 
+pub const ACTIVATION: &str = "model.activation";
 const MAX_LAYERS: usize = 10_000;
 
 #[derive(Clone, Copy)]
@@ -54,13 +56,13 @@ impl Classifier {
     }
 
     /// What tells it from another model whose parameters have the same shapes.
-    pub fn facts(&self) -> Vec<(&'static str, String)> {
+    pub fn facts(&self) -> Vec<Fact> {
         let (Self::Mlp(mlp) | Self::EmbeddingMlp { mlp, .. }) = self else { return Vec::new() };
         let activation = match mlp.activation {
             Activation::Relu => "relu",
             Activation::Tanh => "tanh",
         };
-        vec![("model.activation", activation.into())]
+        vec![(ACTIVATION, activation.into())]
     }
 
     /// The name and type of the input beside `label`.

@@ -1,11 +1,12 @@
-//! `eval`, `inspect`, `plan` and `init`. Each returns what goes to standard output.
+//! `eval`, `inspect`, `plan`, `preview` and `init`. Most return what goes to standard output.
 
-use crate::failure::Failure;
+use crate::base::Base;
+use crate::failure::{Cause, Failure};
 use crate::job::{Job, Spoilt};
 use crate::log::{Event, perplexity};
-use crate::{checkpoint, note, outputs, presets};
+use crate::{checkpoint, facts, note, outputs, presets, ranks};
 use serde::Serialize;
-use std::io::IsTerminal;
+use std::io::{self, BufWriter, IsTerminal, Write};
 use std::path::Path;
 use sternwheel::{Evaluation, Op};
 
@@ -24,19 +25,25 @@ pub fn describe(evaluation: &Evaluation) -> String {
 pub fn eval(job: &Job, json: bool) -> Result<String, Failure> {
     let missing =
         || job.settings.blame("data.eval_path", "it is missing, so there is no held-out data");
-    let data = job.held_out()?.ok_or_else(missing)?;
+    let samples = job.held_out()?.ok_or_else(missing)?;
+    let data = job.check(&samples, false).map(|_| samples.dataset)?;
     let saved = job.final_weights.as_deref().filter(|path| path.exists());
     let exported =
         job.exports.iter().find(|(export, folder)| folder.join(export.weights_file()).exists());
-    let checkpoints =
-        job.checkpoint.as_ref().map(|own| own.dir.as_path()).filter(|dir| checkpoint::is_at(dir));
+    let checkpoints = job.checkpoint.dir.as_deref().filter(|dir| checkpoint::is_at(dir));
     let weights = job
         .initial_weights
         .as_deref()
         .or(checkpoints)
         .or(saved)
         .or(exported.map(|(_, folder)| folder.as_path()));
-    let (mut trainer, _) = job.start(&data, weights)?;
+    let program = job.program(Some(&data))?;
+    let base = Base::open(&job.model, &program, weights)?;
+    let mut trainer = job.start(&data, Some(&base))?;
+    if trainer.on_any_rank(trainer.rank() > 0)? {
+        let weights = (facts::BASE, base.checksum(&program)?);
+        ranks::check_same(&mut trainer, job.model.facts().into_iter().chain([weights]))?;
+    }
     let batches = data.batches(job.data.batch_size);
     trainer.check(&batches).map_err(|error| job.explain(error))?;
     job.data.announce();
@@ -86,14 +93,33 @@ pub fn plan(job: &Job, json: bool, svg: Option<&Path>) -> Result<String, Failure
     }
     let plan = job.plan()?;
     if let Some(path) = svg {
-        outputs::write_whole(path, plan.svg().as_bytes())
+        outputs::keep_if_foreign(path, outputs::SVG)
             .map_err(|cause| Failure::cannot_write(path, cause))?;
+        outputs::write_whole(path, plan.svg().as_bytes())?;
     }
     let is_plain = std::env::var_os("NO_COLOR").is_some_and(|own| !own.is_empty());
     Ok(match json {
         true => plan.json(),
         false if is_plain || !std::io::stdout().is_terminal() => plan.to_string(),
         false => format!("{plan:#}"),
+    })
+}
+
+pub fn preview(job: &Job, count: Option<usize>, json: bool) -> Result<(), Failure> {
+    let refusal = || job.settings.blame("model.kind", "`preview` shows a language model's tokens");
+    let language = job.model.language().ok_or_else(refusal)?;
+    let (path, mut out) = (job.data.training_path()?, BufWriter::new(io::stdout().lock()));
+    let corpus = job.data.corpus(path, language)?;
+    let mut write = || -> Result<(), Cause> {
+        language.preview(&corpus, count, json, &mut out)?;
+        for line in corpus.describe(path) {
+            if json { note(line) } else { writeln!(out, "{line}")? }
+        }
+        Ok(out.flush()?)
+    };
+    write().or_else(|cause| match cause.downcast_ref().map(io::Error::kind) {
+        Some(io::ErrorKind::BrokenPipe) => Ok(()),
+        _ => Err(Failure::Run(format!("cannot write the preview: {cause}"))),
     })
 }
 

@@ -1,7 +1,8 @@
 //! Where a job's samples come from.
 
+use crate::facts;
 use crate::failure::Failure;
-use crate::language::{self, Language};
+use crate::language::{self, Corpus, Language};
 use crate::model::Kind;
 use crate::settings::Settings;
 use crate::{download, note};
@@ -43,8 +44,31 @@ enum Split {
     HeldOut,
 }
 
+/// One of a job's sets, with what it takes to tell it from another and to plan for it.
+pub struct Samples {
+    pub dataset: Dataset,
+    /// The positions that a sample has, on average.
+    pub usual_len: usize,
+    pub has_chats: bool,
+    /// If it came free with the tokens.
+    checksum: Option<u128>,
+}
+
+impl From<Dataset> for Samples {
+    fn from(dataset: Dataset) -> Self {
+        Self { dataset, usual_len: 1, has_chats: false, checksum: None }
+    }
+}
+
+impl Samples {
+    pub fn checksum(&self) -> Result<String, Failure> {
+        self.checksum
+            .map_or_else(|| facts::of_samples(&self.dataset), |own| Ok(facts::checksum(own)))
+    }
+}
+
 pub struct DataSpec {
-    /// None leaves it to each file's name.
+    /// None leaves it to each file.
     format: Option<Format>,
     source: Source,
     eval_path: Option<PathBuf>,
@@ -134,29 +158,47 @@ impl DataSpec {
         }
     }
 
-    pub fn training(&self, language: Option<&Language>) -> Result<Dataset, Failure> {
+    pub fn training(&self, language: Option<&Language>) -> Result<Samples, Failure> {
         match &self.source {
-            Source::Sample => Ok(Dataset::mnist_sample().0),
+            Source::Sample => Ok(Dataset::mnist_sample().0.into()),
             Source::Missing(message) => Err(Failure::Job(message.clone())),
-            Source::Download { mirror } => {
-                self.open(&download::mnist(mirror)?, Split::Training, language)
-            }
+            Source::Download { mirror } => self.open(
+                &download::mnist(mirror, Split::Training.prefix())?,
+                Split::Training,
+                language,
+            ),
             Source::Path(path) => self.open(path, Split::Training, language),
         }
     }
 
-    pub fn held_out(&self, language: Option<&Language>) -> Result<Option<Dataset>, Failure> {
+    pub fn held_out(&self, language: Option<&Language>) -> Result<Option<Samples>, Failure> {
         match (&self.eval_path, &self.source) {
             (Some(path), _) => self.open(path, Split::HeldOut, language).map(Some),
-            (None, Source::Sample) => Ok(Some(Dataset::mnist_sample().1)),
-            (None, Source::Download { mirror }) => {
-                self.open(&download::mnist(mirror)?, Split::HeldOut, language).map(Some)
-            }
+            (None, Source::Sample) => Ok(Some(Dataset::mnist_sample().1.into())),
+            (None, Source::Download { mirror }) => self
+                .open(&download::mnist(mirror, Split::HeldOut.prefix())?, Split::HeldOut, language)
+                .map(Some),
             (None, Source::Path(path)) if self.format == Some(Format::Idx) => {
-                Ok(Dataset::idx(path, Split::HeldOut.prefix())?)
+                Ok(Dataset::idx(path, Split::HeldOut.prefix())?.map(Into::into))
             }
             (None, Source::Path(_) | Source::Missing(_)) => Ok(None),
         }
+    }
+
+    /// The path of a language model's training data.
+    pub fn training_path(&self) -> Result<&Path, Failure> {
+        match &self.source {
+            Source::Path(path) => Ok(path),
+            Source::Missing(message) => Err(Failure::Job(message.clone())),
+            _ => unreachable!("named sets are of images"),
+        }
+    }
+
+    pub fn corpus(&self, path: &Path, language: &Language) -> Result<Corpus, Failure> {
+        let given = |own| {
+            if own == Format::Text { language::Format::Text } else { language::Format::Jsonl }
+        };
+        Corpus::open(path, self.format.map(given), language)
     }
 
     fn open(
@@ -164,24 +206,25 @@ impl DataSpec {
         path: &Path,
         split: Split,
         language: Option<&Language>,
-    ) -> Result<Dataset, Failure> {
-        let ending = path.extension().unwrap_or_default().to_ascii_lowercase();
-        let named = if ["jsonl", "ndjson", "json"].iter().any(|own| ending == *own) {
-            Format::Jsonl
-        } else {
-            Format::Text
-        };
-        let tokenized = |format| language.expect("the formats fit the model").dataset(path, format);
-        match self.format.unwrap_or(named) {
-            Format::Text => tokenized(language::Format::Text),
-            Format::Jsonl => tokenized(language::Format::Jsonl),
-            Format::Tensors => Ok(Dataset::tensors(path)?),
-            Format::Idx => Dataset::idx(path, split.prefix())?.ok_or_else(|| {
-                let (folder, prefix) = (path.display(), split.prefix());
-                Failure::Job(format!(
-                    "{folder}: it has no {prefix}-images-idx3-ubyte, gzipped or not"
-                ))
-            }),
+    ) -> Result<Samples, Failure> {
+        if let Some(language) = language {
+            let corpus = self.corpus(path, language)?;
+            corpus.describe(path).into_iter().for_each(note);
+            let (usual_len, has_chats) = (corpus.usual_len(), corpus.file.summary.chats > 0);
+            let checksum = Some(corpus.file.checksum);
+            return Ok(Samples {
+                dataset: language.dataset(corpus)?,
+                usual_len,
+                has_chats,
+                checksum,
+            });
         }
+        if self.format == Some(Format::Tensors) {
+            return Ok(Dataset::tensors(path)?.into());
+        }
+        Dataset::idx(path, split.prefix())?.map(Into::into).ok_or_else(|| {
+            let (folder, prefix) = (path.display(), split.prefix());
+            Failure::Job(format!("{folder}: it has no {prefix}-images-idx3-ubyte, gzipped or not"))
+        })
     }
 }

@@ -1,30 +1,17 @@
 //! `doctor`: what this machine has for a job to run on.
 
 use sternwheel_kernels::{InstructionSet, gpu_report};
+use sternwheel_runtime::World;
 
-/// The variables that pick GPUs, or that a launcher sets to place a process in a job.
-const VARIABLES: [&str; 21] = [
+/// The variables that pick a process's GPUs.
+const GPU_VARIABLES: [&str; 7] = [
     "CUDA_VISIBLE_DEVICES",
     "FLAGS_selected_gpus",
-    "PADDLE_TRAINER_ID",
-    "PADDLE_TRAINER_ENDPOINTS",
-    "PADDLE_LOCAL_RANK",
-    "RANK",
-    "WORLD_SIZE",
     "LOCAL_RANK",
-    "MASTER_ADDR",
-    "MASTER_PORT",
-    "OMPI_COMM_WORLD_RANK",
-    "OMPI_COMM_WORLD_SIZE",
+    "PADDLE_LOCAL_RANK",
     "OMPI_COMM_WORLD_LOCAL_RANK",
-    "PMI_RANK",
-    "PMI_SIZE",
     "MPI_LOCALRANKID",
-    "SLURM_JOB_ID",
-    "SLURM_PROCID",
-    "SLURM_NTASKS",
     "SLURM_LOCALID",
-    "SLURM_STEP_NODELIST",
 ];
 
 pub fn report() -> String {
@@ -39,7 +26,8 @@ pub fn report() -> String {
         if cfg!(feature = "mpi") { "built in" } else { "not built in; that is the `mpi` feature" };
     lines.push(("MPI".into(), mpi.into()));
     let shown = |name| Some(format!("{name}={:?}", std::env::var_os(name)?));
-    let set: Vec<_> = VARIABLES.into_iter().filter_map(shown).collect();
+    let set: Vec<_> =
+        GPU_VARIABLES.into_iter().chain(World::variables()).filter_map(shown).collect();
     let cluster =
         if set.is_empty() { "no launcher's variables are set".into() } else { set.join(" ") };
     lines.push(("Cluster".into(), cluster));

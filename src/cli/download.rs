@@ -1,17 +1,15 @@
-//! Fetches MNIST into the user's cache. A file enters the cache only whole and checked.
+//! Fetches MNIST into the user's cache. A file enters the cache only whole and checked, and is
+//! checked again before each use.
 
-use crate::failure::Failure;
+use crate::failure::{Cause, Failure};
+use crate::http::{Client, Patience, Status};
 use crate::note;
 use crate::outputs::write_whole;
 use flate2::read::MultiGzDecoder;
 use sha2::{Digest, Sha256};
-use std::error::Error;
 use std::io::Read;
 use std::path::{Path, PathBuf};
-use std::time::Duration;
-use ureq::config::ConfigBuilder;
-use ureq::tls::{RootCerts, TlsConfig};
-use ureq::typestate::AgentScope;
+use ureq::http::Method;
 
 pub const MNIST_MIRROR: &str = "https://ossci-datasets.s3.amazonaws.com/mnist";
 
@@ -47,50 +45,47 @@ pub fn hex(bytes: &[u8]) -> String {
     bytes.iter().map(|byte| format!("{byte:02x}")).collect()
 }
 
-/// The system's certificates, and a limit on every wait.
-pub fn agent_settings() -> ConfigBuilder<AgentScope> {
-    let tls = TlsConfig::builder().root_certs(RootCerts::PlatformVerifier);
-    ureq::Agent::config_builder()
-        .tls_config(tls.build())
-        .timeout_resolve(Some(Duration::from_secs(30)))
-        .timeout_connect(Some(Duration::from_secs(30)))
-        .timeout_per_read(Some(Duration::from_secs(60)))
-        .timeout_per_write(Some(Duration::from_secs(60)))
-}
-
-/// The folder that holds the full set.
-pub fn mnist(mirror: &str) -> Result<PathBuf, Failure> {
+/// The folder that holds the full set's files whose names start so.
+pub fn mnist(mirror: &str, prefix: &str) -> Result<PathBuf, Failure> {
     let folder = cache_folder()?.join("mnist");
-    fetch_missing(mirror, &MNIST_FILES, &folder).map(|()| folder)
+    let files = Vec::from_iter(MNIST_FILES.into_iter().filter(|own| own.0.starts_with(prefix)));
+    fetch_missing(mirror, &files, &folder).map(|()| folder)
 }
 
 fn fetch_missing(mirror: &str, files: &[(&str, &str)], folder: &Path) -> Result<(), Failure> {
-    for (name, checksum) in files.iter().filter(|(name, _)| !folder.join(name).is_file()) {
-        let url = format!("{}/{name}", mirror.trim_end_matches('/'));
+    for (name, checksum) in files {
+        let (path, url) = (folder.join(name), format!("{}/{name}", mirror.trim_end_matches('/')));
+        if std::fs::read(&path).is_ok_and(|packed| check(&packed, checksum).is_ok()) {
+            continue;
+        }
         note(format_args!("Downloading {} into {}", url.escape_debug(), folder.display()));
         let bytes = fetch(&url, checksum).map_err(|cause| {
             Failure::Run(format!(
                 "cannot download {url}: {cause}; set `data.mirror`, or `data.path` to a copy"
             ))
         })?;
-        let path = folder.join(name);
-        let stored = std::fs::create_dir_all(folder).and_then(|()| write_whole(&path, &bytes));
-        stored.map_err(|cause| Failure::cannot_write(&path, cause))?;
+        write_whole(&path, &bytes)?;
     }
     Ok(())
 }
 
-fn fetch(url: &str, checksum: &str) -> Result<Vec<u8>, Box<dyn Error>> {
-    let config = agent_settings().timeout_global(Some(Duration::from_secs(600)));
-    let mut response = config.build().new_agent().get(url).call()?;
-    let packed = response.body_mut().with_config().limit(MAX_BYTES).read_to_vec()?;
-    let mut unpacked = Vec::new();
-    MultiGzDecoder::new(&packed[..]).take(MAX_BYTES).read_to_end(&mut unpacked)?;
-    let found = hex(&Sha256::digest(&unpacked));
-    if found != checksum {
-        return Err(format!("its checksum is {found}, not {checksum}").into());
+fn fetch(url: &str, checksum: &str) -> Result<Vec<u8>, Cause> {
+    let mut answer =
+        Client::new(None, None).ask(Method::GET, url, None, Patience::None, |_| false)?;
+    if !answer.status().is_success() {
+        return Err(Status(answer.status().as_u16()).into());
     }
-    Ok(packed)
+    let packed = answer.body_mut().with_config().limit(MAX_BYTES).read_to_vec()?;
+    check(&packed, checksum).map(|()| packed)
+}
+
+fn check(packed: &[u8], checksum: &str) -> Result<(), Cause> {
+    let mut unpacked = Vec::new();
+    MultiGzDecoder::new(packed).take(MAX_BYTES).read_to_end(&mut unpacked)?;
+    match hex(&Sha256::digest(&unpacked)) {
+        found if found == checksum => Ok(()),
+        found => Err(format!("its checksum is {found}, not {checksum}").into()),
+    }
 }
 
 #[cfg(test)]
@@ -132,6 +127,14 @@ mod tests {
             fetch_missing(&mirror, &FILES, &cache.path().join("new")).unwrap();
         }
         assert_eq!(std::fs::read(cache.path().join("new/abc.gz")).unwrap(), gzip(b"abc"));
+    }
+
+    #[test]
+    fn a_file_that_is_damaged_in_the_cache_is_fetched_again() {
+        let cache = tempfile::tempdir().unwrap();
+        std::fs::write(cache.path().join("abc.gz"), gzip(b"abd")).unwrap();
+        fetch_missing(&serve_once("200 OK", gzip(b"abc"), 0), &FILES, cache.path()).unwrap();
+        assert_eq!(std::fs::read(cache.path().join("abc.gz")).unwrap(), gzip(b"abc"));
     }
 
     #[test]

@@ -8,7 +8,7 @@ use sternwheel::Error;
 /// What went wrong, before its place is known.
 pub type Cause = sternwheel::BoxError;
 
-#[derive(Debug)]
+#[derive(Clone, Debug, serde::Serialize, serde::Deserialize)]
 pub enum Failure {
     /// The usage, the job or its files are at fault, and nothing was trained.
     Job(String),
@@ -34,6 +34,12 @@ impl Failure {
             Self::Run(message) => Self::Run(format!("{place}: {message}")),
             launched @ Self::Launched(..) => launched,
         }
+    }
+
+    /// The same, with what followed from it. By then the job has trained.
+    pub fn and(self, sequel: impl Display) -> Self {
+        let (Self::Job(message) | Self::Run(message) | Self::Launched(_, message)) = self;
+        Self::Run(format!("{message}; {sequel}"))
     }
 
     pub fn exit_code(&self) -> ExitCode {

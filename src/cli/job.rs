@@ -1,11 +1,12 @@
 //! A job: its settings, read into the library's types.
 
-use crate::checkpoint::{self, CheckpointSpec};
+use crate::base::Base;
+use crate::checkpoint::CheckpointSpec;
 use crate::classifier::Classifier;
-use crate::data::DataSpec;
+use crate::data::{DataSpec, Samples};
 use crate::failure::Failure;
 use crate::language::export::Export;
-use crate::language::{LanguageSpec, Stored, lora};
+use crate::language::{LanguageSpec, lora};
 use crate::model::{Kind, Model};
 use crate::monitors::Monitors;
 use crate::optimizer::OptimizerSpec;
@@ -18,7 +19,7 @@ use std::num::NonZeroU64;
 use std::path::{Path, PathBuf};
 use sternwheel::{
     DType, Dataset, Error, Listing, Optimizer, Plan, Program, Role, Strategy, Tensor, Trainer,
-    Weights, fleet,
+    Weights,
 };
 
 const MAX_JOB_BYTES: u64 = 1 << 20;
@@ -38,17 +39,20 @@ pub enum Spoilt<'a> {
 
 pub struct Job {
     pub settings: Settings,
+    /// The preset's, or the file's without its folder and ending.
+    pub name: String,
     /// The job file, its schedule and its tokenizer, if they are files.
     pub files: Vec<PathBuf>,
     pub model: Model,
     pub initial_weights: Option<PathBuf>,
     pub data: DataSpec,
-    optimizer: OptimizerSpec,
+    pub optimizer: OptimizerSpec,
     strategy: Strategy,
     length: Length,
     pub seed: u64,
     pub eval_every: Option<NonZeroU64>,
-    pub checkpoint: Option<CheckpointSpec>,
+    pub checkpoint: CheckpointSpec,
+    pub autosaves: bool,
     pub log: Option<PathBuf>,
     pub monitors: Monitors,
     pub final_weights: Option<PathBuf>,
@@ -127,7 +131,10 @@ impl Job {
         let (epochs, precision) =
             (settings.get("train.epochs")?.unwrap_or(1), strategy::precision(&mut settings)?);
         let monitors = Monitors::read(&mut settings)?;
+        let autosaves = settings.get("output.autosave")?.unwrap_or(true);
         Ok(Self {
+            name: job.file_stem().unwrap_or_default().to_string_lossy().into(),
+            autosaves,
             files: files.into_iter().flatten().map(Into::into).collect(),
             initial_weights,
             data,
@@ -137,7 +144,7 @@ impl Job {
             length: settings.get("train.steps")?.map_or(Length::Epochs(epochs), Length::Steps),
             seed: settings.get("train.seed")?.unwrap_or(0),
             eval_every: settings.get("train.eval_every")?,
-            checkpoint: CheckpointSpec::read(&mut settings)?,
+            checkpoint: CheckpointSpec::read(&mut settings, autosaves)?,
             log: settings.path("output.log")?,
             final_weights: settings.path("output.weights")?,
             exports,
@@ -150,11 +157,11 @@ impl Job {
         })
     }
 
-    pub fn training(&self) -> Result<Dataset, Failure> {
+    pub fn training(&self) -> Result<Samples, Failure> {
         self.data.training(self.model.language())
     }
 
-    pub fn held_out(&self) -> Result<Option<Dataset>, Failure> {
+    pub fn held_out(&self) -> Result<Option<Samples>, Failure> {
         self.data.held_out(self.model.language())
     }
 
@@ -162,7 +169,7 @@ impl Job {
     pub fn explain(&self, error: Error) -> Failure {
         match &error {
             Error::Setting { name, cause, .. } => key_called(name)
-                .map_or_else(|| error.clone().into(), |key| self.settings.blame(&key, cause)),
+                .map_or_else(|| error.clone().into(), |key| self.settings.blame(key, cause)),
             Error::Model { cause, .. } => {
                 self.settings.blame("model", format!("it cannot be built: {cause}"))
             }
@@ -172,7 +179,7 @@ impl Job {
 
     /// The samples that a model cannot be built without.
     pub fn shaping_data(&self) -> Result<Option<Dataset>, Failure> {
-        self.model.language().is_none().then(|| self.training()).transpose()
+        self.model.language().is_none().then(|| Ok(self.training()?.dataset)).transpose()
     }
 
     /// A classifier takes its input's shape from the samples.
@@ -265,63 +272,61 @@ impl Job {
             || self.model.language().is_some_and(|own| own.rounds_frozen_weights())
     }
 
-    /// Starts a trainer whose weights a checkpoint is about to replace, so that it needs no other file.
-    pub fn start_bare(&self, data: &Dataset) -> Result<Trainer, Failure> {
-        let program = self.program(Some(data))?;
-        let shapes = BTreeMap::from_iter(program.parameters());
-        let zeros = |name: &str| {
-            let mut tensor = Tensor::default();
-            Ok(tensor.resize(DType::F32, &shapes[name]).map(|()| Some(tensor))?)
-        };
-        let trainer = Trainer::from_weights(
-            &program,
-            &self.optimizer(&program, self.steps(data)),
-            &self.strategy(Some(data)),
-            zeros,
-        );
-        trainer.map_err(|error| self.explain(error))
+    /// Whether its result can be an adapter, which has to name its base.
+    pub fn has_adapter(&self) -> bool {
+        self.initial_weights.is_none() && self.model.language().is_some_and(|own| own.has_adapter())
     }
 
-    /// Starts a trainer for samples like these, from these weights, the pretrained ones or the seed.
-    /// It also returns a language model's open files.
-    pub fn start(
-        &self,
-        data: &Dataset,
-        weights: Option<&Path>,
-    ) -> Result<(Trainer, Option<Stored<'_>>), Failure> {
+    /// Refuses a job whose layout is wrong or whose steps on these samples cannot fit the machine, before
+    /// any weight is fetched. Returns the bytes that are left for each rank.
+    pub fn check(&self, data: &Samples, trains: bool) -> Result<u64, Failure> {
+        let (program, all) = (self.program(Some(&data.dataset))?, data.dataset.samples());
+        let samples = if trains { self.data.batch_size.min(all) } else { 1 };
+        let (optimizer, strategy) =
+            (self.optimizer(&program, 1), self.strategy(Some(&data.dataset)));
+        program
+            .check(&optimizer, &strategy, samples, data.usual_len)
+            .map_err(|error| self.explain(error))
+    }
+
+    /// The bytes of the whole model in `f32`, and roughly those of a checkpoint.
+    pub fn copied_bytes(&self, data: &Samples) -> Result<[u64; 2], Failure> {
+        let has_lora = self.model.language().is_some_and(|own| own.has_lora());
+        let mut totals = [0, 0];
+        for (name, shape) in self.program(Some(&data.dataset))?.parameters() {
+            let is_trained = self.optimizer.frozen.is_empty() && (!has_lora || lora::is_lora(name));
+            let bytes = 4 * shape.iter().product::<usize>() as u64;
+            totals[0] += bytes;
+            totals[1] += bytes * (1 + u64::from(is_trained) * self.optimizer.states as u64);
+        }
+        Ok(totals)
+    }
+
+    /// Starts a trainer for samples like these. With no base it has zeros, for a checkpoint to replace.
+    pub fn start(&self, data: &Dataset, base: Option<&Base>) -> Result<Trainer, Failure> {
         let program = self.program(Some(data))?;
-        let optimizer = self.optimizer(&program, self.steps(data));
-        if let Some(path) = weights.filter(|path| checkpoint::is_at(path)) {
-            let checkpoint = checkpoint::open(path, &self.model)?;
-            checkpoint.check(&program)?;
-            note(format_args!("Reading the weights of {:?}", checkpoint.path()));
-            let read = |name: &str| Ok(Some(checkpoint.weight(name)?));
-            let trainer =
-                Trainer::from_weights(&program, &optimizer, &self.strategy(Some(data)), read);
-            let mut trainer = trainer.map_err(|error| self.explain(error))?;
-            checkpoint::check_same_on_all_ranks(&checkpoint, &mut trainer)?;
-            return Ok((trainer, None));
-        }
-        if let Some(language) = self.model.language() {
-            // A mistake in the layout should cost no download. But ranks that each planned here
-            // would spoil each other's timings.
-            if fleet::RoleMaker::from_env()?.worker_num() == 1 {
-                program
-                    .inspect(&optimizer, &self.strategy(Some(data)))
-                    .map_err(|error| self.explain(error))?;
+        let shapes = BTreeMap::from_iter(program.parameters());
+        let read = |name: &str| match base {
+            None => {
+                let mut zeros = Tensor::default();
+                Ok(zeros.resize(DType::F32, &shapes[name]).map(|()| Some(zeros))?)
             }
-            let stored = language.weights(weights, &program)?;
-            let read = |name: &str| stored.as_ref().map_or(Ok(None), |stored| stored.read(name));
-            let trainer =
-                Trainer::from_weights(&program, &optimizer, &self.strategy(Some(data)), read);
-            return Ok((trainer.map_err(|error| self.explain(error))?, stored));
+            Some(Base::Seed | Base::File(..)) => Ok(None),
+            Some(Base::Checkpoint(checkpoint)) => Ok(Some(checkpoint.weight(name)?)),
+            Some(Base::Language(stored)) => stored.read(name),
+        };
+        if let Some(Base::Checkpoint(checkpoint)) = base {
+            note(format_args!("Reading the weights of {:?}", checkpoint.path()));
         }
-        let mut trainer = Trainer::new(&program, &optimizer, &self.strategy(Some(data)))
-            .map_err(|error| self.explain(error))?;
-        if let Some(path) = weights {
-            let misfit = |cause| Failure::Job(format!("{}: {cause}", path.display()));
-            trainer.set_weights(Weights::load(path)?).map_err(misfit)?;
+        let (optimizer, strategy) =
+            (self.optimizer(&program, self.steps(data)), self.strategy(Some(data)));
+        let trainer = Trainer::from_weights(&program, &optimizer, &strategy, read);
+        let mut trainer = trainer.map_err(|error| self.explain(error))?;
+        if let Some(Base::File(path, _)) = base {
+            trainer
+                .set_weights(Weights::load(path)?)
+                .map_err(|cause| Failure::in_file(path, cause))?;
         }
-        Ok((trainer, None))
+        Ok(trainer)
     }
 }

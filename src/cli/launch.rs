@@ -3,13 +3,16 @@
 use crate::download::hex;
 use crate::failure::Failure;
 use crate::relay::Relay;
-use rustix::process::{Pid, Signal, kill_process_group, test_kill_process_group};
-use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
+use crate::signals::{self, LAUNCHER, SAVING};
+use crate::{restart, system};
+use libc::{SIGCONT, SIGKILL, SIGSTOP, SIGTERM, SIGTSTP};
+use rustix::process::{Pid, test_kill_process_group};
 use signal_hook::iterator::Signals;
 use std::collections::HashSet;
 use std::ffi::OsString;
-use std::io::{self, Write};
+use std::io;
 use std::net::TcpListener;
+use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::process::{Child, Command, ExitStatus, Stdio};
 use std::sync::Arc;
@@ -18,6 +21,7 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 /// After one rank fails, how long the others have to end by themselves, and then after SIGTERM.
+/// It starts again whenever a rank says that it is saving.
 const GRACE: Duration = Duration::from_secs(2);
 
 /// Kills the groups that it has been told of when its input closes, as that does even if `launch`
@@ -42,8 +46,19 @@ struct Rank {
     relay: Relay,
 }
 
+/// What all ranks of one start are told.
+struct Attempt<'a> {
+    request: &'a Request,
+    run: &'a str,
+    restarts: u32,
+    port: u16,
+    secret: String,
+}
+
 impl Rank {
-    fn start(request: &Request, rank: u16, port: u16, secret: &str) -> io::Result<Self> {
+    /// `warden` learns of it before it runs, so that no moment's kill of `launch` leaves it behind.
+    fn start(attempt: &Attempt, rank: u16, warden: BorrowedFd) -> Result<Self, Failure> {
+        let Attempt { request, port, .. } = *attempt;
         let numbers = [
             ("RANK", rank),
             ("LOCAL_RANK", rank),
@@ -63,17 +78,27 @@ impl Rank {
         command
             .args(&request.command[1..])
             .envs(numbers.map(|(name, number)| (name, number.to_string())));
-        command.envs([("MASTER_ADDR", "127.0.0.1"), ("STERNWHEEL_SECRET", secret)]);
+        command.envs([
+            ("MASTER_ADDR", "127.0.0.1"),
+            ("STERNWHEEL_SECRET", &attempt.secret),
+            (restart::RUN_ID, attempt.run),
+        ]);
+        let counts = [
+            (restart::RESTARTS, attempt.restarts),
+            (restart::MAX_RESTARTS, request.max_restarts),
+            (LAUNCHER, std::process::id()),
+        ];
+        command.envs(counts.map(|(name, count)| (name, count.to_string())));
+        command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped());
         // In a group of its own, it gets each signal once, and so does whatever it starts.
-        let mut child = command
-            .stdin(Stdio::null())
-            .stdout(Stdio::piped())
-            .stderr(Stdio::piped())
-            .process_group(0)
-            .spawn()?;
+        let mut child =
+            system::spawn_listed(&mut command, warden).map_err(|cause| match cause.kind() {
+                io::ErrorKind::WouldBlock | io::ErrorKind::OutOfMemory => failed(cause),
+                _ => Failure::Job(format!("cannot run {:?}: {cause}", request.command[0])),
+            })?;
         let (out, err) =
             (child.stdout.take().expect("it is piped"), child.stderr.take().expect("it is piped"));
-        Ok(Self { child, relay: Relay::start(rank, out, err) })
+        Ok(Self { child, relay: Relay::start(rank, out, err).map_err(failed)? })
     }
 
     /// Whether something that it started is still running. A zombie has closed the pipes.
@@ -81,9 +106,8 @@ impl Rank {
         test_kill_process_group(Pid::from_child(&self.child)).is_ok() && !self.relay.is_finished()
     }
 
-    fn signal(&self, signal: Signal) {
-        // The group may have ended.
-        let _ = kill_process_group(Pid::from_child(&self.child), signal);
+    fn signal(&self, signal: i32) {
+        system::send_signal(-(self.child.id() as i32), signal);
     }
 }
 
@@ -101,48 +125,58 @@ struct Relayed {
 
 impl Relayed {
     fn catch() -> io::Result<Self> {
-        // Catching SIGHUP would undo `nohup`. A child outlives one only if it is being ignored.
-        let hangup = Command::new("/bin/sh").args(["-c", "kill -s HUP $$"]).status()?;
-        let (signals, are_fatal) = (Signals::new([0; 0])?, Arc::default());
-        for signal in [SIGINT, SIGTERM].into_iter().chain((!hangup.success()).then_some(SIGHUP)) {
+        let (signals, are_fatal) = (Signals::new([SAVING, SIGCONT])?, Arc::default());
+        if system::is_untouched(SIGTSTP) {
+            signals.add_signal(SIGTSTP)?;
+        }
+        for signal in signals::fatal() {
             signals.add_signal(signal)?;
-            signal_hook::flag::register_conditional_default(signal, Arc::clone(&are_fatal))?;
+            if signal_hook::low_level::signal_name(signal).is_some() {
+                signal_hook::flag::register_conditional_default(signal, Arc::clone(&are_fatal))?;
+            }
         }
         Ok(Self { signals, has_come: false, are_fatal })
     }
 
-    fn take(&mut self) -> Vec<Signal> {
-        let due = Vec::from_iter(self.signals.pending().filter_map(Signal::from_named_raw));
-        self.has_come |= !due.is_empty();
+    fn take(&mut self) -> Vec<i32> {
+        let due = Vec::from_iter(self.signals.pending());
+        self.has_come |= due.iter().any(|signal| ![SAVING, SIGCONT, SIGTSTP].contains(signal));
         due
     }
 }
 
+fn random_text() -> Result<String, Failure> {
+    let mut bytes = [0; 32];
+    getrandom::fill(&mut bytes).map_err(|cause| failed(io::Error::other(cause)))?;
+    Ok(hex(&bytes))
+}
+
 pub fn launch(request: &Request) -> Result<(), Failure> {
-    let mut signals = Relayed::catch().map_err(failed)?;
-    for restart in 1..=request.max_restarts {
-        match attempt(request, &mut signals) {
+    let (mut signals, run) = (Relayed::catch().map_err(failed)?, random_text()?);
+    for restarts in 0.. {
+        let port = TcpListener::bind("127.0.0.1:0").and_then(|free| free.local_addr());
+        let (port, secret) = (port.map_err(failed)?.port(), random_text()?);
+        let ended = run_once(&Attempt { request, run: &run, restarts, port, secret }, &mut signals);
+        signals.take();
+        match ended {
             // Status 2 is a fault in the job, which would only come again.
             Err(failure @ Failure::Launched(status, _))
-                if status != 2 && signals.take().is_empty() && !signals.has_come =>
+                if status != 2 && restarts < request.max_restarts && !signals.has_come =>
             {
                 crate::say(format_args!(
-                    "Restart {restart} of {}, after {failure}",
+                    "Restart {} of {}, after {failure}",
+                    restarts + 1,
                     request.max_restarts
                 ))
             }
             ended => return ended,
         }
     }
-    attempt(request, &mut signals)
+    unreachable!("the restarts have an end")
 }
 
-fn attempt(request: &Request, signals: &mut Relayed) -> Result<(), Failure> {
+fn run_once(attempt: &Attempt, signals: &mut Relayed) -> Result<(), Failure> {
     signals.are_fatal.store(false, Relaxed);
-    let port =
-        TcpListener::bind("127.0.0.1:0").and_then(|free| free.local_addr()).map_err(failed)?.port();
-    let mut secret = [0; 32];
-    getrandom::fill(&mut secret).map_err(|cause| failed(io::Error::other(cause)))?;
     let mut warden = Command::new("/bin/sh");
     warden
         .args(["-c", WARDEN])
@@ -151,18 +185,9 @@ fn attempt(request: &Request, signals: &mut Relayed) -> Result<(), Failure> {
         .stderr(Stdio::null())
         .process_group(0);
     let (mut warden, mut ranks) = (warden.spawn().map_err(failed)?, Vec::new());
-    let ended = (0..request.procs).try_for_each(|rank| {
-        let started = Rank::start(request, rank, port, &hex(&secret));
-        ranks.push(started.map_err(|cause| {
-            Failure::Job(format!("cannot run {:?}: {cause}", request.command[0]))
-        })?);
-        writeln!(
-            warden.stdin.as_ref().expect("it is piped"),
-            "-{}",
-            ranks[usize::from(rank)].child.id()
-        )
-        .map_err(failed)
-    });
+    let list = warden.stdin.as_ref().expect("it is piped").as_fd();
+    let start = |rank| Rank::start(attempt, rank, list).map(|started| ranks.push(started));
+    let ended = (0..attempt.request.procs).try_for_each(start);
     let ended = ended.and_then(|()| supervise(&mut ranks, signals).map_err(failed));
     warden.wait().map_err(failed)?;
     signals.are_fatal.store(true, Relaxed);
@@ -201,18 +226,33 @@ fn report(ranks: Vec<Rank>, failures: Vec<(usize, ExitStatus)>) -> Result<(), Fa
 /// Returns when all have ended, with those that failed unprompted by `launch`, earliest first.
 fn supervise(ranks: &mut [Rank], signals: &mut Relayed) -> io::Result<Vec<(usize, ExitStatus)>> {
     let (mut running, mut failures) = (Vec::from_iter(0..ranks.len()), Vec::new());
-    let (mut measures, mut deadline) = ([Signal::TERM, Signal::KILL].into_iter(), None);
+    let (mut measures, mut deadline) = ([SIGTERM, SIGKILL].into_iter(), None);
+    let mut busy_until = Instant::now();
     while !running.is_empty() {
         thread::sleep(Duration::from_millis(5));
         let mut due = signals.take();
+        // A shell suspends only its own job, which the ranks' groups are not.
+        if due.contains(&SIGTSTP) {
+            running.iter().for_each(|&rank| ranks[rank].signal(SIGSTOP));
+            signal_hook::low_level::raise(SIGSTOP)?;
+            running.iter().for_each(|&rank| ranks[rank].signal(SIGCONT));
+        }
+        let is_busy = due.extract_if(.., |signal| [SAVING, SIGTSTP].contains(signal)).count() > 0;
+        if is_busy {
+            deadline = deadline.and(Some(Instant::now() + GRACE));
+        }
         if deadline.is_some_and(|deadline| Instant::now() > deadline) {
             due.extend(measures.next());
             deadline = Some(Instant::now() + GRACE);
         }
+        if is_busy || !due.is_empty() {
+            busy_until = Instant::now() + GRACE;
+        }
         for rank in std::mem::take(&mut running) {
-            // A script that SIGTERM ends may have started a job that is still saving.
-            let was_wrapper =
-                |status: &ExitStatus| signals.has_come && status.signal() == Some(SIGTERM);
+            // A script that a signal ends may have started a job that is still saving.
+            let was_wrapper = |status: &ExitStatus| {
+                Instant::now() < busy_until || signals.has_come && status.signal() == Some(SIGTERM)
+            };
             let ended = ranks[rank].child.try_wait()?;
             match ended.filter(|status| !(was_wrapper(status) && ranks[rank].has_offspring())) {
                 None => {

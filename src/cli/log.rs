@@ -1,6 +1,7 @@
 //! The JSON Lines log. A number that is not finite is written as `null`.
 
 use crate::failure::Failure;
+use crate::signals;
 use crate::tensorboard::Board;
 use serde::Serialize;
 use std::fs::File;
@@ -90,11 +91,13 @@ impl Event {
 pub struct Log {
     file: Option<(File, PathBuf)>,
     pub board: Option<Board>,
+    /// The first, after which the job has to save and end.
+    pub failure: Option<Failure>,
 }
 
 impl Log {
     pub fn create(path: &Path) -> std::io::Result<Self> {
-        Ok(Self { file: Some((File::create(path)?, path.into())), board: None })
+        Ok(Self { file: Some((File::create(path)?, path.into())), ..Self::default() })
     }
 
     /// A line that a crash or a full disk cut short is ended first, so that it spoils no other.
@@ -105,14 +108,19 @@ impl Log {
             earlier.seek(SeekFrom::End(-1)).and_then(|_| earlier.read_exact(&mut last))?;
             file.write_all(if last == *b"\n" { b"" } else { b"\n" })?;
         }
-        Ok(Self { file: Some((file, path.into())), board: None })
+        Ok(Self { file: Some((file, path.into())), ..Self::default() })
     }
 
     /// One write for each line, so that a reader never sees half of one.
-    pub fn write(&mut self, event: &Event) -> Result<(), Failure> {
-        self.board.iter_mut().try_for_each(|board| board.write(event))?;
-        let Some((file, path)) = &mut self.file else { return Ok(()) };
-        let written = file.write_all(event.line().as_bytes());
-        written.map_err(|cause| Failure::cannot_write(path, cause))
+    pub fn write(&mut self, event: &Event) {
+        let drawn = self.board.iter_mut().try_for_each(|board| board.write(event));
+        let written =
+            self.file.iter_mut().filter(|own| signals::wait_for_room(&own.0)).try_for_each(
+                |(file, path)| {
+                    file.write_all(event.line().as_bytes())
+                        .map_err(|cause| Failure::cannot_write(path, cause))
+                },
+            );
+        self.failure = self.failure.take().or(drawn.and(written).err());
     }
 }

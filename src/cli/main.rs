@@ -1,14 +1,20 @@
 //! The `sternwheel` command. It trains through the library's public API alone.
 
+mod autosave;
+mod base;
 mod checkpoint;
 mod classifier;
 mod commands;
+mod course;
 mod data;
 mod doctor;
 mod download;
 mod export;
+mod facts;
 mod failure;
+mod http;
 mod job;
+mod keeper;
 mod language;
 #[cfg(unix)]
 mod launch;
@@ -17,17 +23,23 @@ mod model;
 mod monitors;
 mod optimizer;
 mod outputs;
+mod place;
 mod presets;
 mod progress;
+mod ranks;
 #[cfg(unix)]
 mod relay;
+mod restart;
 mod save;
 mod settings;
 mod signals;
 mod strategy;
+#[cfg(unix)]
+mod system;
 mod tensorboard;
 mod train;
 
+use clap::builder::{PathBufValueParser, TypedValueParser};
 use clap::error::{ContextKind, ContextValue};
 use clap::{Args, CommandFactory, Parser, Subcommand};
 use failure::Failure;
@@ -72,6 +84,10 @@ enum Command {
     #[command(after_help = "Example:
   sternwheel plan gpt-small --set parallel.schedule=auto --svg plan.svg")]
     Plan(PlanArgs),
+    /// Show a language model's samples as it will see them, with the scored tokens marked
+    #[command(after_help = "Example:
+  sternwheel preview distilgpt2 --set data.path=chats.jsonl --samples 2")]
+    Preview(PreviewArgs),
     /// Print a preset as a commented job file
     #[command(
         arg_required_else_help = true,
@@ -110,6 +126,7 @@ enum Command {
 #[derive(Args)]
 struct JobArgs {
     /// A TOML job file, or a preset's name: mnist, gpt-small or distilgpt2
+    #[arg(value_parser = path())]
     job: PathBuf,
     /// Change one key, to a TOML value or a bare word
     #[arg(long = "set", value_name = "KEY=VALUE")]
@@ -130,8 +147,21 @@ struct PlanArgs {
     #[command(flatten)]
     report: ReportArgs,
     /// Also draw the timeline in this file
-    #[arg(long, value_name = "FILE")]
+    #[arg(long, value_name = "FILE", value_parser = path())]
     svg: Option<PathBuf>,
+}
+
+#[derive(Args)]
+struct PreviewArgs {
+    #[command(flatten)]
+    report: ReportArgs,
+    /// How many to show, from the file's start [default: 3, or all as JSON]
+    #[arg(long, value_name = "N")]
+    samples: Option<usize>,
+}
+
+fn path() -> impl TypedValueParser<Value = PathBuf> {
+    PathBufValueParser::new().try_map(settings::expand)
 }
 
 /// Writes a line of progress. A closed standard error is no reason to stop a job.
@@ -143,7 +173,9 @@ fn note(line: impl std::fmt::Display) {
 
 /// In one write, so that the lines of ranks that share a terminal stay whole.
 fn say(line: impl std::fmt::Display) {
-    let _ = std::io::stderr().write_all(format!("{line}\n").as_bytes());
+    if signals::wait_for_room(&std::io::stderr()) {
+        let _ = std::io::stderr().write_all(format!("{line}\n").as_bytes());
+    }
 }
 
 /// Only one process of a job reports and writes files. If the variables are wrong, each says so.
@@ -156,6 +188,9 @@ fn is_first_rank() -> bool {
 
 fn run(command: Command) -> Result<(), Failure> {
     let load = |args: JobArgs| Job::load(&args.job, &args.overrides, Reads::Samples);
+    if matches!(command, Command::Train(_)) {
+        signals::catch()?;
+    }
     let result = match command {
         Command::Train(args) if !is_first_rank() => return train::train(&load(args)?).map(drop),
         Command::Eval(args) if !is_first_rank() => {
@@ -172,6 +207,9 @@ fn run(command: Command) -> Result<(), Failure> {
                 return job.plan().map(drop);
             }
             commands::plan(&job, json, svg.as_deref())?
+        }
+        Command::Preview(PreviewArgs { report: ReportArgs { job, json }, samples }) => {
+            return commands::preview(&load(job)?, samples, json);
         }
         Command::Init { preset } => commands::init(&preset)?,
         Command::Export(request) => export::export(&request)?,
@@ -208,6 +246,8 @@ fn with_key_tip(mut error: clap::Error) -> clap::Error {
 }
 
 fn main() -> ExitCode {
+    #[cfg(unix)]
+    system::report_shortages();
     let cli = Cli::try_parse().unwrap_or_else(|error| with_key_tip(error).exit());
     let Err(failure) = run(cli.command) else { return ExitCode::SUCCESS };
     say(format_args!("error: {failure}"));

@@ -1,6 +1,7 @@
 //! The kinds of model that job files can name.
 
 use crate::classifier::{self, Classifier};
+use crate::facts::Fact;
 use crate::failure::Failure;
 use crate::language::{self, Language};
 use crate::settings::Settings;
@@ -44,6 +45,14 @@ pub enum Model {
 }
 
 impl Model {
+    /// What tells apart models whose parameters have the same shapes.
+    pub fn facts(&self) -> Vec<Fact> {
+        match self {
+            Self::Classifier(classifier) => classifier.facts(),
+            Self::Language(language) => language.facts(),
+        }
+    }
+
     pub fn language(&self) -> Option<&Language> {
         if let Self::Language(language) = self { Some(language) } else { None }
     }

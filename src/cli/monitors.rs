@@ -1,7 +1,7 @@
 //! The outputs that show how a job runs: its trace, its timeline, its metrics and its TensorBoard folder.
 
 use crate::failure::Failure;
-use crate::outputs::{fill_whole, write_whole};
+use crate::outputs::{PERFETTO, SVG, write_whole};
 use crate::settings::Settings;
 use metrics_exporter_prometheus::PrometheusBuilder;
 use std::net::SocketAddr;
@@ -33,10 +33,10 @@ impl Monitors {
         })
     }
 
-    /// The files that are made from the trace, each with its key.
-    pub fn traces(&self) -> impl Iterator<Item = (&'static str, &Path)> {
-        let keyed = [(TRACE, &self.trace), (TIMELINE, &self.timeline)];
-        keyed.into_iter().filter_map(|(key, path)| Some((key, path.as_deref()?)))
+    /// The files that are made from the trace, each with its key and its first bytes.
+    pub fn traces(&self) -> impl Iterator<Item = (&'static str, &Path, &'static str)> {
+        let keyed = [(TRACE, &self.trace, PERFETTO), (TIMELINE, &self.timeline, SVG)];
+        keyed.into_iter().filter_map(|(key, path, opening)| Some((key, path.as_deref()?, opening)))
     }
 
     pub fn is_traced(&self) -> bool {
@@ -55,13 +55,12 @@ impl Monitors {
     }
 
     pub fn write(&self, trace: &Trace) -> Result<(), Failure> {
-        if let Some(path) = &self.trace {
-            fill_whole(path, |file| trace.write_perfetto(file))
-                .map_err(|cause| Failure::cannot_write(path, cause))?;
-        }
-        self.timeline.iter().try_for_each(|path| {
-            write_whole(path, trace.svg().as_bytes())
+        let traced = self.trace.iter().try_for_each(|path| {
+            sternwheel_kernels::write_whole(path, |file| trace.write_perfetto(file))
                 .map_err(|cause| Failure::cannot_write(path, cause))
-        })
+        });
+        let drawn =
+            self.timeline.iter().try_for_each(|path| write_whole(path, trace.svg().as_bytes()));
+        traced.and(drawn)
     }
 }

@@ -41,6 +41,9 @@ struct Decline {
 
 pub struct OptimizerSpec {
     optimizer: Optimizer,
+    pub rate: f64,
+    /// How many tensors of state each trained weight has.
+    pub states: usize,
     decline: Option<Decline>,
     /// Patterns, which the model may add to.
     pub frozen: Vec<String>,
@@ -48,7 +51,9 @@ pub struct OptimizerSpec {
 
 impl OptimizerSpec {
     pub fn read(settings: &mut Settings) -> Result<Self, Failure> {
-        let mut optimizer = read_rule(settings)?;
+        let kind = settings.require("optimizer.kind")?;
+        let rate = read_rate(settings, kind)?;
+        let mut optimizer = read_rule(settings, kind, rate)?;
         apply!(settings, optimizer,
             "optimizer.weight_decay" => Optimizer::weight_decay,
             "optimizer.no_decay" => |own: Optimizer, patterns: Vec<String>| own.no_decay(patterns),
@@ -78,7 +83,12 @@ impl OptimizerSpec {
                 return Err(settings.blame(key, format!("it has no effect unless {needed}")));
             }
         }
-        Ok(Self { optimizer, decline, frozen })
+        let states = match kind {
+            Kind::Sgd => 0,
+            Kind::Momentum | Kind::Adagrad => 1,
+            Kind::Adam | Kind::AdamW => 2,
+        };
+        Ok(Self { optimizer, rate, states, decline, frozen })
     }
 
     /// The optimizer for a job of this many steps.
@@ -94,13 +104,19 @@ impl OptimizerSpec {
     }
 }
 
-fn read_rule(settings: &mut Settings) -> Result<Optimizer, Failure> {
-    let kind = settings.require("optimizer.kind")?;
-    // Paddle has a default rate for every rule but Adagrad.
-    let rate = match kind {
-        Kind::Adagrad => settings.require("optimizer.lr")?,
-        _ => settings.get("optimizer.lr")?.unwrap_or(0.001),
+fn read_rate(settings: &mut Settings, kind: Kind) -> Result<f64, Failure> {
+    let usual = match (kind, settings.has("model.pretrained"), settings.has("model.lora_rank")) {
+        // Paddle has a default rate for every rule but this one.
+        (Kind::Adagrad, ..) => return settings.require("optimizer.lr"),
+        // Adam moves every weight by about the rate, and a few steps of Paddle's wreck a trained model.
+        (Kind::Adam | Kind::AdamW, true, false) => 2e-5,
+        (Kind::Adam | Kind::AdamW, true, true) => 2e-4,
+        _ => 0.001,
     };
+    Ok(settings.get("optimizer.lr")?.unwrap_or(usual))
+}
+
+fn read_rule(settings: &mut Settings, kind: Kind, rate: f64) -> Result<Optimizer, Failure> {
     let mut optimizer = match kind {
         Kind::Sgd => Optimizer::sgd(rate),
         Kind::Momentum => {

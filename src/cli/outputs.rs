@@ -1,29 +1,81 @@
-//! Makes sure, before step 1, that a job's outputs can be written and would destroy no input.
+//! Makes sure, before step 1, that a job's outputs can be written and would destroy nothing.
 
 use crate::failure::Failure;
 use crate::job::Job;
+use crate::language::export::model_files;
 use crate::log::Log;
-use crate::save::Saver;
+use crate::note;
+use crate::place::Place;
+use crate::save::Output;
 use crate::tensorboard::Board;
 use std::fs::File;
-use std::io::{self, Error, Write};
+use std::io::{self, Error, Read, Write};
 use std::path::{Path, PathBuf};
 
-/// The files that a job reads.
-fn inputs(job: &Job) -> Vec<PathBuf> {
-    let sources = job.model.language().into_iter().flat_map(|language| language.folders());
-    let sources: Vec<_> = sources
-        .flat_map(|folder| folder.read_dir())
-        .flatten()
-        .flatten()
-        .map(|entry| entry.path())
-        .collect();
-    let is_part = |path: &&PathBuf| {
+/// How the files start that each run writes afresh.
+const LOG: &str = r#"{"event":""#;
+pub const PERFETTO: &str = r#"{"otherData":{"dropped_records":"#;
+pub const SVG: &str = r#"<svg xmlns="http://www.w3.org/2000/svg" width=""#;
+
+/// The files of a model or a checkpoint in a folder.
+fn parts_of(folder: &Path) -> Vec<PathBuf> {
+    let is_part = |path: &PathBuf| {
         path.extension()
             .is_some_and(|end| ["json", "jinja", "safetensors"].iter().any(|own| end == *own))
     };
+    folder
+        .read_dir()
+        .into_iter()
+        .flatten()
+        .flatten()
+        .map(|entry| entry.path())
+        .filter(is_part)
+        .collect()
+}
+
+/// The files that a job reads, but for `model.weights`.
+fn inputs(job: &Job) -> Vec<PathBuf> {
+    let sources = job.model.language().into_iter().flat_map(|language| language.folders());
     let named = job.data.paths().map(Into::into).chain(job.files.iter().cloned());
-    named.chain(sources.iter().filter(is_part).cloned()).collect()
+    named.chain(sources.flat_map(|folder| parts_of(&folder))).collect()
+}
+
+/// Whether a result at one path is, or is in, or has in it, the weights at another.
+pub fn holds(result: &Path, weights: &Path) -> bool {
+    let [Ok(result), Ok(weights)] = [result, weights].map(Path::canonicalize) else { return false };
+    let is_file_of = |file: &Path, folder: &Path| {
+        file.parent() == Some(folder) && model_files().any(|name| file.ends_with(name))
+    };
+    result == weights || is_file_of(&result, &weights) || is_file_of(&weights, &result)
+}
+
+/// Whether the job saves over these weights.
+pub fn is_written_to(job: &Job, weights: &Path) -> bool {
+    let files = job.final_weights.iter().chain(&job.checkpoint.dir);
+    files.chain(job.exports.iter().map(|own| &own.1)).any(|result| holds(result, weights))
+}
+
+/// Refuses a folder that holds a model which sternwheel did not write.
+pub fn check_foreign(output: &Output) -> Result<(), String> {
+    let folder = output.place.path();
+    match output.export().and_then(|export| export.foreign_file(folder)) {
+        Some(name) => {
+            Err(format!("{folder:?} holds another model's {name}; choose another folder"))
+        }
+        None => Ok(()),
+    }
+}
+
+/// Sets aside a file that is about to be written afresh, unless it starts as one of that kind does.
+pub fn keep_if_foreign(path: &Path, opening: &str) -> io::Result<()> {
+    let (place, mut found) = (Place::File(path.into()), Vec::new());
+    if path.is_file() && place.is_taken() {
+        File::open(path)?.take(opening.len() as u64).read_to_end(&mut found)?;
+        if !opening.as_bytes().starts_with(&found) {
+            note(format_args!("What was in {path:?} is kept in {:?}", place.set_aside()?));
+        }
+    }
+    Ok(())
 }
 
 /// For a file that is written in place of running the job.
@@ -34,40 +86,28 @@ pub fn check_alone(job: &Job, path: &Path) -> io::Result<()> {
 }
 
 /// `resumed` is the step that the job goes on from, if it does.
-pub fn prepare(job: &Job, saver: &Saver, resumed: Option<u64>) -> Result<Log, Failure> {
+pub fn prepare(job: &Job, outputs: &[Output], resumed: Option<u64>) -> Result<Log, Failure> {
     let refuse = |key, path: &Path, cause: Error| {
         job.settings.blame(key, format!("cannot write {}: {cause}", path.display()))
     };
     let inputs = inputs(job);
     let mut in_use = Vec::from_iter(inputs.iter().map(PathBuf::as_path));
-    let exported: Vec<_> = saver
-        .folders
-        .iter()
-        .flat_map(|(export, folder, companions)| {
-            companions
-                .names()
-                .chain([export.weights_file()])
-                .map(|name| (export.key(), folder.join(name)))
-        })
-        .collect();
-    for (key, path) in &exported {
-        check_replaceable(path, &in_use).map_err(|cause| refuse(key, path, cause))?;
-        in_use.push(path);
-    }
-    for (export, folder, companions) in &saver.folders {
-        if let Some(name) = companions.foreign_file(folder) {
-            let cause = format!("{folder:?} holds another model's {name}; choose another folder");
-            return Err(job.settings.blame(export.key(), cause));
+    // A result may replace `model.weights`, since it does so only once the job has succeeded.
+    let results = Vec::from_iter(outputs.iter().map(|output| (output, output.files())));
+    for (output, files) in &results {
+        for path in files {
+            check_replaceable(path, &in_use).map_err(|cause| refuse(output.key(), path, cause))?;
+            in_use.push(path);
         }
     }
-    // New weights may replace the initial ones, since they do so atomically.
-    if let Some(path) = &job.final_weights {
-        check_replaceable(path, &in_use).map_err(|cause| refuse("output.weights", path, cause))?;
+    for output in outputs {
+        check_foreign(output).map_err(|cause| job.settings.blame(output.key(), cause))?;
     }
-    in_use.extend(
-        [&job.initial_weights, &job.final_weights].into_iter().flatten().map(PathBuf::as_path),
+    let weights = Vec::from_iter(
+        job.initial_weights.iter().flat_map(|own| parts_of(own).into_iter().chain([own.clone()])),
     );
-    for (key, path) in job.monitors.traces() {
+    in_use.extend(weights.iter().map(PathBuf::as_path));
+    for (key, path, _) in job.monitors.traces() {
         check_replaceable(path, &in_use).map_err(|cause| refuse(key, path, cause))?;
         in_use.push(path);
     }
@@ -78,9 +118,21 @@ pub fn prepare(job: &Job, saver: &Saver, resumed: Option<u64>) -> Result<Log, Fa
     }
     job.monitors.listen(&job.settings)?;
     if let Some(path) = &job.log {
+        // A stream may lead to a file that holds the shell's own lines.
+        let is_stream = ["/dev/std", "/dev/fd/", "/proc/"]
+            .iter()
+            .any(|own| path.to_string_lossy().starts_with(own));
+        let open = |()| match resumed.is_some() || is_stream {
+            true => Log::append(path),
+            false => Log::create(path),
+        };
         log = make_way(path, &in_use)
-            .and_then(|()| if resumed.is_some() { Log::append(path) } else { Log::create(path) })
+            .and_then(|()| if is_stream { Ok(()) } else { keep_if_foreign(path, LOG) })
+            .and_then(open)
             .map_err(|cause| refuse("output.log", path, cause))?;
+    }
+    for (key, path, opening) in job.monitors.traces() {
+        keep_if_foreign(path, opening).map_err(|cause| refuse(key, path, cause))?;
     }
     if let Some(folder) = board {
         let first = resumed.map_or(0, |step| step + 1);
@@ -90,17 +142,9 @@ pub fn prepare(job: &Job, saver: &Saver, resumed: Option<u64>) -> Result<Log, Fa
     Ok(log)
 }
 
-/// The file appears whole or not at all, with the permissions of any new one.
-pub fn write_whole(path: &Path, bytes: &[u8]) -> io::Result<()> {
-    fill_whole(path, |file| file.write_all(bytes))
-}
-
-pub fn fill_whole(path: &Path, fill: impl FnOnce(&mut File) -> io::Result<()>) -> io::Result<()> {
-    let mut draft =
-        tempfile::Builder::new().make_in(folder_of(path), |path| File::create_new(path))?;
-    fill(draft.as_file_mut())?;
-    draft.as_file().sync_all()?;
-    Ok(draft.persist(path).map(drop)?)
+pub fn write_whole(path: &Path, bytes: &[u8]) -> Result<(), Failure> {
+    sternwheel_kernels::write_whole(path, |file| file.write_all(bytes))
+        .map_err(|cause| Failure::cannot_write(path, cause))
 }
 
 fn folder_of(path: &Path) -> PathBuf {

@@ -109,9 +109,9 @@ impl Progress {
         self.last_loss.is_some_and(|loss| !loss.is_finite())
     }
 
-    /// Writes a line above the bar.
-    pub fn say(&self, line: &str) {
-        self.bar.suspend(|| note(line));
+    /// Does work whose lines go above the bar.
+    pub fn aside<T>(&self, work: impl FnOnce() -> T) -> T {
+        self.bar.suspend(work)
     }
 
     /// The lines on speed, and on how busy and how full the stages were.

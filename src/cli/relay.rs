@@ -117,13 +117,15 @@ impl LastWords {
 }
 
 impl Relay {
-    pub fn start(rank: u16, out: ChildStdout, err: ChildStderr) -> Self {
+    pub fn start(rank: u16, out: ChildStdout, err: ChildStderr) -> io::Result<Self> {
         let is_closing = Arc::default();
         let (out, err) = (lines(out, Arc::clone(&is_closing)), lines(err, Arc::clone(&is_closing)));
         let output =
             move || out.flatten().for_each(|line| pass_on(io::stdout().lock(), rank, &line));
         let errors = move || pass_on_errors(rank, err);
-        Self { output: thread::spawn(output), errors: thread::spawn(errors), is_closing }
+        let (output, errors) =
+            (thread::Builder::new().spawn(output)?, thread::Builder::new().spawn(errors)?);
+        Ok(Self { output, errors, is_closing })
     }
 
     /// Makes it finish with what has been written so far, even if a pipe stays open.

@@ -1,100 +1,138 @@
-//! Writes a finished job's weights in each form that it asks for.
+//! Writes a job's weights in each form that it asks for.
 
+use crate::facts::Fact;
 use crate::failure::Failure;
 use crate::job::Job;
 use crate::language::Stored;
 use crate::language::export::{self, Companions, Export};
 use crate::language::lora::is_lora;
+use crate::place::{Place, Staged};
 use std::collections::BTreeMap;
-use std::path::Path;
-use sternwheel::{Tensor, Trainer};
+use std::path::{Path, PathBuf};
+use sternwheel::{Tensor, Trainer, Weights};
 
-/// All that saving needs but the trainer. It is gathered before step 1, so that files that move
-/// during a long run cannot cost it its result.
-pub struct Saver<'a> {
-    job: &'a Job,
-    pub folders: Vec<(Export, &'a Path, Companions)>,
-    /// Where frozen weights come from, if training has rounded them.
-    base: Option<Stored<'a>>,
+/// One result. It is made ready before step 1, so that files that move during a long run cannot cost it.
+pub struct Output {
+    pub place: Place,
+    /// Unless it is one file of all the weights.
+    pub folder: Option<(Export, Companions)>,
+    /// For the header of its weights.
+    facts: Vec<Fact>,
 }
 
-impl<'a> Saver<'a> {
-    /// `start` is what the trainer started from.
-    pub fn new(job: &'a Job, start: Option<Stored<'a>>) -> Result<Self, Failure> {
-        let (language, mut folders) = (job.model.language(), Vec::new());
-        for (export, folder) in &job.exports {
-            folders.push((
-                *export,
-                folder.as_path(),
-                language.expect("only they export").companions(*export)?,
-            ));
-        }
-        Ok(Self {
-            job,
-            folders,
-            base: start.filter(|_| language.is_some_and(|own| own.rounds_frozen_weights())),
+impl Output {
+    pub fn file(path: PathBuf, facts: Vec<Fact>) -> Self {
+        Self { place: Place::File(path), folder: None, facts }
+    }
+
+    pub fn folder(path: PathBuf, export: Export, companions: Companions, facts: Vec<Fact>) -> Self {
+        Self { place: Place::Folder(path), folder: Some((export, companions)), facts }
+    }
+
+    pub fn export(&self) -> Option<Export> {
+        self.folder.as_ref().map(|own| own.0)
+    }
+
+    pub fn key(&self) -> &'static str {
+        self.export().map_or("output.weights", Export::key)
+    }
+
+    pub fn weights_file(&self, at: &Path) -> PathBuf {
+        self.export().map_or(at.into(), |export| at.join(export.weights_file()))
+    }
+
+    /// Every file that it writes.
+    pub fn files(&self) -> Vec<PathBuf> {
+        let (path, names) = (self.place.path(), self.folder.iter().flat_map(|own| own.1.names()));
+        // One in a folder of its own would have that made, which then looks like another model's.
+        names.filter(|name| !name.contains('/')).map(|name| path.join(name)).chain([self.weights_file(path)]).collect()
+    }
+
+    pub fn stage(&self, weights: &Weights) -> Result<Staged, Failure> {
+        let metadata =
+            self.facts.iter().map(|(name, own)| (name.to_string(), own.clone())).collect();
+        self.place.stage(|spare| {
+            weights.save_with(self.weights_file(spare), metadata)?;
+            self.folder.iter().try_for_each(|(_, companions)| companions.save(spare))
         })
     }
 
-    /// `blame` makes the failure for a weight that is not finite, which no later loss would show.
-    pub fn save(
+    pub fn summary(&self) -> String {
+        let what = match self.export() {
+            None => "Weights",
+            Some(Export::Model) => "Model",
+            Some(Export::Adapter) => "Adapter",
+        };
+        format!("{what} saved in {:?}", self.place.path())
+    }
+}
+
+pub struct Saver<'a> {
+    pub job: &'a Job,
+    /// Where frozen weights come from, since training may have rounded them.
+    pub base: Option<&'a Stored<'a>>,
+}
+
+impl Saver<'_> {
+    /// Every rank must call it, with the outputs that it writes. Each of those is tried, whatever becomes of
+    /// the others. `blame` makes the failure for a weight that is not finite, which no later loss would show.
+    pub fn stage(
         &self,
         trainer: &mut Trainer,
+        outputs: &[Output],
         blame: impl Fn(&str) -> Failure,
-    ) -> Result<(), Failure> {
-        let folder = |wanted| self.folders.iter().find(|own| own.0 == wanted);
-        let (file, model, adapter) =
-            (&self.job.final_weights, folder(Export::Model), folder(Export::Adapter));
-        let is_whole = file.is_some() || model.is_some();
-        if !is_whole && adapter.is_none() {
-            return Ok(());
-        }
-        if trainer.rank() != 0 {
-            return Ok(trainer.weights_where(|_| false).map(drop)?);
-        }
-        let trained =
-            trainer.weights_where(|name| is_whole && self.base.is_none() || is_lora(name))?;
+    ) -> Result<Vec<Result<Staged, Failure>>, Failure> {
+        let is_whole = outputs.iter().any(|own| own.export() != Some(Export::Adapter));
+        let trained = trainer.weights_where(|name| {
+            is_whole && self.base.is_none() || !outputs.is_empty() && is_lora(name)
+        })?;
         let is_spoilt = |tensor: &Tensor| !tensor.as_slice::<f32>().iter().all(|x| x.is_finite());
         if let Some((name, _)) = trained.iter().find(|(_, tensor)| is_spoilt(tensor)) {
             return Err(blame(name));
         }
         let Some(language) = self.job.model.language() else {
-            return Ok(file.iter().try_for_each(|path| trained.save(path))?);
+            return Ok(outputs.iter().map(|output| output.stage(&trained)).collect());
         };
-        let mut weights = BTreeMap::from_iter(trained);
-        if let Some((export, folder, companions)) = adapter {
-            companions.save_with(folder, *export, &export::adapter(&weights))?;
+        // One copy of the weights passes through each form, so that saving needs room for no more.
+        let mut weights = Ok(BTreeMap::from_iter(trained));
+        let mut staged = Vec::new();
+        for output in outputs {
+            let export = output.export();
+            if export != Some(Export::Adapter) {
+                weights = weights.and_then(|own| self.with_frozen(own));
+            }
+            staged.push(weights.as_mut().map_err(|failure| failure.clone()).and_then(|weights| {
+                if export == Some(Export::Adapter) {
+                    return output.stage(&export::adapter(weights));
+                }
+                let own = std::mem::take(weights);
+                let own = export::transpose_for_files(if export.is_some() {
+                    export::merged(own, language.lora_scale())
+                } else {
+                    own
+                });
+                let own = Weights::from_iter(own);
+                let staged = output.stage(&own);
+                if export.is_none() && outputs.len() > 1 {
+                    *weights = export::transpose_for_files(own.into_iter().collect());
+                }
+                staged
+            }));
         }
-        if let Some(base) = self.base.as_ref().filter(|_| is_whole) {
-            for (name, _) in self.job.program(None)?.parameters().filter(|(name, _)| !is_lora(name))
-            {
+        Ok(staged)
+    }
+
+    fn with_frozen(
+        &self,
+        mut weights: BTreeMap<String, Tensor>,
+    ) -> Result<BTreeMap<String, Tensor>, Failure> {
+        let Some(base) = self.base else { return Ok(weights) };
+        for (name, _) in self.job.program(None)?.parameters() {
+            if !weights.contains_key(name) {
                 let tensor = base.read(name).map_err(|cause| Failure::Run(cause.to_string()))?;
                 weights.extend(tensor.map(|tensor| (name.to_owned(), tensor)));
             }
         }
-        if let Some(path) = file {
-            let own = if model.is_some() { weights.clone() } else { std::mem::take(&mut weights) };
-            export::as_stored(own).save(path)?;
-        }
-        model.map_or(Ok(()), |(export, folder, companions)| {
-            companions.save_with(
-                folder,
-                *export,
-                &export::as_stored(export::merged(weights, language.lora_scale())),
-            )
-        })
-    }
-
-    /// What was saved, and where.
-    pub fn summary(&self) -> impl Iterator<Item = String> {
-        let folders = self.folders.iter().map(|(export, folder, _)| match export {
-            Export::Model => format!("Model saved in {folder:?}"),
-            Export::Adapter => format!("Adapter saved in {folder:?}"),
-        });
-        self.job
-            .final_weights
-            .iter()
-            .map(|path| format!("Weights saved in {path:?}"))
-            .chain(folders)
+        Ok(weights)
     }
 }

@@ -6,107 +6,32 @@ use serde::de::{DeserializeOwned, IntoDeserializer};
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt::Display;
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 use toml::Value;
 use toml::de::DeTable;
 
-/// Each table with its keys. `docs/jobs.md` describes them, and a test keeps the two in step.
-pub const KEYS: [(&str, &[&str]); 8] = [
-    (
-        "model",
-        &[
-            "kind",
-            "weights",
-            "hidden",
-            "activation",
-            "classes",
-            "rows",
-            "width",
-            "pretrained",
-            "layers",
-            "heads",
-            "dropout",
-            "lora_rank",
-            "lora_alpha",
-            "lora_targets",
-        ],
-    ),
-    (
-        "data",
-        &[
-            "format",
-            "path",
-            "eval_path",
-            "dataset",
-            "mirror",
-            "batch_size",
-            "shuffle",
-            "seq_len",
-            "tokenizer",
-        ],
-    ),
-    (
-        "optimizer",
-        &[
-            "kind",
-            "lr",
-            "momentum",
-            "nesterov",
-            "betas",
-            "epsilon",
-            "weight_decay",
-            "clip_norm",
-            "lr_schedule",
-            "boundaries",
-            "rates",
-            "initial_accumulator",
-            "no_decay",
-            "freeze",
-            "loss_scale",
-            "warmup_steps",
-            "decay_steps",
-            "final_lr",
-        ],
-    ),
-    (
-        "parallel",
-        &[
-            "stages",
-            "replicas",
-            "cut",
-            "microbatches",
-            "microbatch_size",
-            "schedule",
-            "schedule_file",
-            "sections_per_stage",
-            "memory_limit_gib",
-            "device",
-            "threads",
-            "stall_timeout_s",
-            "peer_timeout_s",
-            "startup_timeout_s",
-            "link",
-            "allreduce",
-            "shard_optimizer",
-            "recompute",
-        ],
-    ),
-    ("train", &["steps", "epochs", "seed", "eval_every", "precision", "allow_tf32"]),
-    ("checkpoint", &["dir", "every", "keep"]),
-    ("plan", &["device_tflops", "memory_gb_per_s", "link_gb_per_s"]),
-    (
-        "output",
-        &[
-            "log",
-            "weights",
-            "model_dir",
-            "adapter_dir",
-            "trace",
-            "timeline",
-            "tensorboard",
-            "metrics_listen",
-        ],
-    ),
-];
+/// `docs/jobs.md` describes them, and a test keeps the two in step.
+const KEYS: &str = "
+    model.kind model.weights model.hidden model.activation model.classes model.rows model.width
+    model.pretrained model.layers model.heads model.dropout model.lora_rank model.lora_alpha
+    model.lora_targets
+    data.format data.path data.eval_path data.dataset data.mirror data.batch_size data.shuffle
+    data.seq_len data.tokenizer
+    optimizer.kind optimizer.lr optimizer.momentum optimizer.nesterov optimizer.betas
+    optimizer.epsilon optimizer.weight_decay optimizer.clip_norm optimizer.lr_schedule
+    optimizer.boundaries optimizer.rates optimizer.initial_accumulator optimizer.no_decay
+    optimizer.freeze optimizer.loss_scale optimizer.warmup_steps optimizer.decay_steps
+    optimizer.final_lr
+    parallel.stages parallel.replicas parallel.cut parallel.microbatches parallel.microbatch_size
+    parallel.schedule parallel.schedule_file parallel.sections_per_stage parallel.memory_limit_gib
+    parallel.device parallel.threads parallel.stall_timeout_s parallel.peer_timeout_s
+    parallel.startup_timeout_s parallel.link parallel.allreduce parallel.shard_optimizer
+    parallel.recompute
+    train.steps train.epochs train.seed train.eval_every train.precision train.allow_tf32
+    checkpoint.dir checkpoint.every checkpoint.every_s checkpoint.keep checkpoint.new_data
+    plan.device_tflops plan.memory_gb_per_s plan.link_gb_per_s
+    output.log output.weights output.model_dir output.adapter_dir output.autosave output.trace
+    output.timeline output.tensorboard output.metrics_listen";
 
 /// Pairs of which a job has at most one. `--set` on either replaces the file's other.
 const ALTERNATIVES: [[&str; 2]; 4] = [
@@ -156,15 +81,34 @@ pub struct Settings {
     used: BTreeSet<&'static str>,
 }
 
-pub fn all_keys() -> impl Iterator<Item = String> {
-    KEYS.iter().flat_map(|(table, keys)| keys.iter().map(move |key| format!("{table}.{key}")))
+pub fn all_keys() -> impl Iterator<Item = &'static str> {
+    KEYS.split_whitespace()
+}
+
+fn tables() -> impl Iterator<Item = &'static str> {
+    all_keys().filter_map(|key| key.split('.').next())
+}
+
+/// A path as a shell would have read it. What only a shell can expand is refused, unless it exists as it is.
+pub fn expand(path: PathBuf) -> Result<PathBuf, String> {
+    let path = sternwheel_kernels::expand_home(path);
+    let first = path.iter().next().unwrap_or_default().to_string_lossy();
+    if first.starts_with(['~', '$'])
+        && (first == "~" || path.iter().count() > 1)
+        && !Path::new(&*first).exists()
+    {
+        return Err(format!(
+            "`{first}` is not expanded here; write the whole path, or start it with `~/`"
+        ));
+    }
+    Ok(path)
 }
 
 /// The key of this name, with or without its table, here or in other trainers.
-pub fn key_called(name: &str) -> Option<String> {
+pub fn key_called(name: &str) -> Option<&'static str> {
     let is_whole = |key: &str| key.replace('.', "_") == name.replace('.', "_");
     let own = all_keys().find(|key| is_whole(key) || key.rsplit('.').next() == Some(name));
-    own.or_else(|| Some(FOREIGN_NAMES.iter().find(|pair| pair.0 == name)?.1.into()))
+    own.or_else(|| Some(FOREIGN_NAMES.iter().find(|pair| pair.0 == name)?.1))
 }
 
 fn unknown(place: &str, key: &str) -> Failure {
@@ -176,7 +120,7 @@ fn unknown(place: &str, key: &str) -> Failure {
         .find(|pair| pair.0 == name)
         .and_then(|pair| pair.1.rsplit('.').next())
         .unwrap_or(name);
-    let distance = |known: &String| {
+    let distance = |known: &&str| {
         let (known_table, known_name) = known.split_once('.').expect("every key is in a table");
         let elsewhere = known_table != table;
         (
@@ -205,8 +149,7 @@ impl Settings {
         let mut entries = BTreeMap::new();
         for (table, keys) in DeTable::parse(text).map_err(syntax)?.into_inner() {
             let (at, table) = (place(table.span().start), table.get_ref().as_ref());
-            let keys = match (keys.get_ref().as_table(), KEYS.iter().any(|known| known.0 == table))
-            {
+            let keys = match (keys.get_ref().as_table(), tables().any(|known| known == table)) {
                 (Some(keys), true) => keys,
                 (None, true) => {
                     return Err(Failure::Job(format!(
@@ -215,8 +158,7 @@ impl Settings {
                 }
                 (None, false) => return Err(unknown(&at, table)),
                 (Some(_), false) => {
-                    let names = KEYS.map(|known| known.0);
-                    let nearest = names.iter().min_by_key(|name| strsim::osa_distance(table, name));
+                    let nearest = tables().min_by_key(|name| strsim::osa_distance(table, name));
                     let nearest = nearest.expect("there are tables");
                     return Err(Failure::Job(format!(
                         "{at}: unknown table `{table}`; the nearest is `{nearest}`"
@@ -288,7 +230,33 @@ impl Settings {
         if path == Path::new("") {
             return Err(self.blame(key, "the path is empty"));
         }
+        let path = expand(path).map_err(|cause| self.blame(key, cause))?;
         Ok(Some(if self.entries[key].word.is_some() { path } else { self.folder.join(path) }))
+    }
+
+    pub fn seconds(&mut self, key: &'static str) -> Result<Option<Duration>, Failure> {
+        let time = self.get(key)?.map(Duration::try_from_secs_f64).transpose();
+        time.map_err(|cause| self.blame(key, cause))
+    }
+
+    /// A key's value, spelled the same however it was written.
+    pub fn text(&self, key: &str) -> Option<String> {
+        fn spell(value: &Value) -> String {
+            match value {
+                Value::Float(number) => number.to_string(),
+                Value::String(word) => word.clone(),
+                Value::Array(items) => {
+                    format!("[{}]", Vec::from_iter(items.iter().map(spell)).join(", "))
+                }
+                other => other.to_string(),
+            }
+        }
+        self.entries.get(key).map(|entry| spell(&entry.value))
+    }
+
+    /// Those that are set.
+    pub fn keys_in(&self, table: &str) -> impl Iterator<Item = String> {
+        self.entries.keys().filter(move |key| key.split('.').next() == Some(table)).cloned()
     }
 
     pub fn check_alternatives(&self) -> Result<(), Failure> {
@@ -307,9 +275,8 @@ impl Settings {
 
     /// Refuses any key of a table that was set but never asked for. `reason` is what rules it out.
     pub fn check_used(&self, table: &str, reason: &str) -> Result<(), Failure> {
-        let in_table = |key: &&String| key.split('.').next() == Some(table);
-        match self.entries.keys().filter(in_table).find(|key| self.is_unused(key)) {
-            Some(key) => Err(self.blame(key, format!("it has no effect with {reason}"))),
+        match self.keys_in(table).find(|key| self.is_unused(key)) {
+            Some(key) => Err(self.blame(&key, format!("it has no effect with {reason}"))),
             None => Ok(()),
         }
     }
@@ -342,8 +309,7 @@ mod tests {
     fn the_manual_describes_exactly_the_keys_there_are() {
         let rows =
             include_str!("../../docs/jobs.md").lines().filter_map(|line| line.strip_prefix("| `"));
-        let first_cells =
-            rows.filter_map(|row| row.split_once('`')).map(|(cell, _)| cell.to_owned());
+        let first_cells = rows.filter_map(|row| row.split_once('`')).map(|(cell, _)| cell);
         let described: BTreeSet<_> = first_cells.filter(|cell| cell.contains('.')).collect();
         assert_eq!(described, super::all_keys().collect());
     }

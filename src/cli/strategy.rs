@@ -144,11 +144,8 @@ pub fn read(settings: &mut Settings) -> Result<Strategy, Failure> {
         ("parallel.startup_timeout_s", Strategy::startup_timeout),
     ];
     for (key, set) in timeouts {
-        if let Some(seconds) = settings.get(key)? {
-            strategy = set(
-                strategy,
-                Duration::try_from_secs_f64(seconds).map_err(|cause| settings.blame(key, cause))?,
-            );
+        if let Some(time) = settings.seconds(key)? {
+            strategy = set(strategy, time);
         }
     }
     Ok(strategy)

@@ -1,190 +1,289 @@
 //! `train`. Everything that can be checked is, before step 1 and before the log is opened.
 
-use crate::checkpoint::warn_of_damage;
-use crate::commands::describe;
+use crate::autosave::RunFolder;
+use crate::base::Base;
+use crate::checkpoint::{Identity, warn_of_damage};
+use crate::course::Course;
+use crate::data::Samples;
+use crate::facts::{self, Fact};
 use crate::failure::Failure;
-use crate::job::{Job, Spoilt};
+use crate::job::Job;
+use crate::keeper::Keeper;
+use crate::language::export::Export;
 use crate::log::{Event, Log};
-use crate::note;
-use crate::outputs;
-use crate::progress::Progress;
-use crate::save::Saver;
-use crate::signals::{self, NOTHING_SAVED, OnSignal};
-use std::num::NonZeroU64;
-use std::ops::ControlFlow;
-use sternwheel::{Batches, Checkpoint, Checkpoints, Dataset, Error, Trainer};
+use crate::restart::Receipt;
+use crate::save::{Output, Saver};
+use crate::{note, outputs, ranks, signals};
+use indicatif::HumanBytes;
+use std::path::Path;
+use sternwheel::{Checkpoints, Error, Trainer};
 
-/// Returns what the job goes on from, if it does.
+/// Which of the copies that saving makes the machine has room for.
+#[derive(Clone, Copy)]
+struct Room {
+    for_model: bool,
+    for_checkpoint: bool,
+}
+
+impl Room {
+    /// Refuses a job that could train, but not save what it names.
+    fn find(job: &Job, training: &Samples) -> Result<Self, Failure> {
+        let (spare, [model, checkpoint]) =
+            (job.check(training, true)?, job.copied_bytes(training)?);
+        let world = sternwheel_runtime::World::read(&sternwheel_runtime::environment);
+        let [ranks, neighbours] =
+            world.map_or([1, 1], |own| [own.size, own.local_size].map(|own| own as u64));
+        // Rank 0 gathers the model, in what all of its machine's ranks have left.
+        let (model, checkpoint) = (model / neighbours, checkpoint / ranks);
+        let is_whole =
+            job.final_weights.is_some() || job.exports.iter().any(|own| own.0 == Export::Model);
+        let named =
+            u64::from(is_whole) * model + u64::from(job.checkpoint.dir.is_some()) * checkpoint;
+        if named > spare {
+            return Err(Failure::Job(format!(
+                "saving needs {} of memory beside training, and this machine has {} left; it would fit \
+                 with its stages on more machines, or with fewer weights to train",
+                HumanBytes(named),
+                HumanBytes(spare)
+            )));
+        }
+        let for_model = is_whole || job.has_adapter() || named + model <= spare;
+        let gathered =
+            u64::from(is_whole || for_model && job.exports.is_empty() && !job.has_adapter())
+                * model;
+        Ok(Self { for_model, for_checkpoint: gathered + checkpoint <= spare })
+    }
+}
+
+/// The weights to start from. A job that resumes can do without them, unless it saves some of them.
+fn open_base<'a>(
+    job: &'a Job,
+    training: &Samples,
+    resumes: bool,
+) -> Result<Option<Base<'a>>, Failure> {
+    let is_there = || match (&job.initial_weights, job.model.language()) {
+        (Some(path), _) => Ok(path.exists()),
+        (None, language) => language.map_or(Ok(true), |own| own.has_weights()),
+    };
+    if resumes && !job.saves_from_base() && !is_there()? {
+        note(
+            "warning: the weights that the job started from are gone, so the checkpoint is not compared with them",
+        );
+        return Ok(None);
+    }
+    Base::open(&job.model, &job.program(Some(&training.dataset))?, job.initial_weights.as_deref())
+        .map(Some)
+}
+
+/// Goes on from the newest checkpoint in the job's folder, if it has any, and returns its step.
 fn resume(
     job: &Job,
     trainer: &mut Trainer,
-    folder: &Checkpoints,
+    identity: &mut Identity,
+    base: Option<&Base>,
     total: u64,
-) -> Result<Option<Checkpoint>, Failure> {
-    let found = trainer.resume(folder).map_err(|error| match error {
+) -> Result<Option<u64>, Failure> {
+    let Some(dir) = &job.checkpoint.dir else { return Ok(None) };
+    let found = trainer.resume(&identity.to_resume(dir)).map_err(|error| match error {
         Error::Read { .. } | Error::Write { .. } | Error::Mismatch { .. } => {
             job.settings.blame("checkpoint.dir", error)
         }
         error => error.into(),
     })?;
     let Some(checkpoint) = found else { return Ok(None) };
-    let (step, path) = (checkpoint.step(), checkpoint.path());
     warn_of_damage(&checkpoint);
-    if step > total {
-        return Err(job.settings.blame(
-            "checkpoint.dir",
-            format!("{path:?} is of step {step}, but the job has only {total} steps"),
-        ));
+    // With no checksums to compare, LoRA's frozen weights still show which base it was.
+    if let Some((language, stored)) = job.model.language().zip(base.and_then(Base::stored))
+        && language.has_lora()
+        && (identity.base.is_none() || checkpoint.fact(facts::BASE).is_none())
+    {
+        language.check_base(stored, &checkpoint)?;
     }
-    note(format_args!("Resuming after step {step}, from {path:?}"));
-    Ok(Some(checkpoint))
+    identity.adopt(job, &checkpoint, total)?;
+    note(format_args!("Resuming after step {}, from {:?}", checkpoint.step(), checkpoint.path()));
+    Ok(Some(checkpoint.step()))
 }
 
-fn finish_saving(trainer: &mut Trainer, log: &mut Log) -> Result<(), Failure> {
-    trainer.finish_saving()?.iter().try_for_each(|saved| log.write(&Event::checkpoint(saved)))
+/// The results that the job names, in the order in which [`Saver`] can make them of one copy.
+fn named_outputs(
+    job: &Job,
+    training: &Samples,
+    identity: &Identity,
+) -> Result<Vec<Output>, Failure> {
+    let folder = |wanted| job.exports.iter().filter(move |own| own.0 == wanted);
+    let folder = |wanted| {
+        folder(wanted).map(|(export, path)| export_to(job, *export, path, training, identity))
+    };
+    let file =
+        job.final_weights.iter().map(|path| Ok(Output::file(path.clone(), job.model.facts())));
+    folder(Export::Adapter).chain(file).chain(folder(Export::Model)).collect()
+}
+
+fn export_to(
+    job: &Job,
+    export: Export,
+    path: &Path,
+    training: &Samples,
+    identity: &Identity,
+) -> Result<Output, Failure> {
+    let language = job.model.language().expect("only they export");
+    let facts = if export == Export::Adapter {
+        language.base_facts(identity.base.as_deref())
+    } else {
+        Vec::new()
+    };
+    Ok(Output::folder(path.into(), export, language.companions(export, training.has_chats)?, facts))
+}
+
+/// A new folder, and the result to put there, for a job that names no place for one.
+fn own_output(
+    job: &Job,
+    training: &Samples,
+    identity: &Identity,
+) -> Result<Option<(RunFolder, Output)>, Failure> {
+    let folder = match RunFolder::create(Path::new(""), &job.name) {
+        Ok(folder) => folder,
+        Err(cause) if job.checkpoint.dir.is_some() => {
+            note(format_args!(
+                "warning: only checkpoints are saved, since no folder can be made here: {cause}"
+            ));
+            return Ok(None);
+        }
+        Err(cause) => {
+            return Err(Failure::Job(format!(
+                "cannot make a folder for the result here: {cause}; name a place such as `output.weights`, \
+                 or set `output.autosave = false`"
+            )));
+        }
+    };
+    let export = if job.has_adapter() { Export::Adapter } else { Export::Model };
+    let output = match job.model.language() {
+        Some(_) => export_to(job, export, &folder.0, training, identity)?,
+        None => Output::file(folder.0.join(Export::Model.weights_file()), job.model.facts()),
+    };
+    note(format_args!("The result will be saved in {:?}", output.place.path()));
+    Ok(Some((folder, output)))
+}
+
+/// What else decides which calls a rank makes.
+fn course_facts(job: &Job, total: u64, held_out: Option<&Samples>) -> [Fact; 5] {
+    let shown = |count: Option<u64>| count.map_or("not set".into(), |own| own.to_string());
+    [
+        ("the job's steps", total.to_string()),
+        ("held-out samples", shown(held_out.map(|own| own.dataset.samples() as u64))),
+        ("train.eval_every", shown(job.eval_every.map(Into::into))),
+        ("checkpoint.every", shown(job.checkpoint.every().map(Into::into))),
+        ("checkpoint.new_data", job.settings.text("checkpoint.new_data").unwrap_or("false".into())),
+    ]
 }
 
 pub fn train(job: &Job) -> Result<String, Failure> {
     let (training, held_out) = (job.training()?, job.held_out()?);
-    let folder = job.checkpoint.as_ref().map(|own| own.folder(job, &training)).transpose()?;
-    let is_bare = folder.as_ref().is_some_and(|own| !own.is_empty()) && !job.saves_from_base();
-    let (mut trainer, stored) = match is_bare {
-        true => (job.start_bare(&training)?, None),
-        false => job.start(&training, job.initial_weights.as_deref())?,
-    };
-    let mut batches = training.batches(job.data.batch_size);
-    if job.data.shuffle {
-        batches = batches.shuffled(job.seed);
-    }
-    let held_out = held_out.as_ref().map(|data| data.batches(job.data.batch_size));
-    for batches in [&batches].into_iter().chain(&held_out) {
-        trainer.check(batches).map_err(|error| job.explain(error))?;
-    }
     if job.eval_every.is_some() && held_out.is_none() {
         return Err(job
             .settings
             .blame("train.eval_every", "there is no held-out data; set `data.eval_path`"));
     }
-    let total = job.steps(&training);
-    let resumed = folder.as_ref().map_or(Ok(None), |own| resume(job, &mut trainer, own, total))?;
-    if let (Some(language), Some(base), Some(checkpoint), 0) =
-        (job.model.language(), &stored, &resumed, trainer.rank())
-        && job.saves_from_base()
-    {
-        language.check_base(base, checkpoint)?;
+    let (room, total) = (Room::find(job, &training)?, job.steps(&training.dataset));
+    let resumes = job.checkpoint.dir.as_ref().is_some_and(|dir| !Checkpoints::new(dir).is_empty());
+    let base = open_base(job, &training, resumes)?;
+    // Weights that the job replaces may be its own result by now.
+    let replaced = job.initial_weights.as_deref().filter(|path| outputs::is_written_to(job, path));
+    let program = job.program(Some(&training.dataset))?;
+    let checksum =
+        base.as_ref().filter(|_| !resumes || replaced.is_none()).map(|own| own.checksum(&program));
+    let mut identity = Identity::new(job, &training, checksum.transpose()?)?;
+
+    let mut trainer = job.start(&training.dataset, base.as_ref().filter(|_| !resumes))?;
+    let mut batches = training.dataset.batches(job.data.batch_size);
+    if job.data.shuffle {
+        batches = batches.shuffled(job.seed);
     }
-    let (saver, resumed) = (Saver::new(job, stored)?, resumed.map(|own| own.step()));
-    if is_bare && resumed.is_none() {
+    let held_out_batches = held_out.as_ref().map(|data| data.dataset.batches(job.data.batch_size));
+    for batches in [&batches].into_iter().chain(&held_out_batches) {
+        trainer.check(batches).map_err(|error| job.explain(error))?;
+    }
+    let course = course_facts(job, total, held_out.as_ref());
+    ranks::check_same(&mut trainer, course.clone())?;
+    ranks::check_outputs(
+        &mut trainer,
+        job.settings.keys_in("output").filter(|key| key != "output.autosave").collect(),
+    )?;
+    let resumed = resume(job, &mut trainer, &mut identity, base.as_ref(), total)?;
+    if resumes && resumed.is_none() {
         return Err(job
             .settings
             .blame("checkpoint.dir", "its checkpoints went away while the job was starting"));
     }
-    let mut log =
-        if trainer.rank() == 0 { outputs::prepare(job, &saver, resumed)? } else { Log::default() };
-    resumed.iter().try_for_each(|&step| log.write(&Event::Resume { step }))?;
-    let has_to_write = folder.is_some() || job.monitors.is_traced();
-    signals::catch(if has_to_write { OnSignal::Stop } else { OnSignal::End })?;
+    // The trainers have compared the settings by their effect, and not by how they are written.
+    ranks::check_same(&mut trainer, identity.of_model_and_data())?;
+
+    let is_first = trainer.rank() == 0;
+    let receipt = replaced.zip(identity.base.as_ref()).filter(|_| is_first && !resumes).map(
+        |(path, base)| {
+            let facts = identity.facts().filter(|own| own.0 != facts::BASE).chain(course);
+            Receipt::new(path, &Vec::from_iter(facts), base)
+        },
+    );
+    if ranks::from_first(&mut trainer, receipt.as_ref().is_some_and(Receipt::is_redeemed))? {
+        receipt.iter().for_each(Receipt::close);
+        return Ok(format!(
+            "Trained no steps: {:?} is this job's result already",
+            replaced.unwrap_or(Path::new(""))
+        ));
+    }
+    let autosaves = ranks::from_first(&mut trainer, job.autosaves)?;
+    let mut keeper = Keeper::new(
+        job,
+        &identity,
+        resumed,
+        autosaves,
+        !trainer.on_any_rank(!room.for_checkpoint)?,
+    )?;
+    let (mut outputs, mut log) = (Vec::new(), Log::default());
+    let mut prepare = || {
+        outputs = named_outputs(job, &training, &identity)?;
+        log = outputs::prepare(job, &outputs, resumed)?;
+        signals::begin_work();
+        if outputs.is_empty() && autosaves && !room.for_model {
+            note(
+                "warning: only checkpoints are saved, since this machine has no room to gather the model",
+            );
+        } else if outputs.is_empty()
+            && autosaves
+            && let Some((folder, output)) = own_output(job, &training, &identity)?
+        {
+            keeper.run_folder = Some(folder);
+            outputs.push(output);
+        }
+        Ok(())
+    };
+    let refusal = if is_first { prepare().err() } else { None };
+    signals::begin_work();
+    ranks::first_failure(&mut trainer, refusal).map_or(Ok(()), Err)?;
+    resumed.iter().for_each(|&step| log.write(&Event::Resume { step }));
 
     job.data.announce();
     note(format_args!("Training on {trainer}"));
-    let course = Course { job, training: &training, batches, held_out, folder, saver };
-    let summary = follow(course, &mut trainer, log);
-    // A failed job's trace is the one that is most wanted.
-    let traced = if trainer.rank() == 0 { job.monitors.write(trainer.trace()) } else { Ok(()) };
-    summary.and_then(|summary| traced.map(|()| summary))
-}
-
-/// All that has been found sound, and that the steps need.
-struct Course<'a> {
-    job: &'a Job,
-    training: &'a Dataset,
-    batches: Batches<'a>,
-    held_out: Option<Batches<'a>>,
-    folder: Option<Checkpoints>,
-    saver: Saver<'a>,
-}
-
-/// Trains, saves and evaluates, and returns the summary.
-fn follow(course: Course, trainer: &mut Trainer, mut log: Log) -> Result<String, Failure> {
-    let Course { job, training, batches, held_out, folder, saver } = course;
-    let total = job.steps(training);
-    let mut progress = Progress::new(trainer.steps(), total);
-    let evaluation = loop {
-        let done = trainer.steps();
-        let next = |every: Option<NonZeroU64>| {
-            every.map_or(total, |every| total.min((done / every + 1).saturating_mul(every.get())))
-        };
-        let (next_eval, next_save) =
-            (next(job.eval_every), next(job.checkpoint.as_ref().map(|own| own.every)));
-        let mut logged = Ok(());
-        trainer.train(batches.clone().steps(done..next_eval.min(next_save)), |step| {
-            progress.step(step);
-            if logged.is_ok() {
-                logged = log.write(&Event::step(step));
-            }
-            if logged.is_ok() && !signals::is_asked_to_stop() {
-                ControlFlow::Continue(())
-            } else {
-                ControlFlow::Break(())
-            }
-        })?;
-        logged?;
-        let done = trainer.steps();
-        let stops = trainer.on_any_rank(signals::is_asked_to_stop())? && done < total;
-        // A restart would find such a run finished, and so would succeed.
-        let has_failed = done == total && held_out.is_none() && progress.has_diverged();
-        let mut saving = Ok(());
-        if let Some(folder) =
-            folder.as_ref().filter(|_| (stops || done == next_save) && !has_failed)
-        {
-            // A save that failed ends the job, but only once this one and the results have been tried.
-            saving =
-                finish_saving(trainer, &mut log).and(trainer.save(folder).map_err(Failure::from));
-        }
-        // Before the last evaluation, so that nothing in it can cost the run its result.
-        if done == total {
-            saving =
-                saving.and(saver.save(trainer, |name| {
-                    job.not_finite(training, Some(total), Spoilt::Weight(name))
-                }));
-        }
-        saving?;
-        if stops || done == total {
-            finish_saving(trainer, &mut log)?;
-        }
-        if stops {
-            let saved = match folder {
-                Some(_) => ", which is saved; run the job again to resume".into(),
-                None => format!("; {NOTHING_SAVED}"),
-            };
-            return Err(Failure::Run(format!(
-                "stopped by a signal after step {done} of {total}{saved}"
-            )));
-        }
-        if done < next_eval {
-            continue;
-        }
-        let evaluation = held_out.clone().map(|batches| trainer.evaluate(batches)).transpose()?;
-        evaluation
-            .iter()
-            .try_for_each(|evaluation| log.write(&Event::eval(Some(done), evaluation)))?;
-        if evaluation.as_ref().is_some_and(|evaluation| !evaluation.loss.is_finite()) {
-            return Err(job.not_finite(training, Some(done), Spoilt::HeldOutLoss));
-        }
-        match evaluation {
-            Some(evaluation) if done < total => {
-                progress.say(&format!("step {done}: {}", describe(&evaluation)))
-            }
-            last => break last,
-        }
-    };
-
-    // Loss scaling lets a run go on through such losses, and nothing else has judged the result.
-    if evaluation.is_none() && progress.has_diverged() {
-        return Err(job.not_finite(training, Some(total), Spoilt::LastLoss));
+    let has_lora = job.model.language().is_some_and(|own| own.has_lora());
+    let saver = Saver { job, base: base.as_ref().and_then(Base::stored).filter(|_| has_lora) };
+    let (training, held_out, receipt) = (&training.dataset, held_out_batches, receipt.as_ref());
+    let summary = Course {
+        job,
+        trainer: &mut trainer,
+        training,
+        batches,
+        held_out,
+        log,
+        keeper,
+        saver,
+        outputs,
+        receipt,
     }
-    let mut summary = progress.summary();
-    summary.extend(evaluation.as_ref().map(describe));
-    summary.extend(saver.summary());
-    Ok(summary.join("\n"))
+    .follow();
+    // A failed job's trace is the one that is most wanted.
+    let traced = if is_first { job.monitors.write(trainer.trace()) } else { Ok(()) };
+    summary
+        .and_then(|summary| traced.map(|()| summary))
+        .inspect(|_| receipt.into_iter().for_each(Receipt::close))
 }

@@ -15,7 +15,7 @@ const SECONDS: f64 = 0.4;
 const WORTHWHILE: f64 = 0.05;
 
 /// A job's settings with every default filled in, for one process.
-fn settled(compiled: &Compiled) -> Strategy {
+pub fn settled(compiled: &Compiled) -> Strategy {
     let (layout, strategy) = (compiled.layout, compiled.strategy.clone());
     strategy
         .single_process()

@@ -9,11 +9,13 @@ mod forecast;
 mod machine;
 mod profile;
 mod report;
+mod room;
 mod search;
 mod timer;
 mod weights;
 
 pub use report::Plan;
+pub use room::{ONE_SAMPLE, spare_bytes};
 
 use crate::compile::{Arrangement, Compiled};
 use crate::device::Chosen;

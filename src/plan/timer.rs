@@ -5,9 +5,8 @@ use super::bench::{Bench, Measured, probe, square_product};
 use crate::Result;
 use crate::terms::digest;
 use std::collections::BTreeMap;
-use std::io::Write;
 use std::path::PathBuf;
-use sternwheel_kernels::{DType, Head, Kernel, cache_folder};
+use sternwheel_kernels::{DType, Head, Kernel, cache_folder, read_cached, write_cached};
 use sternwheel_runtime::LinkRate;
 use sternwheel_stages::Work;
 
@@ -62,9 +61,10 @@ impl Timer {
 
     /// Finds the device's rates from one large product in this type, and one large copy.
     pub fn measuring(bench: Bench, dtype: DType) -> Result<Self> {
-        let (is_cpu, stored) = (bench.is_cpu(), cache_file(&bench).map(std::fs::read));
+        let (is_cpu, stored) =
+            (bench.is_cpu(), cache_file(&bench).and_then(|path| read_cached(&path)));
         // A cache that cannot be read is measured again.
-        let cache = stored.and_then(|bytes| serde_json::from_slice(&bytes.ok()?).ok());
+        let cache = stored.and_then(|bytes| serde_json::from_slice(&bytes).ok());
         let mut this = Self {
             rates: Rates::NOMINAL,
             is_cpu,
@@ -125,14 +125,8 @@ impl Timer {
     /// A plan does not need its cache, so failing to write that fails nothing.
     fn store(&self) {
         let Some(path) = self.bench.as_ref().and_then(cache_file) else { return };
-        let write = || {
-            let folder = path.parent().expect("it is in the cache");
-            std::fs::create_dir_all(folder)?;
-            let mut draft = tempfile::NamedTempFile::new_in(folder)?;
-            draft.write_all(&serde_json::to_vec(&self.cache)?)?;
-            Ok::<_, std::io::Error>(draft.persist(&path)?)
-        };
-        if let Err(cause) = write() {
+        let bytes = serde_json::to_vec(&self.cache).expect("it is plain data");
+        if let Err(cause) = write_cached(&path, &bytes) {
             tracing::warn!("timings are not kept in {path:?}: {cause}");
         }
     }
@@ -187,5 +181,5 @@ impl Timer {
 }
 
 fn cache_file(bench: &Bench) -> Option<PathBuf> {
-    Some(cache_folder()?.join("timings").join(format!("{}.json", digest(bench.identity()))))
+    Some(cache_folder()?.join("timings").join(digest(bench.identity())))
 }

@@ -2,10 +2,9 @@
 
 use super::Result;
 use super::vendor::nvrtc::{Compiled, Nvrtc};
-use crate::DType;
-use sha2::{Digest, Sha256};
-use std::io::{self, Write};
-use std::path::{Path, PathBuf};
+use crate::{DType, read_cached, write_cached};
+use std::path::PathBuf;
+use xxhash_rust::xxh3::xxh3_128;
 
 /// One program, in which each file sees the ones before it.
 macro_rules! source {
@@ -77,28 +76,16 @@ pub fn folder() -> Option<PathBuf> {
     Some(crate::cache_folder()?.join("kernels"))
 }
 
-/// A file holds the machine code's SHA-256 and then the code. One that is damaged is replaced.
+/// Machine code that is damaged is made again.
 pub fn cached(nvrtc: &Nvrtc, unit: Unit, architecture: u32) -> Result<Vec<u8>> {
     let (source, options) = (unit.source(), options(architecture));
-    let key = Sha256::digest(format!("{} {options:?} {source}", nvrtc.found));
-    let key: String = key[..12].iter().map(|byte| format!("{byte:02x}")).collect();
-    let path = folder().map(|folder| folder.join(format!("sm_{architecture}-{key}")));
-    if let Some(stored) = path.as_ref().and_then(|path| std::fs::read(path).ok())
-        && let Some((checksum, cubin)) = stored.split_first_chunk::<32>()
-        && Sha256::digest(cubin)[..] == *checksum
-    {
-        return Ok(cubin.to_vec());
+    let key = xxh3_128(format!("{} {options:?} {source}", nvrtc.found).as_bytes());
+    let path = folder().map(|folder| folder.join(format!("sm_{architecture}-{key:032x}")));
+    if let Some(cubin) = path.as_deref().and_then(read_cached) {
+        return Ok(cubin);
     }
     let cubin = nvrtc.compile(&source, &options)?.cubin;
     // Without a cache the next start is a few seconds slower, and no more.
-    let _ = path.map(|path| store(&path, &cubin));
+    let _ = path.map(|path| write_cached(&path, &cubin));
     Ok(cubin)
-}
-
-fn store(path: &Path, cubin: &[u8]) -> io::Result<()> {
-    let folder = path.parent().expect("it was joined to one");
-    std::fs::create_dir_all(folder)?;
-    let mut file = tempfile::NamedTempFile::new_in(folder)?;
-    file.write_all(&[&Sha256::digest(cubin)[..], cubin].concat())?;
-    Ok(file.persist(path).map(drop)?)
 }

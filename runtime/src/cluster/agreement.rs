@@ -136,6 +136,29 @@ impl Cluster {
         })
     }
 
+    /// Refuses a start at which two ranks hold one parameter with different checksums.
+    pub fn compare_weights(
+        &self,
+        watch: &Watch,
+        own: BTreeMap<String, u64>,
+    ) -> Result<Result<(), String>, Halt> {
+        self.decide(watch, Topic::Intents, &|| "to start".into(), own, |all| {
+            let mut first_holders = BTreeMap::new();
+            for (rank, checksums) in all.iter().enumerate() {
+                for (name, checksum) in checksums {
+                    let first = *first_holders.entry(name).or_insert(rank);
+                    if all[first][name] != *checksum {
+                        let [first, other] = [first, rank].map(|rank| self.name(rank));
+                        return Err(format!(
+                            "{other} starts from other weights than {first}: `{name}` differs"
+                        ));
+                    }
+                }
+            }
+            Ok(())
+        })
+    }
+
     /// The names that every rank leaves out. Rank 0 also learns those of each.
     pub fn unwanted(
         &self,

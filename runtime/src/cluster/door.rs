@@ -43,6 +43,21 @@ fn denied(cause: impl Into<String>) -> Error {
     Error::new(ErrorKind::PermissionDenied, cause.into())
 }
 
+/// Whether the two ends of a connection on loopback have different owners, if Linux says.
+fn is_another_users(stream: &TcpStream) -> Option<bool> {
+    let tables = ["tcp", "tcp6"].map(|name| std::fs::read_to_string(format!("/proc/net/{name}")));
+    let ends = [stream.local_addr().ok()?, stream.peer_addr().ok()?];
+    let [own, other] = ends.map(|end| format!(":{:04X}", end.port()));
+    let owner = |local: &str, remote: &str| {
+        tables.iter().flatten().flat_map(|table| table.lines()).find_map(|row| {
+            let cells = Vec::from_iter(row.split_whitespace());
+            let [_, from, to, "01", _, _, _, user, ..] = cells[..] else { return None };
+            (from.ends_with(local) && to.ends_with(remote)).then_some(user)
+        })
+    };
+    Some(owner(&own, &other)? != owner(&other, &own)?)
+}
+
 fn handshake(mut stream: &TcpStream, secret: &[u8], is_caller: bool) -> io::Result<()> {
     stream.set_nodelay(true)?;
     stream.set_read_timeout(Some(PATIENCE))?;
@@ -57,6 +72,9 @@ fn handshake(mut stream: &TcpStream, secret: &[u8], is_caller: bool) -> io::Resu
     let protocol = u16::from_le_bytes([theirs[10], theirs[11]]);
     if protocol != PROTOCOL {
         return Err(denied(format!("it speaks protocol {protocol}, and this rank {PROTOCOL}")));
+    }
+    if secret.is_empty() && is_another_users(stream) == Some(true) {
+        return Err(denied("it is another user's, and there is no STERNWHEEL_SECRET"));
     }
     // The order of the greetings says whose proof it is, so that none can be sent back.
     let proof = |[first, second]: [&Greeting; 2]| {

@@ -20,6 +20,15 @@ const LAUNCHERS: [[&str; 3]; 4] = [
     ["SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_STEP_TASKS_PER_NODE"],
 ];
 
+/// What says where they meet.
+const MEETING: [&str; 5] = [
+    "MASTER_ADDR",
+    "SLURM_STEP_NODELIST",
+    "STERNWHEEL_PORT",
+    "MASTER_PORT",
+    "TORCHELASTIC_USE_AGENT_STORE",
+];
+
 /// What tells jobs on one machine apart, where no port is given.
 const JOB_NAMES: [&str; 4] =
     ["SLURM_JOB_ID", "SLURM_STEP_ID", "PMIX_NAMESPACE", "OMPI_MCA_ess_base_jobid"];
@@ -94,6 +103,12 @@ fn first_node(list: &str) -> String {
 }
 
 impl World {
+    /// Every variable that [`read`](Self::read) may ask for, but the secret.
+    pub fn variables() -> impl Iterator<Item = &'static str> {
+        let paddle = ["PADDLE_TRAINER_ID", PADDLE_ENDPOINTS, MANUAL_STAGE];
+        paddle.into_iter().chain(LAUNCHERS.into_iter().flatten()).chain(MEETING).chain(JOB_NAMES)
+    }
+
     /// With no launcher's variables, it is a world of one.
     pub fn read(variables: Variables) -> Result<Self, Misread> {
         let alone = Self {

@@ -28,26 +28,35 @@ pub struct Exchange {
 }
 
 impl Exchange {
-    /// A replica can be one exchange of every leg ahead of another, and no more.
-    pub const IN_FLIGHT: usize = 2 * MAX_LEGS;
-
     pub fn new(own: usize, ports: Vec<Option<Port>>, is_sharded: bool) -> Self {
-        let messages = vec![vec![Tensor::default(); ports.len()]; MAX_LEGS];
-        Self { own, ports, messages, is_sharded, sent_bytes: 0 }
+        Self { own, ports, messages: Vec::new(), is_sharded, sent_bytes: 0 }
     }
 
-    fn shares(&self) -> impl Iterator<Item = Share> + use<> {
+    /// The shares of the replicas that have a piece of any of these, which are the first.
+    fn shares(&self, members: &[Owned]) -> Vec<Share> {
         let count = self.ports.len();
-        (0..count).map(move |index| Share { index, count })
+        let holders = members.iter().map(|member| member.pieces(count)).max().unwrap_or(count);
+        (0..holders).map(|index| Share { index, count }).collect()
     }
 
-    fn others(&self) -> impl Iterator<Item = usize> + use<> {
+    /// Makes room for an exchange in which the first few replicas trade with all.
+    fn prepare(&mut self, legs: usize, holders: usize) {
+        let peers = if self.own < holders { self.ports.len() } else { holders };
+        self.messages.resize_with(self.messages.len().max(legs), Vec::new);
+        for leg in &mut self.messages[..legs] {
+            leg.resize_with(leg.len().max(peers), Tensor::default);
+        }
+    }
+
+    /// Those of the first so many that are not this one.
+    fn others(&self, count: usize) -> impl Iterator<Item = usize> + use<> {
         let own = self.own;
-        (0..self.ports.len()).filter(move |&index| index != own)
+        (0..count).filter(move |&index| index != own)
     }
 
-    fn send(&mut self, call: &mut Call, leg: usize) -> Result<(), Halt> {
-        for (port, message) in self.ports.iter().zip(&mut self.messages[leg]) {
+    /// To each of the first so many replicas.
+    fn send(&mut self, call: &mut Call, leg: usize, count: usize) -> Result<(), Halt> {
+        for (port, message) in self.ports[..count].iter().zip(&mut self.messages[leg]) {
             if let Some(port) = port {
                 self.sent_bytes += Span::read(message).bytes() as u64;
                 call.send(port, mem::take(message))?;
@@ -58,17 +67,18 @@ impl Exchange {
 
     /// Sends this replica's own message to all the others.
     fn broadcast(&mut self, call: &mut Call, leg: usize) -> Result<(), Halt> {
-        for other in self.others() {
+        for other in self.others(self.ports.len()) {
             let [own, copy] =
                 self.messages[leg].get_disjoint_mut([self.own, other]).expect("they differ");
             reserve(call, copy, DType::F32, own.len())?;
             call.launch(&Kernel::Cast, &[Span::read(own)], &[Span::write(copy)])?;
         }
-        self.send(call, leg)
+        self.send(call, leg, self.ports.len())
     }
 
-    fn receive(&mut self, call: &mut Call, leg: usize) -> Result<(), Halt> {
-        for (port, message) in self.ports.iter().zip(&mut self.messages[leg]) {
+    /// From each of the first so many replicas.
+    fn receive(&mut self, call: &mut Call, leg: usize, count: usize) -> Result<(), Halt> {
+        for (port, message) in self.ports[..count].iter().zip(&mut self.messages[leg]) {
             if let Some(port) = port {
                 *message = call.receive(port)?;
             }
@@ -81,12 +91,12 @@ impl Replicas for Exchange {
     fn sum(&mut self, call: &mut Call, members: &[Owned], bucket: &mut Bucket) -> Result<(), Halt> {
         let elements: usize =
             members.iter().zip(&*bucket).map(|(member, own)| member.total(own).len()).sum();
-        let count = (elements / self.ports.len() / LEG_ELEMENTS).clamp(1, MAX_LEGS);
+        let (replicas, shares) = (self.ports.len(), self.shares(members));
+        let count = (elements / replicas / LEG_ELEMENTS).clamp(1, MAX_LEGS);
+        self.prepare(count, shares.len());
         let leg = |index| {
-            Vec::from_iter(
-                self.shares()
-                    .map(|share| Gradients::new(members, bucket, share, Share { index, count })),
-            )
+            let layout = |&share| Gradients::new(members, bucket, share, Share { index, count });
+            Vec::from_iter(shares.iter().map(layout))
         };
         let legs = Vec::from_iter((0..count).map(leg));
         let totals = message::totals(members, bucket);
@@ -97,7 +107,7 @@ impl Replicas for Exchange {
                     .of(&totals)
                     .try_for_each(|(part, slot)| slot.pack(call, part, Span::write(message)))?;
             }
-            self.send(call, leg)?;
+            self.send(call, leg, shares.len())?;
         }
         // A sharded update clears only its own piece.
         if self.is_sharded {
@@ -105,8 +115,9 @@ impl Replicas for Exchange {
         }
 
         for (leg, layouts) in legs.iter().enumerate() {
-            self.receive(call, leg)?;
-            for (part, slot) in layouts[self.own].of(&totals) {
+            let Some(own) = layouts.get(self.own) else { break };
+            self.receive(call, leg, replicas)?;
+            for (part, slot) in own.of(&totals) {
                 call.launch(&Kernel::Zero, &[], &[part])?;
                 for message in &self.messages[leg] {
                     slot.unpack(call, Span::read(message), Store::Add, part)?;
@@ -125,8 +136,8 @@ impl Replicas for Exchange {
         }
 
         for (leg, layouts) in legs.iter().enumerate() {
-            self.receive(call, leg)?;
-            for other in self.others() {
+            self.receive(call, leg, shares.len())?;
+            for other in self.others(shares.len()) {
                 let message = Span::read(&self.messages[leg][other]);
                 layouts[other]
                     .of(&totals)
@@ -142,27 +153,39 @@ impl Replicas for Exchange {
         members: &[Owned],
         bucket: &mut Bucket,
     ) -> Result<(), Halt> {
-        let layouts =
-            Vec::from_iter(self.shares().map(|share| Weights::new(members, bucket, share)));
-        let (own, message) = (&layouts[self.own], &mut self.messages[0][self.own]);
-        reserve(call, message, DType::F32, own.words())?;
-        own.pack(call, members, bucket, Span::write(message))?;
-        self.broadcast(call, 0)?;
-        self.receive(call, 0)?;
-        self.others().try_for_each(|other| {
+        let shares = self.shares(members).into_iter();
+        let layouts = Vec::from_iter(shares.map(|share| Weights::new(members, bucket, share)));
+        self.prepare(1, layouts.len());
+        if let Some(own) = layouts.get(self.own) {
+            let message = &mut self.messages[0][self.own];
+            reserve(call, message, DType::F32, own.words())?;
+            own.pack(call, members, bucket, Span::write(message))?;
+            self.broadcast(call, 0)?;
+        }
+        self.receive(call, 0, layouts.len())?;
+        self.others(layouts.len()).try_for_each(|other| {
             layouts[other].unpack(call, members, bucket, Span::read(&self.messages[0][other]))
         })
     }
 
+    /// Through the first replica, since the tensor itself grows with their number.
     fn merge(&mut self, call: &mut Call, tensor: &mut Tensor) -> Result<(), Halt> {
-        let message = &mut self.messages[0][self.own];
+        self.prepare(1, 1);
+        if self.own == 0 {
+            self.receive(call, 0, self.ports.len())?;
+            for message in &self.messages[0][1..] {
+                call.add(tensor.len(), Span::read(message), Span::write(tensor))?;
+            }
+        }
+        let message = &mut self.messages[0][0];
         call.device.resize(message, DType::F32, tensor.shape())?;
         call.launch(&Kernel::Cast, &[Span::read(tensor)], &[Span::write(message)])?;
-        self.broadcast(call, 0)?;
-        self.receive(call, 0)?;
-        self.others().try_for_each(|other| {
-            call.add(tensor.len(), Span::read(&self.messages[0][other]), Span::write(tensor))
-        })
+        if self.own == 0 {
+            return self.broadcast(call, 0);
+        }
+        self.send(call, 0, 1)?;
+        self.receive(call, 0, 1)?;
+        call.launch(&Kernel::Cast, &[Span::read(&self.messages[0][0])], &[Span::write(tensor)])
     }
 
     fn take_sent_bytes(&mut self) -> u64 {

@@ -13,7 +13,12 @@ use sternwheel_kernels::{
 };
 use sternwheel_stages::{Parameter, ParameterSpec, ParameterUpdate, Usage};
 
-/// One of several equal pieces of every parameter.
+/// Among more replicas than this, a parameter is not cut into pieces of fewer elements than that. There
+/// would be a message for every pair of them, with next to nothing in it.
+const FEW_REPLICAS: usize = 16;
+const PIECE_ELEMENTS: usize = 1024;
+
+/// One replica's piece of every parameter. The later of many replicas have none of a small one.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Share {
     pub index: usize,
@@ -158,9 +163,16 @@ impl Owned {
         &mut parameter.gradients[self.total_index()]
     }
 
+    /// How many of so many replicas have a piece of it.
+    pub fn pieces(&self, replicas: usize) -> usize {
+        replicas.min(FEW_REPLICAS.max(self.len / PIECE_ELEMENTS))
+    }
+
     fn weight_range(&self, share: Share) -> Range<usize> {
         let unit = if self.is_sparse() { self.width } else { 1 };
-        let units = even_piece(&(0..self.len / unit), share.count, share.index);
+        let (all, pieces) = (self.len / unit, self.pieces(share.count));
+        let units =
+            if share.index < pieces { even_piece(&(0..all), pieces, share.index) } else { all..all };
         units.start * unit..units.end * unit
     }
 

@@ -166,6 +166,16 @@ fn channels_conform() {
 }
 
 #[test]
+fn a_mesh_conforms_although_its_links_share_mailboxes() {
+    // Both of an end's links come from one replica's mailbox, so the far end plays two replicas.
+    let end = Mesh::ends(3);
+    let ends = [[end(0, 1), end(0, 2)], [end(1, 0), end(2, 0)]];
+    on_two_threads(ends, |is_near, [first, second]| {
+        End::on_cpu(is_near, [&first, &second]).conform()
+    });
+}
+
+#[test]
 fn tcp_conforms() {
     on_two_threads(connected().each_ref(), |is_near, peer| {
         End::on_cpu(is_near, [&Remote::new(&peer.way, 7), &Remote::new(&peer.way, 8)]).conform()

@@ -7,6 +7,7 @@ mod channel;
 #[cfg(test)]
 mod conformance;
 mod engine;
+mod mesh;
 #[cfg(feature = "mpi")]
 pub mod mpi;
 pub mod nccl;
@@ -15,6 +16,7 @@ mod remote;
 
 pub use channel::Channel;
 pub use engine::Engine;
+pub use mesh::Mesh;
 pub use rate::LinkRate;
 pub use remote::Remote;
 

@@ -5,7 +5,7 @@ mod saving;
 
 use crate::checkpoint::{Contents, Keeper, Ranks};
 use crate::cluster::agreement::{Intent, Verdict};
-use crate::cluster::{Choice, Cluster};
+use crate::cluster::{Choice, Cluster, Topic};
 use crate::error::Halt;
 use crate::feeder::{Buffers, Feeder, Purpose};
 use crate::link::Engine;
@@ -18,6 +18,7 @@ use crate::watch::Watch;
 use crate::wiring::Wiring;
 use crate::{Assembly, Batch, Decision, Error, Hardware, Record, Sent};
 use crossbeam_channel::bounded;
+use std::cell::RefCell;
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::ControlFlow;
 use std::sync::Arc;
@@ -26,6 +27,7 @@ use std::thread;
 use std::time::{Duration, Instant};
 use sternwheel_kernels::Tensor;
 use sternwheel_stages::{Objective, ParameterSpec, Section, SectionError, UpdatePlan};
+use xxhash_rust::xxh3::xxh3_64;
 
 /// How many batches the feeder may have in the stages' hands, the running one included.
 pub const PREFETCH: usize = 3;
@@ -144,8 +146,16 @@ impl Pipeline {
         };
         let (cluster, linked) = cluster.map(link).transpose()?.unzip();
         let (choice, engine) = linked.unzip();
+        let checksums = RefCell::new(BTreeMap::new());
+        let initial = |spec: &ParameterSpec| {
+            let value = (model.initial)(spec)?;
+            if cluster.is_some() {
+                checksums.borrow_mut().insert(spec.name.clone(), xxh3_64(value.as_bytes()));
+            }
+            Ok(value)
+        };
         let wiring = Wiring {
-            model,
+            model: &Model { objective: model.objective.clone(), initial: &initial, ..*model },
             objective,
             topology,
             layout,
@@ -184,6 +194,10 @@ impl Pipeline {
             cluster,
         };
         verdict.map_err(|_| this.failure())?.map_err(Error::start)?;
+        if let Some(cluster) = &this.cluster {
+            let verdict = cluster.compare_weights(&this.stages.watch, checksums.take());
+            verdict.map_err(|_| this.failure())?.map_err(Error::Batch)?;
+        }
         if let Some((engine, (place, _))) = engine.zip(this.place()) {
             let reached = engine.start(place, &mut this.supervisor)?;
             let reached = this.stages.watch.receive(&reached, || "its link actor to start".into());
@@ -368,6 +382,17 @@ impl Pipeline {
         self.call(|Self { feeder, stages, cluster, .. }| {
             let Some(cluster) = cluster else { return Ok(Ok(says_yes)) };
             cluster.agree(&stages.watch, feeder.steps, Intent::Vote(says_yes))
+        })
+    }
+
+    /// What every rank says, in their order.
+    pub fn gather(&mut self, own: String) -> Result<Vec<String>, Error> {
+        self.vote(false)?;
+        self.call(|Self { stages, cluster, .. }| {
+            let Some(cluster) = cluster else { return Ok(Ok(vec![own])) };
+            cluster
+                .decide(&stages.watch, Topic::Intents, &|| "to answer".into(), own, |all| all)
+                .map(Ok)
         })
     }
 

@@ -1,210 +1,274 @@
-//! A model's chat template, set up as `transformers` sets Jinja up.
+//! A conversation's text under a model's chat templates, and the parts of it that the assistant says.
 
+use super::message::{
+    self, ASSISTANT, REASONING, field, is_reply, is_wanted, role, with, with_calls,
+};
+use super::template::{Rendering, Template, Turn, Variables};
 use crate::failure::Cause;
-use minijinja::syntax::SyntaxConfig;
-use minijinja::value::Kwargs;
-use minijinja::{Environment, Error, ErrorKind, Value};
-use serde::Serialize;
-use serde_json::ser::{Formatter, PrettyFormatter, Serializer};
-use std::collections::BTreeMap;
-use std::io::{self, Write};
+use minijinja::Value;
+use std::collections::{BTreeMap, HashSet};
 use std::ops::Range;
 
-/// The instructions that one rendering may take. A template comes from a stranger, and may loop.
-const FUEL: u64 = 50_000_000;
+/// Text to look for in a rendering. No template changes digits, and no end of these is also their start.
+const MARK: &str = "70861395248153962";
+/// What other formats call the assistant.
+const REPLY_ROLES: [&str; 6] = [ASSISTANT, "gpt", "model", "bot", "chatbot", "ai"];
 
-const NAME: &str = "the chat template";
-
-pub struct Template {
-    jinja: Environment<'static>,
-    end_token: String,
+/// A tokenizer's templates, and the special tokens that they may name.
+pub struct Templates {
+    /// A fault in one matters only to those who need it.
+    by_name: BTreeMap<String, Result<Template, String>>,
+    specials: Variables,
+    /// For messages.
+    place: String,
 }
 
-impl Template {
-    /// `specials` are the tokens that it may name, such as `bos_token`.
-    pub fn new(source: &str, specials: BTreeMap<String, String>) -> Result<Self, String> {
-        let mut jinja = Environment::new();
-        jinja.set_syntax(
-            SyntaxConfig::builder()
-                .trim_blocks(true)
-                .lstrip_blocks(true)
-                .build()
-                .expect("it is the usual one"),
-        );
-        jinja.set_fuel(Some(FUEL));
-        jinja.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
-        jinja.add_function("raise_exception", |message: String| {
-            Err::<Value, _>(Error::new(ErrorKind::InvalidOperation, message))
-        });
-        jinja.add_filter("tojson", to_json);
-        let end_token = specials.get("eos_token").cloned().unwrap_or_default();
-        specials.into_iter().for_each(|(name, token)| jinja.add_global(name, token));
-        // These tags only mark the replies, which are found another way here.
-        let mut source = source.to_owned();
-        for (tag, plain) in [("generation", "if true"), ("endgeneration", "endif")] {
-            for (open, close) in
-                [("{% ", " %}"), ("{%- ", " %}"), ("{% ", " -%}"), ("{%- ", " -%}")]
-            {
-                source =
-                    source.replace(&[open, tag, close].concat(), &[open, plain, close].concat());
+/// One template, with the variables of one conversation.
+pub struct Chat<'a> {
+    template: &'a Template,
+    variables: Variables,
+}
+
+pub struct Conversation {
+    pub text: String,
+    /// The bytes to learn, in order.
+    pub replies: Vec<Range<usize>>,
+    /// Keys that the template leaves out by design.
+    pub unused: Vec<&'static str>,
+}
+
+/// What a template puts around a reply.
+struct Frame {
+    /// What the model is given before it answers.
+    invitation: String,
+    /// As much of that as an earlier reply has too.
+    header: String,
+    /// What closes a conversation's last reply, after its turn.
+    closing: String,
+}
+
+impl Templates {
+    pub fn new(sources: BTreeMap<String, String>, specials: Variables, place: &str) -> Self {
+        let by_name = sources.into_iter().map(|(name, source)| (name, Template::new(&source)));
+        Self { by_name: by_name.collect(), specials, place: place.into() }
+    }
+
+    /// `options` are more variables, such as `tools`.
+    pub fn chat(&self, options: Variables) -> Result<Chat<'_>, String> {
+        let mut variables = self.specials.clone();
+        variables.extend(["tools", "documents"].map(|name| (name.into(), ().into())));
+        variables.extend(options);
+        let for_tools = self.by_name.get("tool_use").filter(|_| !variables["tools"].is_none());
+        let template = for_tools.or(self.by_name.get("default"));
+        let template = template.ok_or_else(|| format!("{} has no chat template", self.place))?;
+        Ok(Chat { template: template.as_ref()?, variables })
+    }
+}
+
+fn shared_len(one: &str, other: &str) -> usize {
+    one.floor_char_boundary(
+        one.bytes().zip(other.bytes()).take_while(|(one, other)| one == other).count(),
+    )
+}
+
+impl Chat<'_> {
+    fn render(&self, messages: &[Value]) -> Result<Rendering, Cause> {
+        self.template.render(messages, &self.variables, false)
+    }
+
+    /// The text that asks for a reply to these.
+    pub fn invite(&self, messages: &[Value]) -> Result<String, Cause> {
+        Ok(self.template.render(messages, &self.variables, true)?.text)
+    }
+
+    /// What follows the words of a last reply.
+    pub fn ending(&self) -> Option<String> {
+        let text =
+            self.render(&[message::new("user", "?"), message::new(ASSISTANT, MARK)]).ok()?.text;
+        Some(text.rsplit_once(MARK)?.1.into())
+    }
+
+    pub fn read(&self, messages: &[Value]) -> Result<Conversation, Cause> {
+        let (messages, mut rendering) = self.render_calls(messages)?;
+        let unused = self.check_nothing_is_lost(&messages, &rendering.text)?;
+        let replies = match std::mem::take(&mut rendering.generated) {
+            marked if marked.is_empty() => self.find_replies(&messages, &mut rendering)?,
+            marked if messages.iter().all(is_wanted) => marked,
+            mut marked => {
+                let turns = self.reply_turns(&messages, &mut rendering)?;
+                marked.retain(|own| {
+                    let begun = turns.partition_point(|turn| turn.bytes.start <= own.start);
+                    turns[..begun].last().is_none_or(|turn| is_wanted(&turn.message))
+                });
+                marked
             }
+        };
+        Ok(Conversation { text: rendering.text, replies, unused })
+    }
+
+    /// OpenAI's files hold a call's arguments as JSON in a string. A template that does not write such a
+    /// string as it is would quote it again or leave it out, and so gets the arguments themselves.
+    fn render_calls(&self, messages: &[Value]) -> Result<(Vec<Value>, Rendering), Cause> {
+        let mut longest = String::new();
+        let mut parse = |text: &str| {
+            let arguments =
+                serde_json::from_str(text).ok().filter(|_| text.trim_start().starts_with('{'))?;
+            if text.len() > longest.len() {
+                longest = text.into();
+            }
+            Some(arguments)
+        };
+        let parsed =
+            Vec::from_iter(messages.iter().map(|own| with_calls(own, "arguments", &mut parse)));
+        let quoted = serde_json::to_string(&longest)?;
+        match self.render(messages) {
+            Ok(own) if own.text.contains(&longest) && !own.text.contains(&quoted) => {
+                Ok((messages.into(), own))
+            }
+            as_given if longest.is_empty() => Ok((messages.into(), as_given?)),
+            _ => self.render(&parsed).map(|own| (parsed, own)),
         }
-        jinja.add_template_owned(NAME, source).map_err(|cause| cause.to_string())?;
-        Ok(Self { jinja, end_token })
     }
 
-    /// With `invites`, the text ends where the assistant's next turn begins.
-    pub fn render(
+    /// Marks all that the messages say, to see whether the template writes it. Returns what it may skip.
+    fn check_nothing_is_lost(
         &self,
         messages: &[Value],
-        tools: &Value,
-        invites: bool,
-    ) -> Result<String, Error> {
-        let context = [
-            ("messages", Value::from(messages.to_vec())),
-            ("tools", tools.clone()),
-            ("add_generation_prompt", invites.into()),
-        ];
-        self.jinja.get_template(NAME)?.render(BTreeMap::from(context))
-    }
-
-    /// Where the assistant speaks in a conversation's text. Replies that start after `enough` bytes
-    /// are not looked for.
-    pub fn replies(
-        &self,
-        messages: &[Value],
-        tools: &Value,
         text: &str,
-        enough: usize,
-    ) -> Result<Vec<Range<usize>>, Cause> {
-        let mut replies = Vec::new();
+    ) -> Result<Vec<&'static str>, Cause> {
+        let (mut parts, mut unused) = (Vec::new(), Vec::new());
+        let mut marked = Vec::with_capacity(messages.len());
         for (index, message) in messages.iter().enumerate() {
-            if message.get_attr("role")?.as_str() != Some("assistant") {
-                continue;
+            let mut mark = |key, text: &str| {
+                parts.push((index, key));
+                Value::from(format!("{text}{MARK}{:08}", parts.len() - 1))
+            };
+            let mut own = with_calls(message, "name", |name| Some(mark("tool_calls", name)));
+            for keys in [&["content"], &REASONING[..]] {
+                let said = field(message, keys[0])
+                    .filter(|own| own.as_str().is_some_and(|own| !own.trim().is_empty()));
+                if let Some(said) = said.map(|said| mark(keys[0], &said.to_string())) {
+                    own = keys.iter().fold(own, |own, key| with(&own, key, said.clone()));
+                }
             }
+            marked.push(own);
+        }
+        // A template may insist on a function's very name.
+        let Ok(rendering) = self.render(&marked) else { return Ok(unused) };
+        let numbers =
+            rendering.text.split(MARK).skip(1).filter_map(|rest| rest.get(..8)?.parse().ok());
+        let found = HashSet::<usize>::from_iter(numbers);
+        for (_, &(index, key)) in parts.iter().enumerate().filter(|(at, _)| !found.contains(at)) {
+            // Thinking models are shown only the reasoning of the latest exchange.
+            if key != REASONING[0] || index + 1 == messages.len() {
+                let (number, role) = (index + 1, role(&messages[index]));
+                return Err(format!(
+                    "the chat template leaves out the `{key}` of message {number}, whose role is `{role}`; \
+                     remove it, or take a model whose template has a place for it"
+                )
+                .into());
+            }
+            unused.push(key);
+        }
+        if !self.variables["tools"].is_none() {
+            let mut variables = self.variables.clone();
+            variables.insert("tools".into(), ().into());
+            let without = self.template.render(messages, &variables, false);
+            unused.extend(without.is_ok_and(|own| own.text == text).then_some("tools"));
+        }
+        unused.dedup();
+        Ok(unused)
+    }
+
+    /// Each wanted reply, from the end of its header to the end of its turn.
+    fn find_replies(
+        &self,
+        messages: &[Value],
+        rendering: &mut Rendering,
+    ) -> Result<Vec<Range<usize>>, Cause> {
+        let is_misnamed =
+            |role: &String| role != ASSISTANT && REPLY_ROLES.contains(&&*role.to_lowercase());
+        if let Some(role) = messages.iter().map(role).find(is_misnamed) {
+            return Err(format!("a reply's role must be `{ASSISTANT}`, not `{role}`").into());
+        }
+        let Some(first) = messages.iter().position(is_reply) else { return Ok(Vec::new()) };
+        let turns = self.reply_turns(messages, rendering)?;
+        let Frame { invitation, header, closing } = self.frame(&messages[..first])?;
+        let reply = |Turn { bytes, .. }: Turn| {
+            let (turn, rest) = rendering.text[bytes.start..].split_at(bytes.len());
+            let start = match turn.find(&header).filter(|_| !header.trim().is_empty()) {
+                _ if turn.starts_with(&invitation) => invitation.len(),
+                Some(at) => at + header.len(),
+                None => shared_len(turn, &header),
+            };
+            bytes.start + start
+                ..bytes.end + if rest.starts_with(&closing) { closing.len() } else { 0 }
+        };
+        Ok(turns.into_iter().filter(|turn| is_wanted(&turn.message)).map(reply).collect())
+    }
+
+    fn reply_turns(
+        &self,
+        messages: &[Value],
+        rendering: &mut Rendering,
+    ) -> Result<Vec<Turn>, Cause> {
+        let mut turns = std::mem::take(&mut rendering.turns);
+        turns.retain(|turn| is_reply(&turn.message));
+        // A template may join neighbouring replies, but then it must not lose track of their weights.
+        let runs = messages.chunk_by(|one, other| is_reply(one) == is_reply(other));
+        let unwanted = messages.iter().filter(|own| is_reply(own) && !is_wanted(own));
+        if turns.len() >= runs.filter(|run| is_reply(&run[0])).count()
+            && turns.iter().filter(|turn| !is_wanted(&turn.message)).count() >= unwanted.count()
+        {
+            return Ok(turns);
+        }
+        // With no loop to show them, a turn is what its message adds to the text.
+        let turn = |(index, message): (usize, &Value)| {
+            let end = |count| match self.render(&messages[..count]) {
+                _ if count == 0 => Some(0),
+                so_far => Some(
+                    so_far.ok().filter(|own| rendering.text.starts_with(&own.text))?.text.len(),
+                ),
+            };
+            let bytes = end(index).zip(end(index + 1)).filter(|(start, end)| start <= end);
             let lost = || {
                 format!(
-                    "the chat template rewrites message {} as the conversation goes on, so its tokens cannot be found",
+                    "the chat template does not show where message {} is; put `{{% generation %}}` tags around its replies",
                     index + 1
                 )
             };
-            let start = self.reply_start(&messages[..=index], tools, text).ok_or_else(lost)?;
-            if start >= enough {
-                break;
-            }
-            // Some templates close a whole conversation with one more end token.
-            let so_far = self.render(&messages[..=index], tools, false)?;
-            let ends = [Some(&so_far[..]), so_far.strip_suffix(&self.end_token)];
-            replies.push(
-                start
-                    ..ends
-                        .into_iter()
-                        .flatten()
-                        .find(|own| text.starts_with(own))
-                        .ok_or_else(lost)?
-                        .len(),
-            );
-        }
-        Ok(replies)
-    }
-
-    /// Where the last message starts: after the invitation to write it or, if the template has
-    /// none there, at its content.
-    fn reply_start(&self, messages: &[Value], tools: &Value, text: &str) -> Option<usize> {
-        const MARK: &str = "\u{e000}\u{1}\u{e000}";
-        let (last, before) = messages.split_last()?;
-        let [plain, inviting] =
-            [false, true].map(|invites| self.render(before, tools, invites).ok());
-        let invited = inviting
-            .as_ref()
-            .filter(|own| !before.is_empty() && text.starts_with(*own))
-            .map(String::len);
-        let at_content = || {
-            let keys = last
-                .try_iter()
-                .ok()?
-                .filter_map(|key| Some((key.to_string(), last.get_item(&key).ok()?)));
-            let marked = BTreeMap::from_iter(keys.chain([("content".into(), MARK.into())]));
-            let marked = self.render(&[before, &[marked.into()]].concat(), tools, false).ok()?;
-            marked.rfind(MARK).filter(|&at| text.starts_with(&marked[..at]))
+            Ok(Turn {
+                message: message.clone(),
+                bytes: bytes.map(|(start, end)| start..end).ok_or_else(lost)?,
+            })
         };
-        invited.filter(|_| inviting != plain).or_else(at_content).or(invited)
-    }
-}
-
-/// Python's spacing on one line.
-struct Spaced;
-
-impl Formatter for Spaced {
-    fn begin_array_value<W: Write + ?Sized>(
-        &mut self,
-        writer: &mut W,
-        first: bool,
-    ) -> io::Result<()> {
-        writer.write_all(if first { b"" } else { b", " })
+        messages.iter().enumerate().filter(|(_, own)| is_reply(own)).map(turn).collect()
     }
 
-    fn begin_object_key<W: Write + ?Sized>(
-        &mut self,
-        writer: &mut W,
-        first: bool,
-    ) -> io::Result<()> {
-        self.begin_array_value(writer, first)
-    }
-
-    fn begin_object_value<W: Write + ?Sized>(&mut self, writer: &mut W) -> io::Result<()> {
-        writer.write_all(b": ")
-    }
-}
-
-/// Unlike Jinja's own filter, it escapes nothing for HTML.
-fn to_json(value: &Value, options: Kwargs) -> Result<String, Error> {
-    let (indent, mut bytes) = (options.get::<Option<u8>>("indent")?, Vec::new());
-    options.assert_all_used()?;
-    let written = match indent.map(|width| " ".repeat(width.into())) {
-        Some(indent) => value.serialize(&mut Serializer::with_formatter(
-            &mut bytes,
-            PrettyFormatter::with_indent(indent.as_bytes()),
-        )),
-        None => value.serialize(&mut Serializer::with_formatter(&mut bytes, Spaced)),
-    };
-    written.map_err(|cause| Error::new(ErrorKind::InvalidOperation, cause.to_string()))?;
-    Ok(String::from_utf8(bytes).expect("JSON is UTF-8"))
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    const TURNS: &str = "{% for m in messages %}{% if loop.first %}[rules]{% endif %}<|{{ m.role }}|>{{ m.content }}<|end|>{% endfor %}";
-
-    fn replies(source: &str) -> Result<Vec<String>, Cause> {
-        let template = Template::new(source, [("eos_token".into(), "<|eos|>".into())].into())?;
-        let turns =
-            [("assistant", "Hi."), ("user", "Deep?"), ("assistant", "Yes."), ("user", "Good.")];
-        let messages = turns.map(|(role, content)| {
-            Value::from(BTreeMap::from([("role", role), ("content", content)]))
-        });
-        let text = template.render(&messages, &().into(), false)?;
-        Ok(template
-            .replies(&messages, &().into(), &text, usize::MAX)?
-            .into_iter()
-            .map(|reply| text[reply].into())
-            .collect())
-    }
-
-    #[test]
-    fn a_reply_has_no_part_of_a_header_or_of_another_turn() {
-        for source in [
-            format!("{TURNS}{{% if add_generation_prompt %}}<|assistant|>{{% endif %}}"),
-            format!(
-                "{TURNS}{{% if add_generation_prompt %}}<|assistant|>{{% else %}}{{{{ eos_token }}}}{{% endif %}}"
-            ),
-            format!("{{% if messages[0]['role'] == 'system' %}}{{% endif %}}{TURNS}"),
-        ] {
-            assert_eq!(replies(&source).unwrap(), ["Hi.<|end|>", "Yes.<|end|>"], "{source}");
+    /// Found by answering a conversation's opening, on which the frame may depend.
+    fn frame(&self, opening: &[Value]) -> Result<Frame, Cause> {
+        let (question, mut messages) = (message::new("user", "?"), opening.to_vec());
+        if messages.last().is_none_or(|last| role(last) == "system") {
+            messages.push(question.clone());
         }
-        let counting = format!("{{{{ messages | length }}}}{TURNS}");
-        assert!(replies(&counting).unwrap_err().to_string().contains("rewrites message 1"));
+        let (asked, inviting) = (self.render(&messages).ok(), self.invite(&messages)?);
+        let mut answer = |next| -> Result<_, Cause> {
+            messages.push(next);
+            let mut rendering = self.render(&messages)?;
+            let turn = self.reply_turns(&messages, &mut rendering)?.swap_remove(0);
+            Ok((rendering.text, turn.bytes))
+        };
+        let (last, turn) = answer(message::new(ASSISTANT, MARK))?;
+        let (earlier, earlier_turn) = answer(question).unwrap_or((last.clone(), turn.clone()));
+        let lead = |turn: &str| turn.split_once(MARK).unwrap_or_default().0.to_owned();
+        let invitation = match inviting.strip_prefix(&last[..turn.start]) {
+            Some(own) if asked.is_none_or(|asked| asked.text != inviting) => own.into(),
+            _ => lead(&last[turn.clone()]),
+        };
+        let header =
+            invitation[..shared_len(&invitation, &lead(&earlier[earlier_turn]))].to_owned();
+        // Some templates end with a header whether or not one is asked for.
+        let closing = Some(&last[turn.end..]).filter(|own| own.trim() != header.trim());
+        Ok(Frame { closing: closing.unwrap_or_default().into(), invitation, header })
     }
 }

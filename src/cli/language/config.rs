@@ -1,11 +1,13 @@
 //! What a `config.json` says of a GPT-2 or a Llama, with the defaults of `transformers`.
 
 use super::folder::Json;
+use crate::facts::{self, Fact};
 use crate::failure::Failure;
 use serde::Deserialize;
 use serde_json::json;
 use std::f64::consts::TAU;
 use std::num::NonZeroUsize;
+use xxhash_rust::xxh3::xxh3_128;
 
 pub const MAX_LAYERS: usize = 1000;
 /// For any width, vocabulary or context.
@@ -25,7 +27,9 @@ pub enum Kind {
 #[serde(rename_all = "snake_case")]
 pub enum Activation {
     #[serde(rename = "gelu_new", alias = "gelu_pytorch_tanh", alias = "gelu_fast")]
+    #[serde(alias = "gelu_python_tanh", alias = "gelu_accurate")]
     GeluTanh,
+    #[serde(alias = "gelu_python")]
     Gelu,
     Relu,
 }
@@ -51,6 +55,8 @@ pub struct Config {
     /// Of new weights.
     pub deviation: f32,
     pub is_tied: bool,
+    /// The row of the table that its lookup gives no gradient.
+    pub padding: Option<usize>,
 }
 
 /// The sizes of a model that starts from nothing.
@@ -99,27 +105,29 @@ fn share(json: &Json, key: &str, usual: f32) -> Result<f32, Failure> {
 
 impl Config {
     /// What tells it from another model whose parameters have the same shapes.
-    pub fn facts(&self) -> Vec<(&'static str, String)> {
-        let own = match &self.family {
-            Family::Gpt2 { activation, .. } => (
+    pub fn facts(&self) -> Vec<Fact> {
+        let mut facts = vec![
+            ("model.heads", self.heads.to_string()),
+            ("the norms' epsilon", format!("{:e}", self.epsilon)),
+        ];
+        match &self.family {
+            Family::Gpt2 { activation, .. } => facts.push((
                 "activation_function",
                 match activation {
                     Activation::GeluTanh => "gelu_new".into(),
                     Activation::Gelu => "gelu".into(),
                     Activation::Relu => "relu".into(),
                 },
-            ),
-            // Few digits, because the last ones depend on the system's `pow`.
-            Family::Llama { frequencies, .. } => (
-                "the lowest rotary frequency",
-                format!("{:.4e}", frequencies.last().unwrap_or(&0.0)),
-            ),
-        };
-        vec![
-            ("model.heads", self.heads.to_string()),
-            ("the norms' epsilon", format!("{:e}", self.epsilon)),
-            own,
-        ]
+            )),
+            Family::Llama { frequencies, .. } => {
+                // Few digits, because the last ones depend on the system's `pow`.
+                let all = Vec::from_iter(frequencies.iter().map(|own| format!("{own:.4e}")));
+                let checksum = facts::checksum(xxh3_128(all.join(" ").as_bytes()));
+                facts.extend(all.last().map(|last| ("the lowest rotary frequency", last.clone())));
+                facts.push(("the rotary frequencies", checksum));
+            }
+        }
+        facts
     }
 
     pub fn read(json: Json) -> Result<Self, Failure> {
@@ -141,6 +149,9 @@ impl Config {
             return Err(json.unimplemented("architectures"));
         }
         json.only(json!({ "quantization_config": null, "auto_map": {}, "pruned_heads": {}, "is_causal": true, "add_cross_attention": false }))?;
+        json.only(
+            json!({ "per_layer_config": {}, "transformers_weights": super::stored::WEIGHTS }),
+        )?;
         match kind {
             Kind::Gpt2 => Self::gpt2(json),
             Kind::Llama => Self::llama(json),
@@ -149,8 +160,12 @@ impl Config {
 
     fn gpt2(json: Json) -> Result<Self, Failure> {
         json.only(json!({ "scale_attn_weights": true, "scale_attn_by_inverse_layer_idx": false }))?;
-        let (width, heads) =
-            (size(&json, "n_embd", 768, MAX_SIZE)?, size(&json, "n_head", 12, MAX_SIZE)?);
+        // The names that other models use are taken too, and win.
+        let either = |common, own| if json.value(common).is_some() { common } else { own };
+        let (width, heads) = (
+            size(&json, either("hidden_size", "n_embd"), 768, MAX_SIZE)?,
+            size(&json, either("num_attention_heads", "n_head"), 12, MAX_SIZE)?,
+        );
         if width % heads != 0 {
             return Err(json.blame("n_head", format!("it must divide the width of {width}")));
         }
@@ -163,24 +178,27 @@ impl Config {
                 embedding_dropout: share(&json, "embd_pdrop", 0.1)?,
                 residual_dropout: share(&json, "resid_pdrop", 0.1)?,
             },
-            layers: size(&json, "n_layer", 12, MAX_LAYERS)?,
+            layers: size(&json, either("num_hidden_layers", "n_layer"), 12, MAX_LAYERS)?,
             heads,
             key_value_heads: heads,
             head_width: width / heads,
             width,
             inner_width: size(&json, "n_inner", 4 * width, MAX_SIZE)?,
             vocabulary: size(&json, "vocab_size", 50257, MAX_SIZE)?,
-            context: size(&json, "n_positions", 1024, MAX_SIZE)?,
+            context: size(&json, either("max_position_embeddings", "n_positions"), 1024, MAX_SIZE)?,
             epsilon: json.get("layer_norm_epsilon")?.unwrap_or(1e-5),
             attention_dropout: share(&json, "attn_pdrop", 0.1)?,
             deviation: json.get("initializer_range")?.unwrap_or(0.02),
             is_tied: json.get("tie_word_embeddings")?.unwrap_or(true),
+            padding: None,
             json,
         })
     }
 
     fn llama(json: Json) -> Result<Self, Failure> {
-        json.only(json!({ "hidden_act": "silu", "rope_interleaved": false, "partial_rotary_factor": 1, "sliding_window": null }))?;
+        json.only(json!({ "hidden_act": "swish" }))
+            .or_else(|_| json.only(json!({ "hidden_act": "silu" })))?;
+        json.only(json!({ "rope_interleaved": false, "partial_rotary_factor": 1, "sliding_window": null }))?;
         let (width, heads) = (
             size(&json, "hidden_size", 4096, MAX_SIZE)?,
             size(&json, "num_attention_heads", 32, MAX_SIZE)?,
@@ -200,9 +218,15 @@ impl Config {
                 json.blame("num_key_value_heads", format!("it must divide the {heads} heads"))
             );
         }
+        let vocabulary = size(&json, "vocab_size", 32000, MAX_SIZE)?;
+        let context = size(&json, "max_position_embeddings", 2048, MAX_SIZE)?;
+        // PyTorch counts a negative row from the end.
+        let padding = json
+            .get::<i64>("pad_token_id")?
+            .map(|id| if id < 0 { id + vocabulary as i64 } else { id });
         Ok(Self {
             family: Family::Llama {
-                frequencies: frequencies(&json, head_width)?,
+                frequencies: frequencies(&json, head_width, context)?,
                 attention_bias: json.get("attention_bias")?.unwrap_or(false),
                 mlp_bias: json.get("mlp_bias")?.unwrap_or(false),
             },
@@ -212,8 +236,9 @@ impl Config {
             head_width,
             width,
             inner_width: size(&json, "intermediate_size", 11008, MAX_SIZE)?,
-            vocabulary: size(&json, "vocab_size", 32000, MAX_SIZE)?,
-            context: size(&json, "max_position_embeddings", 2048, MAX_SIZE)?,
+            vocabulary,
+            padding: padding.and_then(|id| usize::try_from(id).ok()).filter(|&id| id < vocabulary),
+            context,
             epsilon: json.get("rms_norm_eps")?.unwrap_or(1e-6),
             attention_dropout: share(&json, "attention_dropout", 0.0)?,
             deviation: json.get("initializer_range")?.unwrap_or(0.02),
@@ -242,20 +267,24 @@ impl Config {
     }
 
     /// The file for weights that are saved in `f32` with their head.
-    pub fn exported(&self) -> serde_json::Value {
+    pub fn exported(&self) -> Json {
         let mut fields = self.json.fields.clone();
         let architecture =
             if self.kind() == Kind::Gpt2 { "GPT2LMHeadModel" } else { "LlamaForCausalLM" };
         fields.insert("architectures".into(), json!([architecture]));
         fields.extend(["dtype", "torch_dtype"].map(|key| (key.into(), json!("float32"))));
         fields.insert(EXPORT_MARK.into(), env!("CARGO_PKG_VERSION").into());
-        fields.into()
+        Json { place: self.json.place.clone(), fields }
     }
 }
 
 /// The rotary embedding's, in radians a position. `transformers` 5 renamed the keys.
-fn frequencies(json: &Json, head_width: usize) -> Result<Vec<f64>, Failure> {
-    let rope = json.inner("rope_scaling")?.or(json.inner("rope_parameters")?).unwrap_or_default();
+fn frequencies(json: &Json, head_width: usize, context: usize) -> Result<Vec<f64>, Failure> {
+    let older = json.inner("rope_scaling")?.filter(|own| !own.fields.is_empty());
+    let rope = older.or(json.inner("rope_parameters")?).unwrap_or_default();
+    if let Some((by_layer, _)) = rope.fields.iter().find(|(_, own)| own.is_object()) {
+        return Err(rope.unimplemented(by_layer));
+    }
     rope.only(json!({ "partial_rotary_factor": 1 }))?;
     let positive = |json: &Json, key| match json.require(key)? {
         number if number > 0.0 => Ok::<f64, _>(number),
@@ -271,8 +300,10 @@ fn frequencies(json: &Json, head_width: usize) -> Result<Vec<f64>, Failure> {
             positive(&rope, "factor").map(|factor| plain.map(|own| own / factor).collect())
         }
         Some("llama3") => {
-            let (factor, context) =
-                (positive(&rope, "factor")?, positive(&rope, "original_max_position_embeddings")?);
+            let original = "original_max_position_embeddings";
+            let holder = [json, &rope].into_iter().find(|own| own.value(original).is_some());
+            let context = holder.map_or(Ok(context as f64), |holder| positive(holder, original))?;
+            let factor = positive(&rope, "factor")?;
             let (low, high) =
                 (positive(&rope, "low_freq_factor")?, positive(&rope, "high_freq_factor")?);
             // Pairs that turn few times in the original context are slowed, and those that turn often are not.

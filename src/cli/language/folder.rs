@@ -4,6 +4,7 @@ use super::hub::{self, Repository};
 use crate::failure::Failure;
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
+use std::collections::BTreeSet;
 use std::fmt::{self, Display};
 use std::io::Read;
 use std::path::{Path, PathBuf};
@@ -18,11 +19,13 @@ pub enum Folder {
 
 impl Folder {
     /// The folder at `path` if there is one, or else the model on the hub that is called `name`.
-    pub fn open(name: &str, path: &Path) -> Result<Self, Failure> {
+    pub fn open(name: &str, path: &Path, revision: Option<&str>) -> Result<Self, Failure> {
         match (path.is_dir(), path.exists()) {
             (true, _) => Ok(Self::Local(path.into())),
             (_, true) => Err(Failure::Job(format!("{path:?} is a file, not a model's folder"))),
-            _ if hub::is_id(name) => Repository::open(name).map(Self::Hub),
+            _ if hub::is_id(name) => {
+                Repository::open(name, revision.unwrap_or("main")).map(Self::Hub)
+            }
             _ => Err(Failure::Job(format!("there is no folder {path:?}"))),
         }
     }
@@ -36,7 +39,7 @@ impl Folder {
 
     pub fn file(&self, name: &str) -> Result<Option<PathBuf>, Failure> {
         match self {
-            _ if !hub::is_plain(name) => {
+            _ if !name.split('/').all(hub::is_plain) => {
                 Err(Failure::Job(format!("{self}: {name:?} is not a plain file name")))
             }
             Self::Local(folder) => {
@@ -44,6 +47,31 @@ impl Folder {
             }
             Self::Hub(repository) => repository.file(name),
         }
+    }
+
+    /// The first of these that it has. One is needed, so a cache that knows of none is not believed.
+    pub fn first_of(&self, names: &[&str]) -> Result<Option<PathBuf>, Failure> {
+        let find = || names.iter().find_map(|name| self.file(name).transpose()).transpose();
+        match (find()?, self) {
+            (None, Self::Hub(repository)) if repository.forget_absences(names) => find(),
+            (found, _) => Ok(found),
+        }
+    }
+
+    /// The files in one of its folders, each with that folder's name. `likely` is one to try in any case.
+    pub fn list(&self, folder: &str, likely: &str) -> BTreeSet<String> {
+        let held = self.path().join(folder).read_dir().into_iter().flatten().flatten();
+        let held =
+            held.filter_map(|entry| entry.file_name().into_string().ok()).chain([likely.into()]);
+        let mut names = BTreeSet::from_iter(held.map(|name| format!("{folder}/{name}")));
+        if let Self::Hub(repository) = self {
+            names.extend(repository.list(folder));
+        }
+        names.retain(|name| {
+            name.split('/').skip(1).all(hub::is_plain)
+                && name.rsplit_once('/').is_some_and(|own| own.0 == folder)
+        });
+        names
     }
 
     /// The failure for a file that is not there.

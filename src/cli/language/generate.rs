@@ -1,8 +1,8 @@
 //! `generate`: continues a prompt, one token at a time. It keeps no keys or values between tokens.
 
-use super::Language;
-use super::network::{self, Network};
+use super::network::Network;
 use super::pretrained::{GENERATION_CONFIG, Pretrained};
+use super::{Language, message};
 use crate::failure::{Cause, Failure};
 use crate::note;
 use crate::strategy::DeviceName;
@@ -10,8 +10,8 @@ use rand::{RngExt, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 use std::collections::BTreeMap;
 use std::io::{ErrorKind, IsTerminal, Write};
-use std::path::Path;
 use sternwheel::{Builder, DType, Predictor, Tensor};
+use sternwheel_kernels::expand_home;
 
 #[derive(clap::Args)]
 pub struct Request {
@@ -46,15 +46,16 @@ fn temperature(text: &str) -> Result<f64, &'static str> {
 
 /// Writes the text as it comes, all but the last newline.
 pub fn generate(request: &Request) -> Result<(), Failure> {
-    let pretrained = Pretrained::open(&request.model, Path::new(&request.model))?;
+    let pretrained = Pretrained::open(&request.model, &expand_home((&request.model).into()))?;
     let config = pretrained.config()?;
     let (tokenizer, mut ends) =
         (pretrained.tokenizer(&config, "")?, config.json.ids("eos_token_id")?);
-    ends.extend(tokenizer.end.map(i64::from));
+    let turn_end = tokenizer.turn_end().filter(|_| request.chat);
+    ends.extend(tokenizer.end.into_iter().chain(turn_end).map(i64::from));
     if let Some(generation) = pretrained.base.json(GENERATION_CONFIG)? {
         ends.extend(generation.ids("eos_token_id")?);
     }
-    let (kind, context) = (config.kind(), config.context);
+    let context = config.context;
     let language = Language {
         config,
         tokenizer,
@@ -71,7 +72,8 @@ pub fn generate(request: &Request) -> Result<(), Failure> {
 
     let (stored, net) =
         (language.weights(None, &language.program(0)?)?.expect("it is pretrained"), Builder::new());
-    let logits = Network { config: &language.config, lora: None, dtype: DType::F32 }.logits(&net);
+    let network = Network { trains_table: false, ..language.network() };
+    let logits = network.logits(&net);
     let mut predictor = Predictor::new(logits, request.device.into(), |name| stored.read(name))?;
     let (mut rng, mut printer) = (ChaCha8Rng::seed_from_u64(request.seed), Printer::default());
     let mut run = || -> Result<(), Cause> {
@@ -88,7 +90,9 @@ pub fn generate(request: &Request) -> Result<(), Failure> {
                 ids[ids.len().saturating_sub(context)..].iter().map(|&id| id.into()).collect();
             let chosen: Vec<_> =
                 (1..=seen.len()).map(|count| f32::from(count == seen.len())).collect();
-            let batch = network::inputs(kind, [1, seen.len()], &seen)?
+            let batch = network
+                .inputs()
+                .batch([1, seen.len()], &seen)?
                 .with("chosen", Tensor::new(&[1, seen.len(), 1], &chosen)?);
 
             let next =
@@ -116,19 +120,11 @@ fn prompt(
     Language { tokenizer, config, .. }: &Language,
     request: &Request,
 ) -> Result<Vec<u32>, Cause> {
+    let chat = tokenizer.templates.chat(BTreeMap::new());
     let (mut ids, text) = if request.chat {
-        let message =
-            BTreeMap::from([("role", "user".to_owned()), ("content", request.prompt.clone())]);
-        (
-            Vec::new(),
-            tokenizer.template.as_ref().map_err(String::clone)?.render(
-                &[message.into()],
-                &().into(),
-                true,
-            )?,
-        )
+        (Vec::new(), chat?.invite(&[message::new("user", &request.prompt)])?)
     } else {
-        if tokenizer.template.is_ok() {
+        if chat.is_ok() {
             note("This model has a chat template; --chat would use it");
         }
         (tokenizer.start.clone(), request.prompt.clone())

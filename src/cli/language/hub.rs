@@ -1,64 +1,52 @@
-//! Fetches a model's files from the Hugging Face Hub, into the cache that its own tools use.
-//!
-//! A model's folder there has `blobs/ETAG` for contents, `snapshots/COMMIT/NAME` for links to them,
-//! `refs/main` for the newest commit, and `.no_exist/COMMIT/NAME` for files that it lacks.
+//! Fetches a model's files from the Hugging Face Hub, as its own client does.
 
-use crate::download::{agent_settings, hex};
+use super::hub_cache::{Cache, Condition, home};
 use crate::failure::{Cause, Failure};
+use crate::http::{Answer, Client, Patience, Status, variable};
 use crate::note;
 use indicatif::{HumanBytes, ProgressBar, ProgressFinish, ProgressStyle};
-use sha2::{Digest, Sha256};
 use std::fs::{self, File};
-use std::io::{self, Read, Seek, Write};
+use std::io::{self, Read, Write};
 use std::path::{Path, PathBuf};
-use ureq::config::RedirectAuthHeaders;
-use ureq::{Agent, RequestBuilder};
+use std::time::Duration;
+use sternwheel_kernels::expand_home;
+use ureq::http::Method;
 
 /// How often a download may break off with nothing gained.
-const ATTEMPTS: usize = 3;
+const ATTEMPTS: usize = 5;
 
 /// One commit of a model.
 pub struct Repository {
     pub id: String,
-    cache: PathBuf,
-    commit: String,
+    pub commit: String,
+    cache: Cache,
     /// None if only the cache may be used.
     hub: Option<Hub>,
 }
 
 struct Hub {
-    agent: Agent,
-    /// The model's address, up to `/resolve`.
-    address: String,
-    token: Option<String>,
+    client: Client,
+    endpoint: String,
+    id: String,
 }
 
-/// What the hub says of a file.
+/// What the hub says of a file that it has.
 struct Entry {
     commit: String,
     etag: String,
     bytes: Option<u64>,
 }
 
-fn variable(name: &str) -> Option<String> {
-    std::env::var(name).ok().filter(|value| !value.is_empty())
+enum Lookup {
+    Found(Entry),
+    /// Whether the hub itself says so, and not just something on the way to it.
+    Absent {
+        is_certain: bool,
+    },
 }
 
-fn folder_in(name: &str) -> Option<PathBuf> {
-    let path = PathBuf::from(variable(name)?);
-    let at_home =
-        path.strip_prefix("~").ok().and_then(|rest| Some(std::env::home_dir()?.join(rest)));
-    Some(at_home.unwrap_or(path))
-}
-
-fn home() -> Option<PathBuf> {
-    let caches =
-        || folder_in("XDG_CACHE_HOME").or_else(|| Some(std::env::home_dir()?.join(".cache")));
-    folder_in("HF_HOME").or_else(|| Some(caches()?.join("huggingface")))
-}
-
-fn is_offline() -> bool {
-    let value = variable("HF_HUB_OFFLINE").or_else(|| variable("TRANSFORMERS_OFFLINE"));
+fn is_on(names: &[&str]) -> bool {
+    let value = names.iter().find_map(|name| variable(name));
     value.is_some_and(|value| ["1", "on", "yes", "true"].contains(&&*value.to_lowercase()))
 }
 
@@ -72,62 +60,65 @@ pub fn is_id(name: &str) -> bool {
     name.split('/').count() <= 2 && name.split('/').all(is_plain)
 }
 
-/// A cached model that differs from this one only in its owner.
-fn namesake(caches: &Path, id: &str) -> Option<String> {
-    let entries = caches.read_dir().ok()?.flatten();
-    let ids = entries.filter(|entry| entry.path().join("refs/main").exists()).filter_map(|entry| {
-        Some(entry.file_name().to_str()?.strip_prefix("models--")?.replace("--", "/"))
-    });
-    ids.filter(|own| own != id && own.rsplit('/').next() == id.rsplit('/').next()).min()
-}
-
 impl Repository {
-    /// The newest commit, or the cached one if the hub is off limits or out of reach.
-    pub fn open(id: &str) -> Result<Self, Failure> {
-        let caches = folder_in("HF_HUB_CACHE").or_else(|| folder_in("HUGGINGFACE_HUB_CACHE"));
-        let caches = caches.or_else(|| Some(home()?.join("hub")));
-        let caches = caches.ok_or(Failure::Run("there is no cache folder; set HF_HOME".into()))?;
-        let cache = caches.join(format!("models--{}", id.replace('/', "--")));
-        let cached = fs::read_to_string(cache.join("refs/main")).ok().filter(|own| is_plain(own));
+    /// A branch's or a tag's newest commit, or the cached one if the hub is off limits or out of reach.
+    pub fn open(id: &str, revision: &str) -> Result<Self, Failure> {
+        if !revision.split('/').all(is_plain) {
+            return Err(Failure::Job(format!("{revision:?} is no revision's name")));
+        }
+        let cache =
+            Cache::of(id).ok_or(Failure::Run("there is no cache folder; set HF_HOME".into()))?;
+        let cached = cache.commit(revision).filter(|own| is_plain(own));
         let missing = |cause: &str| {
-            let hint = namesake(&caches, id).map(|own| format!("; the cache has `{own}`"));
+            let hint = cache.namesake(id).map(|own| format!("; the cache has `{own}`"));
             format!("there is no folder `{id}`, and {cause}{}", hint.unwrap_or_default())
         };
         let absent = |cause: &str| Failure::Job(missing(cause));
-        let (commit, hub) = if is_offline() {
-            let cause = format!("offline mode is on and {caches:?} has no such model");
-            (cached.ok_or_else(|| absent(&cause))?, None)
+        let model = if revision == "main" {
+            "model".into()
         } else {
-            let hub = Hub::new(id);
-            match (hub.describe_model(), cached) {
-                (Ok(Some(entry)), cached) => {
-                    if cached.as_ref() != Some(&entry.commit) {
-                        store(&cache.join("refs/main"), &entry.commit)
-                            .map_err(|cause| Failure::cannot_write(&cache, cause))?;
-                    }
-                    (entry.commit, Some(hub))
-                }
-                (Ok(None), _) => return Err(absent("the hub has no such model")),
-                (Err(cause), Some(commit)) => {
-                    note(format_args!(
-                        "Using the cached {id}, because the hub cannot be asked: {cause}"
-                    ));
-                    (commit, None)
-                }
-                (Err(cause), None) if cause.is::<Refused>() => {
-                    return Err(absent(&cause.to_string()));
-                }
-                (Err(cause), None) => {
-                    let cause = format!("{} cannot be reached: {cause}", hub.address);
-                    return Err(Failure::Run(missing(&cause)));
-                }
+            format!("model at the revision `{revision}`")
+        };
+        if is_on(&["HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE"]) {
+            let cause = format!("offline mode is on and {:?} has no such {model}", cache.root());
+            return Ok(Self {
+                id: id.into(),
+                commit: cached.ok_or_else(|| absent(&cause))?,
+                cache,
+                hub: None,
+            });
+        }
+        let hub = Hub::new(id);
+        let patience = if cached.is_some() { Patience::None } else { Patience::Retries };
+        let (commit, hub) = match (hub.newest_commit(revision, patience), cached) {
+            (Ok(Some(commit)), _) => {
+                // A cache that is only ours to read may still have all the files.
+                let _ = cache.set_commit(revision, &commit);
+                (commit, Some(hub))
+            }
+            (answer, Some(commit)) => {
+                let cause =
+                    answer.err().map_or("it does not know the name".into(), |own| own.to_string());
+                note(format_args!(
+                    "Using the cached {id}, because the hub cannot be asked: {cause}"
+                ));
+                (commit, None)
+            }
+            (Ok(None), None) => return Err(absent(&format!("the hub has no such {model}"))),
+            (Err(cause), None) => {
+                return Err(match cause.downcast_ref() {
+                    Some(Status(status @ (401 | 403))) => absent(&format!(
+                        "the hub refuses it ({status}): check the name, and for a private or gated model set HF_TOKEN"
+                    )),
+                    _ => Failure::Run(missing(&format!("the hub cannot be reached: {cause}"))),
+                });
             }
         };
         Ok(Self { id: id.into(), cache, commit, hub })
     }
 
     pub fn snapshot(&self) -> PathBuf {
-        self.cache.join("snapshots").join(&self.commit)
+        self.cache.link(&self.commit, "")
     }
 
     /// Says why a file may be missing, after its name.
@@ -135,151 +126,140 @@ impl Repository {
         if self.hub.is_none() { " in the cache, and the hub is not being asked" } else { "" }
     }
 
+    /// Has the hub asked again about files that the cache says it lacks. Returns whether there were any.
+    pub fn forget_absences(&self, names: &[&str]) -> bool {
+        let forget = |name: &&&str| fs::remove_file(self.cache.absence(&self.commit, name)).is_ok();
+        self.hub.is_some() && names.iter().filter(forget).count() > 0
+    }
+
+    /// The paths of the files in one of its folders, if the hub says.
+    pub fn list(&self, folder: &str) -> Vec<String> {
+        #[derive(serde::Deserialize)]
+        struct Listed {
+            path: String,
+        }
+        let ask = |Hub { client, endpoint, id }: &Hub| {
+            let url = format!("{endpoint}/api/models/{id}/tree/{}/{folder}", self.commit);
+            let mut answer = client.ask(Method::GET, &url, None, Patience::None, |_| false).ok()?;
+            serde_json::from_slice::<Vec<Listed>>(&answer.body_mut().read_to_vec().ok()?).ok()
+        };
+        self.hub.iter().flat_map(ask).flatten().map(|own| own.path).collect()
+    }
+
     /// Where a file with a plain name is, after any download. None if the model has no such file.
     pub fn file(&self, name: &str) -> Result<Option<PathBuf>, Failure> {
-        let [link, absence] = ["snapshots", ".no_exist"]
-            .map(|kind| self.cache.join(kind).join(&self.commit).join(name));
-        let Some(hub) = self.hub.as_ref().filter(|_| !link.is_file() && !absence.exists()) else {
-            return Ok(link.is_file().then_some(link));
+        let (cache, link) = (&self.cache, self.cache.link(&self.commit, name));
+        let absence = cache.absence(&self.commit, name);
+        let hub = match (link.is_file().then(|| cache.condition(&link)), &self.hub) {
+            (Some(Condition::Sound), _) => return Ok(Some(link)),
+            (Some(Condition::Doubtful), None) => {
+                note(format_args!(
+                    "warning: {link:?} may be damaged, and the hub is not being asked"
+                ));
+                return Ok(Some(link));
+            }
+            (Some(_), None) => {
+                return Err(Failure::in_file(
+                    &link,
+                    "it is damaged, and the hub is not being asked",
+                ));
+            }
+            (cached, Some(hub)) if cached.is_some() || !absence.exists() => hub,
+            _ => return Ok(None),
         };
         let fetch = || -> Result<bool, Cause> {
-            let Some(entry) = hub.describe(&self.commit, name)? else {
-                return Ok(store(&absence, "").map(|()| false)?);
+            let entry = match hub.look_up(&self.commit, name, Patience::Retries)? {
+                Lookup::Found(entry) => Entry { commit: self.commit.clone(), ..entry },
+                Lookup::Absent { is_certain } => {
+                    let _ = is_certain
+                        .then(|| sternwheel_kernels::write_whole(&absence, |_| io::Result::Ok(())));
+                    return Ok(false);
+                }
             };
-            let _lock = self.lock(&entry.etag)?;
-            let blob = self.cache.join("blobs").join(&entry.etag);
-            if !blob.is_file() {
-                hub.download(name, &Entry { commit: self.commit.clone(), ..entry }, &blob)?;
+            let (_lock, blob) = (cache.lock(&entry.etag, &self.id)?, cache.blob(&entry.etag));
+            if !blob.is_file() || cache.condition(&blob) != Condition::Sound {
+                let draft = cache.blob(&format!("{}.incomplete", entry.etag));
+                hub.download(name, &entry, &draft)?;
+                cache.admit(&draft, &blob, entry.bytes)?;
             }
-            if !link.is_file() {
-                place(&blob, &link)?;
-            }
-            Ok(true)
+            Ok(cache.place(&blob, &link, name).map(|()| true)?)
         };
         let failure = |cause| {
             Failure::Run(format!(
                 "cannot download {name} of {} into {:?}: {cause}",
-                self.id, self.cache
+                self.id,
+                cache.root()
             ))
         };
         Ok(fetch().map_err(failure)?.then_some(link))
     }
-
-    /// Other jobs, and Hugging Face's own tools, may want the same file at the same time.
-    fn lock(&self, etag: &str) -> io::Result<File> {
-        let folder =
-            self.cache.with_file_name(".locks").join(self.cache.file_name().expect("it has one"));
-        fs::create_dir_all(&folder)?;
-        let file =
-            File::options().create(true).append(true).open(folder.join(format!("{etag}.lock")))?;
-        if file.try_lock().is_err() {
-            note(format_args!("Waiting for another download of {}", self.id));
-            file.lock()?;
-        }
-        Ok(file)
-    }
 }
 
-fn folder_for(path: &Path) -> io::Result<&Path> {
-    let folder = path.parent().expect("it is inside the cache");
-    fs::create_dir_all(folder).map(|()| folder)
+fn header<'a>(answer: &'a Answer, name: &str) -> Option<&'a str> {
+    answer.headers().get(name)?.to_str().ok()
 }
-
-fn store(path: &Path, text: &str) -> io::Result<()> {
-    folder_for(path)?;
-    crate::outputs::write_whole(path, text.as_bytes())
-}
-
-fn place(blob: &Path, link: &Path) -> io::Result<()> {
-    folder_for(link)?;
-    // A link whose blob was deleted.
-    let _ = fs::remove_file(link);
-    #[cfg(unix)]
-    return std::os::unix::fs::symlink(
-        Path::new("../../blobs").join(blob.file_name().expect("it has one")),
-        link,
-    );
-    #[cfg(not(unix))]
-    return fs::hard_link(blob, link);
-}
-
-#[derive(Debug, thiserror::Error)]
-#[error("the hub refuses it ({0}): check the name, and for a private or gated model set HF_TOKEN")]
-struct Refused(u16);
 
 impl Hub {
     fn new(id: &str) -> Self {
         let endpoint = variable("HF_ENDPOINT").unwrap_or("https://huggingface.co".into());
         let saved = || {
-            fs::read_to_string(folder_in("HF_TOKEN_PATH").or_else(|| Some(home()?.join("token")))?)
-                .ok()
+            let chosen = variable("HF_TOKEN_PATH").map(|path| expand_home(path.into()));
+            fs::read_to_string(chosen.or_else(|| Some(home()?.join("token")))?).ok()
         };
-        let token = variable("HF_TOKEN").or_else(saved).map(|token| token.trim().to_owned());
-        Self {
-            agent: agent_settings()
-                .redirect_auth_headers(RedirectAuthHeaders::SameHost)
-                .build()
-                .new_agent(),
-            address: format!("{}/{id}", endpoint.trim_end_matches('/')),
-            token: token.filter(|token| !token.is_empty()),
-        }
+        let token =
+            variable("HF_TOKEN").or_else(|| variable("HUGGING_FACE_HUB_TOKEN")).or_else(saved);
+        let token = token.map(|token| token.trim().to_owned());
+        let token =
+            token.filter(|token| !token.is_empty() && !is_on(&["HF_HUB_DISABLE_IMPLICIT_TOKEN"]));
+        let timeout = variable("HF_HUB_DOWNLOAD_TIMEOUT").and_then(|own| own.parse::<u32>().ok());
+        let client = Client::new(token, timeout.map(|seconds| Duration::from_secs(seconds.into())));
+        Self { client, endpoint: endpoint.trim_end_matches('/').into(), id: id.into() }
     }
 
-    fn signed<T>(&self, request: RequestBuilder<T>) -> RequestBuilder<T> {
-        let request = request.header("Accept-Encoding", "identity");
-        match &self.token {
-            Some(token) => request.header("Authorization", format!("Bearer {token}")),
-            None => request,
-        }
+    fn url(&self, revision: &str, name: &str) -> String {
+        format!("{}/{}/resolve/{}/{name}", self.endpoint, self.id, revision.replace('/', "%2F"))
     }
 
-    fn describe_model(&self) -> Result<Option<Entry>, Cause> {
-        match self.describe("main", "config.json")? {
-            None => self.describe("main", "adapter_config.json"),
-            found => Ok(found),
-        }
-    }
-
-    fn describe(&self, revision: &str, name: &str) -> Result<Option<Entry>, Cause> {
-        let mut url = format!("{}/resolve/{revision}/{name}", self.address);
-        // A redirect to a download already describes the file. One for a renamed model does not.
-        for _ in 0..5 {
-            let response =
-                match self.signed(self.agent.head(&url)).config().max_redirects(0).build().call() {
-                    Err(ureq::Error::StatusCode(404)) => return Ok(None),
-                    Err(ureq::Error::StatusCode(status @ (401 | 403))) => {
-                        return Err(Refused(status).into());
-                    }
-                    response => response?,
-                };
-            let header = |name: &str| response.headers().get(name)?.to_str().ok();
-            if let Some(path) = header("location")
-                .filter(|own| own.starts_with('/') && header("x-linked-etag").is_none())
-            {
-                let uri: ureq::http::Uri = url.parse()?;
-                let origin =
-                    uri.scheme_str().zip(uri.authority()).ok_or("HF_ENDPOINT is not an address")?;
-                url = format!("{}://{}{path}", origin.0, origin.1);
-                continue;
+    fn newest_commit(&self, revision: &str, patience: Patience) -> Result<Option<String>, Cause> {
+        for name in ["config.json", "adapter_config.json"] {
+            if let Lookup::Found(entry) = self.look_up(revision, name, patience)? {
+                return Ok(Some(entry.commit));
             }
-            let etag = header("x-linked-etag").or(header("etag"));
-            let etag = etag.map(|etag| etag.trim_start_matches("W/").trim_matches('"'));
-            let [Some(commit), Some(etag)] =
-                [header("x-repo-commit"), etag].map(|own| own.filter(|own| is_plain(own)))
-            else {
-                return Err("its answer names no commit and ETag, so it may not be a hub".into());
-            };
-            let length = header("content-length").filter(|_| response.status().is_success());
-            let bytes = header("x-linked-size").or(length).and_then(|bytes| bytes.parse().ok());
-            return Ok(Some(Entry { commit: commit.into(), etag: etag.into(), bytes }));
         }
-        Err("it redirects without end".into())
+        Ok(None)
     }
 
-    /// Goes on from any earlier attempt. The blob appears only whole and checked.
-    fn download(&self, name: &str, entry: &Entry, blob: &Path) -> Result<(), Cause> {
-        let draft = folder_for(blob)?.join(format!("{}.incomplete", entry.etag));
-        let mut file = File::options().create(true).read(true).append(true).open(&draft)?;
+    fn look_up(&self, revision: &str, name: &str, patience: Patience) -> Result<Lookup, Cause> {
+        // A redirect to a download already describes the file. One for a renamed model does not.
+        let describes = |answer: &Answer| header(answer, "x-linked-etag").is_some();
+        let answer =
+            self.client.ask(Method::HEAD, &self.url(revision, name), None, patience, describes)?;
+        let header = |name| header(&answer, name);
+        match answer.status().as_u16() {
+            404 => {
+                let is_certain = header("x-error-code") == Some("EntryNotFound")
+                    && header("x-repo-commit") == Some(revision);
+                return Ok(Lookup::Absent { is_certain });
+            }
+            status @ 400.. => return Err(Status(status).into()),
+            _ => {}
+        }
+        let etag = header("x-linked-etag").or(header("etag"));
+        let etag = etag.map(|etag| etag.trim_start_matches("W/").trim_matches('"'));
+        let [Some(commit), Some(etag)] =
+            [header("x-repo-commit"), etag].map(|own| own.filter(|own| is_plain(own)))
+        else {
+            return Err("its answer names no commit and ETag, so it may not be a hub".into());
+        };
+        let length = header("content-length").filter(|_| answer.status().is_success());
+        let bytes = header("x-linked-size").or(length).and_then(|bytes| bytes.parse().ok());
+        Ok(Lookup::Found(Entry { commit: commit.into(), etag: etag.into(), bytes }))
+    }
+
+    /// Goes on from any earlier attempt.
+    fn download(&self, name: &str, entry: &Entry, draft: &Path) -> Result<(), Cause> {
+        draft.parent().map_or(Ok(()), fs::create_dir_all)?;
+        let file = File::options().create(true).append(true).open(draft)?;
         let style = ProgressStyle::with_template(
             "{wide_bar} {bytes}/{total_bytes}  {bytes_per_sec}  {eta} left",
         );
@@ -288,67 +268,33 @@ impl Hub {
             .with_finish(ProgressFinish::AndClear);
         let size = entry.bytes.map_or(String::new(), |bytes| format!(" ({})", HumanBytes(bytes)));
         note(format_args!("Downloading {name}{size}"));
-        let (url, mut most, mut failures) =
-            (format!("{}/resolve/{}/{name}", self.address, entry.commit), 0, 0);
-        while let Err(cause) = self.append(&url, entry, &mut file, &bar) {
+        let (url, mut most, mut failures) = (self.url(&entry.commit, name), 0, 0);
+        loop {
+            let held = file.metadata()?.len();
+            if entry.bytes.is_some_and(|bytes| held >= bytes) {
+                return Ok(file.sync_all()?);
+            }
+            let from = (held > 0).then_some(held);
+            let answer = self.client.ask(Method::GET, &url, from, Patience::Retries, |_| false)?;
+            let kept = match answer.status().as_u16() {
+                200 => 0,
+                206 => held,
+                status => return Err(Status(status).into()),
+            };
+            file.set_len(kept)?;
+            bar.set_position(kept);
+            let room = entry.bytes.map_or(u64::MAX, |bytes| (bytes - kept).saturating_add(1));
+            let mut body = bar.wrap_read(answer.into_body().into_reader().take(room));
+            let mut buffered = io::BufWriter::with_capacity(1 << 20, &file);
+            let copied = io::copy(&mut body, &mut buffered);
+            buffered.flush()?;
+            let Err(cause) = copied else { return Ok(file.sync_all()?) };
             let held = file.metadata()?.len();
             (failures, most) = if held > most { (0, held) } else { (failures + 1, most) };
             if failures == ATTEMPTS {
-                return Err(cause);
+                return Err(cause.into());
             }
+            std::thread::sleep(Duration::from_secs(failures.min(1) as u64));
         }
-        if let Err(cause) = check(&mut file, entry) {
-            fs::remove_file(&draft)?;
-            return Err(cause);
-        }
-        file.sync_all()?;
-        Ok(fs::rename(draft, blob)?)
-    }
-
-    fn append(
-        &self,
-        url: &str,
-        entry: &Entry,
-        file: &mut File,
-        bar: &ProgressBar,
-    ) -> Result<(), Cause> {
-        let (held, mut request) = (file.metadata()?.len(), self.signed(self.agent.get(url)));
-        if entry.bytes.is_some_and(|bytes| held >= bytes) {
-            return Ok(());
-        }
-        if held > 0 {
-            request = request.header("Range", format!("bytes={held}-"));
-        }
-        let response = request.call()?;
-        let kept = if response.status() == 206 { held } else { 0 };
-        file.set_len(kept)?;
-        bar.set_position(kept);
-        let body = response
-            .into_body()
-            .into_reader()
-            .take(entry.bytes.map_or(u64::MAX, |bytes| bytes + 1 - kept));
-        let mut buffered = io::BufWriter::with_capacity(1 << 20, file);
-        io::copy(&mut bar.wrap_read(body), &mut buffered)?;
-        Ok(buffered.flush()?)
-    }
-}
-
-/// The ETag of a large file is its SHA-256.
-fn check(file: &mut File, entry: &Entry) -> Result<(), Cause> {
-    let held = file.metadata()?.len();
-    if let Some(bytes) = entry.bytes.filter(|&bytes| bytes != held) {
-        return Err(format!("it came with {held} bytes, not {bytes}").into());
-    }
-    if entry.etag.len() != 64 {
-        return Ok(());
-    }
-    let (mut hash, mut buffer) = (Sha256::new(), vec![0; 1 << 20]);
-    file.rewind()?;
-    while let len @ 1.. = file.read(&mut buffer)? {
-        hash.update(&buffer[..len]);
-    }
-    match hex(&hash.finalize()) {
-        found if found == entry.etag => Ok(()),
-        found => Err(format!("its checksum is {found}, not {}", entry.etag).into()),
     }
 }

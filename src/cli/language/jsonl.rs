@@ -1,11 +1,15 @@
 //! The `jsonl` format: a sample on each line, of which some tokens are scored.
 
-use super::corpus::{Sample, Writer};
-use super::tokenizer::{Token, Tokenizer};
+use super::message;
+use super::template::Variables;
+use super::token_file::Sample;
+use super::tokenizer::Tokenizer;
 use crate::failure::{Cause, Failure};
 use minijinja::Value;
 use minijinja::value::ValueKind;
 use rayon::prelude::*;
+use serde_json::value::RawValue;
+use std::collections::BTreeMap;
 use std::io::{BufRead, Read};
 use std::path::Path;
 
@@ -14,14 +18,17 @@ const MAX_LINE_BYTES: u64 = 64 << 20;
 const ROUND_BYTES: usize = 1 << 20;
 /// Longer than any token, so that text beyond this many bytes for each cannot be kept.
 const TOKEN_BYTES: usize = 512;
+/// What `apply_chat_template` would take as an order, and not as a variable.
+const RESERVED: [&str; 4] =
+    ["messages", "add_generation_prompt", "continue_final_message", "chat_template"];
 
-pub fn tokenize(
+pub fn tokenize<E: From<Failure>>(
     path: &Path,
     mut file: impl BufRead,
     tokenizer: &Tokenizer,
     longest: usize,
-    corpus: &mut Writer,
-) -> Result<(), Failure> {
+    mut write: impl FnMut(Sample) -> Result<(), E>,
+) -> Result<(), E> {
     let blame = |number: usize, cause: &dyn std::fmt::Display| {
         Failure::Job(format!("{}, line {number}: {cause}", path.display()))
     };
@@ -33,7 +40,7 @@ pub fn tokenize(
             match file.by_ref().take(MAX_LINE_BYTES + 1).read_until(b'\n', &mut line) {
                 Ok(0) => break,
                 Ok(len) => bytes += len,
-                Err(cause) => return Err(Failure::in_file(path, cause)),
+                Err(cause) => return Err(Failure::in_file(path, cause).into()),
             }
             lines.push((numbers.next().expect("they have no end"), line));
         }
@@ -46,7 +53,7 @@ pub fn tokenize(
             .map(|(number, line)| reader.line(line).map_err(|cause| blame(*number, &cause)))
             .collect();
         for sample in samples {
-            sample?.iter().try_for_each(|sample| corpus.add_sample(sample))?;
+            sample?.map_or(Ok(()), &mut write)?;
         }
     }
 }
@@ -56,22 +63,47 @@ struct Reader<'a> {
     longest: usize,
 }
 
-#[derive(serde::Deserialize)]
-struct Line {
-    messages: Option<Value>,
-    tools: Option<Value>,
-    prompt: Option<Value>,
-    completion: Option<Value>,
-    text: Option<Value>,
-}
+/// The keys of a line that have not been read yet, but for those that are null.
+struct Line<'a>(BTreeMap<String, &'a RawValue>);
 
-fn string<'a>(key: &str, value: &'a Value) -> Result<&'a str, String> {
-    value.as_str().ok_or_else(|| format!("`{key}` must be a string"))
-}
+impl Line<'_> {
+    fn take(&mut self, key: &str) -> Result<Option<Value>, String> {
+        let value = self.0.remove(key).map(|own| serde_json::from_str(own.get()));
+        value.transpose().map_err(|cause| format!("`{key}`: {cause}"))
+    }
 
-/// A key's value, unless it is missing or null.
-fn field(object: &Value, key: &str) -> Option<Value> {
-    object.get_attr(key).ok().filter(|value| !value.is_undefined() && !value.is_none())
+    fn string(&mut self, key: &str) -> Result<String, String> {
+        let text = self.take(key)?.and_then(|own| own.as_str().map(String::from));
+        text.ok_or_else(|| format!("`{key}` must be a string"))
+    }
+
+    /// A list or an object, which tables hold as JSON in a string. None if it is empty.
+    fn nested(&mut self, key: &str, kind: ValueKind, what: &str) -> Result<Option<Value>, String> {
+        let value = self.take(key)?.unwrap_or_default();
+        let parsed = value.as_str().and_then(|text| serde_json::from_str(text).ok());
+        match parsed.unwrap_or(value) {
+            value if !value.is_true() => Ok(None),
+            value if value.kind() == kind => Ok(Some(value)),
+            _ => Err(format!("`{key}` must be {what}")),
+        }
+    }
+
+    /// What it gives the chat template beside its messages.
+    fn variables(&mut self) -> Result<Variables, String> {
+        let tools = self.nested("tools", ValueKind::Seq, "a list of objects")?;
+        if tools.iter().flat_map(Value::try_iter).flatten().any(|own| own.kind() != ValueKind::Map)
+        {
+            return Err("`tools` must be a list of objects".into());
+        }
+        let more = self.nested("chat_template_kwargs", ValueKind::Map, "an object")?;
+        let more = more.iter().flat_map(message::pairs).map(|(name, own)| (name.to_string(), own));
+        let variables =
+            Variables::from_iter(tools.map(|own| ("tools".into(), own)).into_iter().chain(more));
+        match RESERVED.into_iter().find(|name| variables.contains_key(*name)) {
+            Some(name) => Err(format!("`chat_template_kwargs` may not set `{name}`")),
+            None => Ok(variables),
+        }
+    }
 }
 
 impl Reader<'_> {
@@ -90,144 +122,65 @@ impl Reader<'_> {
         if !line.trim_start().starts_with('{') {
             return Err(forms.into());
         }
-        let object: Line = serde_json::from_str(line.trim_end()).map_err(|cause| {
+        let mut line = Line(serde_json::from_str(line.trim_end()).map_err(|cause| {
             format!(
                 "it is not one JSON object: {}",
                 cause.to_string().replace("line 1 column", "column")
             )
-        })?;
-        let mut sample = Sample::default();
-        match object {
-            Line { messages: Some(messages), tools, .. } => {
-                self.conversation(&messages, tools, &mut sample)?
-            }
-            Line { prompt: Some(prompt), completion: Some(completion), .. } => self.completion(
-                string("prompt", &prompt)?,
-                string("completion", &completion)?,
-                &mut sample,
-            )?,
-            Line { text: Some(text), .. } => {
-                self.completion("", string("text", &text)?, &mut sample)?
-            }
-            _ => return Err(forms.into()),
-        }
+        })?);
+        line.0.retain(|_, value| value.get() != "null");
+        let has = |key| line.0.contains_key(key);
+        let mut sample = if has("messages") {
+            self.conversation(&mut line)?
+        } else if has("prompt") && has("completion") {
+            self.completion(Some(&line.string("prompt")?), &line.string("completion")?)?
+        } else if has("text") {
+            self.completion(None, &line.string("text")?)?
+        } else {
+            return Err(forms.into());
+        };
+        sample.skipped.extend(line.0.into_keys().map(|key| key.chars().take(64).collect()));
         sample.is_cut |= sample.tokens.len() > self.longest;
         sample.tokens.truncate(self.longest);
         Ok(Some(sample))
     }
 
-    /// At least as many tokens as can be kept, if the text has them.
-    fn encode(&self, text: &str, sample: &mut Sample) -> Result<Vec<Token>, Cause> {
-        let end = text.floor_char_boundary((self.longest + 8) * TOKEN_BYTES);
-        sample.is_cut |= end < text.len();
-        self.tokenizer.encode(&text[..end])
+    /// Enough of a text for as many tokens as can be kept.
+    fn enough<'a>(&self, text: &'a str) -> &'a str {
+        &text[..text.floor_char_boundary((self.longest + 8) * TOKEN_BYTES)]
     }
 
-    /// The tokens of a text that goes on from another, if it leaves that one's tokens as they are.
-    fn continuing(
-        &self,
-        opening: &str,
-        text: &str,
-        sample: &mut Sample,
-    ) -> Result<Option<Vec<Token>>, Cause> {
-        let (own, mut joined) =
-            (self.encode(opening, sample)?, self.encode(&[opening, text].concat(), sample)?);
-        let is_kept = joined
-            .iter()
-            .map(|token| token.id)
-            .take(own.len())
-            .eq(own.iter().map(|token| token.id));
-        Ok(is_kept.then(|| joined.split_off(own.len())))
+    /// As in TRL, the whole is tokenized as one text, and is scored from where it parts from the prompt.
+    fn completion(&self, prompt: Option<&str>, completion: &str) -> Result<Sample, Cause> {
+        let Tokenizer { end, end_text, .. } = self.tokenizer;
+        let end = end.ok_or("the tokenizer has no end token; name an `eos_token` in a tokenizer_config.json beside it")?;
+        let ending = end_text.as_deref().filter(|own| !completion.ends_with(own));
+        let whole = [prompt.unwrap_or_default(), completion, ending.unwrap_or_default()].concat();
+        let is_cut = self.enough(&whole).len() < whole.len();
+        let mut ids = self.tokenizer.encode_alone(self.enough(&whole))?;
+        ids.extend((end_text.is_none() && !is_cut).then_some(end));
+        let given =
+            prompt.map_or(Ok(Vec::new()), |own| self.tokenizer.encode_alone(self.enough(own)))?;
+        let given = given.iter().zip(&ids).take_while(|(given, own)| given == own).count();
+        let tokens = ids.into_iter().enumerate().map(|(at, id)| (id, at >= given)).collect();
+        Ok(Sample { tokens, is_cut, ..Sample::default() })
     }
 
-    /// The prompt has the tokens that it will have when it is asked alone.
-    fn completion(&self, prompt: &str, completion: &str, sample: &mut Sample) -> Result<(), Cause> {
-        let end = self.tokenizer.end.ok_or("the tokenizer has no end token; name an `eos_token` in a tokenizer_config.json beside it")?;
-        sample.tokens.extend(self.tokenizer.start.iter().map(|&id| (id, false)));
-        let tokens = self.encode(prompt, sample)?;
-        sample.tokens.extend(tokens.iter().map(|token| (token.id, false)));
-        // Alone, the completion would be the start of a text, where SentencePiece adds a space.
-        for opening in [prompt, "\n", ""] {
-            if let Some(tokens) = self.continuing(opening, completion, sample)? {
-                sample.tokens.extend(tokens.iter().map(|token| (token.id, true)));
-                break;
-            }
-        }
-        if !sample.is_cut {
-            sample.tokens.push((end, true));
-        }
-        Ok(())
-    }
-
-    fn conversation(
-        &self,
-        messages: &Value,
-        tools: Option<Value>,
-        sample: &mut Sample,
-    ) -> Result<(), Cause> {
-        let template = self
-            .tokenizer
-            .template
-            .as_ref()
-            .map_err(|cause| format!("it has `messages`, but {cause}"))?;
-        if messages.kind() != ValueKind::Seq || messages.len() == Some(0) {
-            return Err("`messages` must be a list of at least one message".into());
-        }
-        let messages: Vec<_> = messages.try_iter()?.collect();
-        for (message, number) in messages.iter().zip(1..) {
-            let is_string = |key| field(message, key).map(|value| value.as_str().is_some());
-            if is_string("role") != Some(true)
-                || !is_string("content").unwrap_or(field(message, "tool_calls").is_some())
-            {
-                return Err(
-                    format!("message {number} must have the strings `role` and `content`").into()
-                );
-            }
-        }
-        let tools = tools.unwrap_or(().into());
-        let text = template.render(&messages, &tools, false)?;
-        let tokens = self.encode(&text, sample)?;
-        let enough = tokens.get(self.longest).map_or(text.len(), |token| token.bytes.end);
-        let replies = template.replies(&messages, &tools, &text, enough)?;
-        let is_reply = |token: &Token| {
-            replies.iter().any(|reply| (reply.start + 1..=reply.end).contains(&token.bytes.end))
-        };
-        sample
-            .tokens
-            .extend(tokens.iter().take(self.longest + 1).map(|token| (token.id, is_reply(token))));
-        Ok(())
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::super::tokenizer::tests::tokenizers;
-    use super::*;
-
-    #[test]
-    fn a_prompt_and_its_completion_spell_just_their_text() {
-        for tokenizer in &tokenizers()[..2] {
-            for (prompt, completion) in [
-                ("The wheel", " turns"),
-                ("The wheel\n", "turns"),
-                ("The wh", "eel"),
-                ("The ", "wheel"),
-            ] {
-                let line =
-                    serde_json::json!({ "prompt": prompt, "completion": completion }).to_string();
-                let tokens = Reader { tokenizer, longest: 99 }
-                    .line(line.as_bytes())
-                    .unwrap()
-                    .unwrap()
-                    .tokens;
-                let (ids, scored): (Vec<_>, Vec<_>) =
-                    tokens[tokenizer.start.len()..].iter().copied().unzip();
-                assert_eq!(tokenizer.decode(&ids).unwrap(), format!("{prompt}{completion}</s>"));
-                assert_eq!(
-                    scored.iter().position(|&is_scored| is_scored),
-                    Some(tokenizer.encode(prompt).unwrap().len())
-                );
-            }
-        }
+    fn conversation(&self, line: &mut Line) -> Result<Sample, Cause> {
+        let chat = self.tokenizer.templates.chat(line.variables()?);
+        let chat = chat.map_err(|cause| format!("it has `messages`, but {cause}"))?;
+        let read = chat.read(&message::read_all(&line.take("messages")?.unwrap_or_default())?)?;
+        let (text, mut replies) = (self.enough(&read.text), read.replies.iter().peekable());
+        // A token is scored if any of it is in a reply.
+        let tokens = self.tokenizer.encode(text)?.into_iter().map(|token| {
+            while replies.next_if(|reply| reply.end <= token.bytes.start).is_some() {}
+            (token.id, replies.peek().is_some_and(|reply| reply.start < token.bytes.end))
+        });
+        Ok(Sample {
+            tokens: tokens.collect(),
+            is_cut: text.len() < read.text.len(),
+            is_chat: true,
+            skipped: read.unused.into_iter().map(Into::into).collect(),
+        })
     }
 }

@@ -99,27 +99,37 @@ impl Lora {
     }
 
     /// Its `adapter_config.json`.
-    pub fn exported(&self, kind: Kind, base: &str) -> serde_json::Value {
+    pub fn exported(&self, kind: Kind, base: &str, revision: Option<&str>) -> serde_json::Value {
         json!({
-            "peft_type": "LORA", "task_type": "CAUSAL_LM", "base_model_name_or_path": base,
+            "peft_type": "LORA", "task_type": "CAUSAL_LM", "base_model_name_or_path": base, "revision": revision,
             "r": self.rank, "lora_alpha": self.alpha, "target_modules": self.targets,
             "fan_in_fan_out": kind == Kind::Gpt2, "lora_dropout": 0.0, "bias": "none", "inference_mode": true,
         })
     }
 }
 
+/// Whether an `adapter_config.json` is one that [`Lora::exported`] made. `peft` writes many more keys.
+pub fn is_exported(config: &Json) -> bool {
+    let own = Lora { rank: 1, alpha: 1.0, targets: Vec::new() }.exported(Kind::Llama, "", None);
+    let has_key = |key: &&String| *key != "revision";
+    own.as_object()
+        .is_some_and(|own| own.keys().filter(has_key).eq(config.fields.keys().filter(has_key)))
+}
+
 /// What an `adapter_config.json` multiplies `B · A` by.
 pub fn stored_scale(config: &Json) -> Result<f32, Failure> {
     config.only(json!({
         "peft_type": "LORA", "use_rslora": false, "use_dora": false, "rank_pattern": {}, "alpha_pattern": {},
-        "layer_replication": null, "alora_invocation_tokens": null,
+        "layer_replication": null, "alora_invocation_tokens": null, "modules_to_save": [], "bias": "none",
+        "lora_bias": false, "trainable_token_indices": null, "target_parameters": [], "use_qalora": false,
     }))?;
     let starts = config.value("init_lora_weights");
     // The other ways of starting also change the base weights.
     if starts.is_some_and(|own| own.is_string() && own != "gaussian") {
         return Err(config.unimplemented("init_lora_weights"));
     }
-    Ok(config.require::<f32>("lora_alpha")? / config.require::<NonZeroUsize>("r")?.get() as f32)
+    let rank = config.get("r")?.map_or(8, NonZeroUsize::get);
+    Ok(config.get::<f32>("lora_alpha")?.unwrap_or(8.0) / rank as f32)
 }
 
 /// Adds `scale · B · A` to a weight of `[outputs, inputs]`. All are `f32`.

@@ -13,6 +13,8 @@ pub struct Network<'a> {
     pub lora: Option<&'a Lora>,
     /// Of every parameter.
     pub dtype: DType,
+    /// Whether its embedding's table is trained.
+    pub trains_table: bool,
 }
 
 impl Network<'_> {
@@ -32,6 +34,11 @@ impl Network<'_> {
             .linear_with(head, None)
     }
 
+    pub fn inputs(&self) -> Inputs {
+        let padding = self.config.padding.filter(|_| self.trains_table);
+        Inputs { has_positions: self.config.kind() == Kind::Gpt2, padding }
+    }
+
     /// What the head is given, and its weight.
     fn hidden<'a>(&self, net: &'a Builder) -> (Value<'a>, Value<'a>) {
         let &Config { width, vocabulary, context, epsilon, deviation, .. } = self.config;
@@ -40,6 +47,11 @@ impl Network<'_> {
         };
         let table = matrix(self.config.table(), vocabulary);
         let mut x = net.sequence("ids", DType::I64, &[]).embedding_with(table);
+        if self.inputs().padding.is_some() {
+            // The same values, with a gradient only where `learns` is 1.
+            let fixed = x.detach();
+            x = fixed + (x - fixed) * net.sequence("learns", self.dtype, &[1]);
+        }
         if let Family::Gpt2 { embedding_dropout, .. } = self.config.family {
             let positions = net.sequence("positions", DType::I64, &[]);
             x = (x + positions.embedding_with(matrix("transformer.wpe.weight", context)))
@@ -157,12 +169,26 @@ impl Network<'_> {
     }
 }
 
-/// A batch of `[samples, length]` ids, with their positions if this kind reads them.
-pub fn inputs(kind: Kind, shape: [usize; 2], ids: &[i64]) -> Result<Batch, TensorError> {
-    let batch = Batch::new().with("ids", Tensor::new(&shape, ids)?);
-    if kind == Kind::Llama {
-        return Ok(batch);
+/// What a network reads beside its ids.
+#[derive(Clone, Copy)]
+pub struct Inputs {
+    has_positions: bool,
+    /// The id whose lookups give its row no gradient.
+    padding: Option<usize>,
+}
+
+impl Inputs {
+    /// For `[samples, length]` ids.
+    pub fn batch(self, shape: [usize; 2], ids: &[i64]) -> Result<Batch, TensorError> {
+        let mut batch = Batch::new().with("ids", Tensor::new(&shape, ids)?);
+        if self.has_positions {
+            let positions: Vec<_> = (0..shape[1] as i64).cycle().take(ids.len()).collect();
+            batch.insert("positions", Tensor::new(&shape, &positions)?);
+        }
+        if let Some(padding) = self.padding {
+            let learns = Vec::from_iter(ids.iter().map(|&id| f32::from(id != padding as i64)));
+            batch.insert("learns", Tensor::new(&[shape[0], shape[1], 1], &learns)?);
+        }
+        Ok(batch)
     }
-    let positions: Vec<_> = (0..shape[1] as i64).cycle().take(ids.len()).collect();
-    Ok(batch.with("positions", Tensor::new(&shape, &positions)?))
 }

@@ -8,6 +8,7 @@ use super::tokenizer::{self, Tokenizer};
 use crate::checkpoint;
 use crate::failure::Failure;
 use std::path::Path;
+use sternwheel_kernels::expand_home;
 
 pub const CONFIG: &str = "config.json";
 pub const ADAPTER_CONFIG: &str = "adapter_config.json";
@@ -20,15 +21,16 @@ pub struct Pretrained {
 }
 
 impl Pretrained {
-    /// Takes what [`Folder::open`] does.
+    /// The folder at `path` if there is one, or else the model on the hub that is called `name`.
     pub fn open(name: &str, path: &Path) -> Result<Self, Failure> {
-        let folder = Folder::open(name, path)?;
+        let folder = Folder::open(name, path, None)?;
         let Some(adapter) = folder.json(ADAPTER_CONFIG)? else {
             return Ok(Self { base: folder, adapter: None });
         };
         let (name, scale) =
             (adapter.require::<String>("base_model_name_or_path")?, lora::stored_scale(&adapter)?);
-        let base = Folder::open(&name, Path::new(&name))
+        let revision: Option<String> = adapter.get("revision")?;
+        let base = Folder::open(&name, &expand_home((&name).into()), revision.as_deref())
             .map_err(|failure| failure.within(format!("the base of the adapter {folder}")))?;
         Ok(Self { base, adapter: Some((folder, scale)) })
     }
@@ -43,13 +45,14 @@ impl Pretrained {
             }
             _ => "",
         };
+        self.base.first_of(&[CONFIG])?;
         Config::read(self.base.json(CONFIG)?.ok_or_else(|| self.base.lacks(CONFIG, advice()))?)
     }
 
     /// An adapter's own, or else the base's. `advice` follows the news that there is none.
     pub fn tokenizer(&self, config: &Config, advice: &str) -> Result<Tokenizer, Failure> {
         for folder in self.folders() {
-            if let Some(path) = folder.file(tokenizer::FILE)? {
+            if let Some(path) = folder.first_of(&[tokenizer::FILE])? {
                 return Tokenizer::read(&path, folder, Some(config));
             }
         }

@@ -106,7 +106,7 @@ impl LanguageSpec {
                 };
                 let tokenizer = self.own_tokenizer(None)?.ok_or_else(missing)?;
                 let json = fresh.config(
-                    tokenizer.vocabulary(),
+                    tokenizer.vocabulary[1],
                     self.seq_len.unwrap_or(USUAL_SEQ_LEN),
                     self.dropout.unwrap_or(0.0),
                     tokenizer.end,
@@ -169,8 +169,9 @@ impl LanguageSpec {
 
 fn check_lora(language: &Language, settings: &Settings) -> Result<(), Failure> {
     let Some(lora) = &language.lora else { return Ok(()) };
-    let has_plain_base = language.pretrained.as_ref().is_some_and(|own| own.adapter.is_none());
-    if settings.has("output.adapter_dir") && (!has_plain_base || settings.has("model.weights")) {
+    if settings.has("output.adapter_dir")
+        && (!language.has_adapter() || settings.has("model.weights"))
+    {
         let cause = "an adapter names its base, so `model.pretrained` must be a whole model, with no `model.weights`";
         return Err(settings.blame("output.adapter_dir", cause));
     }

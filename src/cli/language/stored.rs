@@ -4,6 +4,7 @@ use super::config::Config;
 use super::folder::Folder;
 use super::lora;
 use super::network::HEAD;
+use crate::facts::{self, Fact};
 use crate::failure::{Cause, Failure};
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
@@ -52,28 +53,59 @@ impl<'a> Stored<'a> {
     }
 
     pub fn in_file(config: &'a Config, path: &Path) -> Result<Self, Failure> {
-        Self::new(config, path.display().to_string()).with_file(path)
+        Self::new(config, path.display().to_string()).with_file(path)?.without_tied_head()
     }
 
     /// From one file, or from the shards of an index.
     pub fn in_folder(config: &'a Config, folder: &Folder) -> Result<Self, Failure> {
-        let this = Self::new(config, folder.to_string());
-        if let Some(path) = folder.file(WEIGHTS)? {
-            return this.with_file(&path);
+        let (this, lacks) =
+            (Self::new(config, folder.to_string()), |name: &str| folder.lacks(name, ""));
+        let first = folder
+            .first_of(&[WEIGHTS, INDEX])?
+            .ok_or_else(|| lacks("weights in safetensors files"))?;
+        if first.ends_with(WEIGHTS) {
+            return this.with_file(&first)?.without_tied_head();
         }
-        let index =
-            folder.json(INDEX)?.ok_or_else(|| folder.lacks("weights in safetensors files", ""))?;
-        let shards: BTreeSet<String> =
-            index.require::<BTreeMap<String, String>>("weight_map")?.into_values().collect();
-        shards.iter().try_fold(this, |this, name| {
-            this.with_file(&folder.file(name)?.ok_or_else(|| folder.lacks(name, ""))?)
-        })
+        let index: BTreeMap<String, String> =
+            folder.json(INDEX)?.unwrap_or_default().require("weight_map")?;
+        let files = BTreeSet::from_iter(index.into_values());
+        let with_shard = |this: Self, name: &String| {
+            this.with_file(&folder.first_of(&[name])?.ok_or_else(|| lacks(name))?)
+        };
+        files.iter().try_fold(this, with_shard)?.without_tied_head()
     }
 
+    /// Refuses an adapter that says that it was trained on another base.
     pub fn with_adapter(self, folder: &Folder, scale: f32) -> Result<Self, Failure> {
+        let path = folder.first_of(&[ADAPTER])?.ok_or_else(|| folder.lacks(ADAPTER, ""))?;
+        let (adapter, mut own) = (TensorFile::open(&path)?, self.config.facts());
+        if adapter.metadata(facts::BASE).is_some() {
+            own.push((facts::BASE, self.checksum()?));
+        }
+        if let Some(difference) = facts::difference(&own, |name| adapter.metadata(name)) {
+            return Err(Failure::Job(format!(
+                "{folder} is no adapter of {}: {difference}",
+                self.place
+            )));
+        }
         let place = format!("{} with the adapter {folder}", self.place);
-        Self { scale: Some(scale), place, ..self }
-            .with_file(&folder.file(ADAPTER)?.ok_or_else(|| folder.lacks(ADAPTER, ""))?)
+        Self { scale: Some(scale), place, ..self }.with_file(&path)
+    }
+
+    /// Refuses files that say that they are of another model.
+    pub fn check(&self, own: &[Fact]) -> Result<(), Failure> {
+        let difference =
+            self.files.iter().find_map(|file| facts::difference(own, |name| file.metadata(name)));
+        difference.map_or(Ok(()), |cause| Err(Failure::Job(format!("{}: {cause}", self.place))))
+    }
+
+    /// It does not depend on how the tensors are divided among files.
+    pub fn checksum(&self) -> Result<String, Failure> {
+        let of_tensor = |(name, (file, stored)): (&String, &(usize, String))| {
+            Ok((name.clone(), self.files[*file].checksum(stored)?))
+        };
+        let scale = self.scale.map(|scale| Ok(("scale".into(), scale.to_bits().into())));
+        facts::of_tensors(self.tensors.iter().map(of_tensor).chain(scale))
     }
 
     fn with_file(mut self, path: &Path) -> Result<Self, Failure> {
@@ -96,8 +128,9 @@ impl<'a> Stored<'a> {
     }
 
     /// Makes sure that the files hold a program's parameters and no others. LoRA's may be missing.
-    pub fn fitted_to(mut self, program: &Program) -> Result<Self, Failure> {
-        self.drop_tied_head()?;
+    pub fn fitted_to(self, program: &Program) -> Result<Self, Failure> {
+        let shapes =
+            Vec::from_iter(self.files.iter().map(|file| BTreeMap::from_iter(file.shapes())));
         let refuse = |cause: String| Err(Failure::Job(format!("{}: {cause}", self.place)));
         let mut unused: BTreeSet<_> = self.tensors.keys().collect();
         for (name, mut shape) in program.parameters() {
@@ -109,10 +142,7 @@ impl<'a> Stored<'a> {
                 None if lora::is_lora(name) => {}
                 None => return refuse(format!("`{name}` is missing")),
                 Some((file, stored)) => {
-                    let (_, found) = self.files[*file]
-                        .shapes()
-                        .find(|own| own.0 == stored)
-                        .expect("it is there");
+                    let found = shapes[*file][stored.as_str()];
                     if found != shape {
                         return refuse(format!(
                             "`{stored}` has shape {found:?}, but the model needs {shape:?}"
@@ -133,10 +163,10 @@ impl<'a> Stored<'a> {
     }
 
     /// A tied weight may be stored under either name, or under both.
-    fn drop_tied_head(&mut self) -> Result<(), Failure> {
+    fn without_tied_head(mut self) -> Result<Self, Failure> {
         let table = self.config.table();
         if !self.config.is_tied || !self.tensors.contains_key(HEAD) {
-            return Ok(());
+            return Ok(self);
         }
         if self.tensors.contains_key(table) && self.raw(table)? != self.raw(HEAD)? {
             return Err(Failure::Job(format!(
@@ -146,7 +176,7 @@ impl<'a> Stored<'a> {
         }
         let head = self.tensors.remove(HEAD).expect("it is there");
         self.tensors.entry(table.into()).or_insert(head);
-        Ok(())
+        Ok(self)
     }
 
     fn factors(&self, weight: &str) -> Option<[String; 2]> {

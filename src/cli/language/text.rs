@@ -95,12 +95,12 @@ impl<R: Read> Windows<'_, R> {
     }
 }
 
-pub fn tokenize(
+pub fn tokenize<E: From<Failure>>(
     path: &Path,
     file: impl Read,
     tokenizer: &Tokenizer,
-    mut write: impl FnMut(&[Token]) -> Result<(), Failure>,
-) -> Result<(), Failure> {
+    mut write: impl FnMut(&[Token]) -> Result<(), E>,
+) -> Result<(), E> {
     let mut windows = Windows { path, file, carried: Vec::new(), start: 0, lines: 0 };
     let refuse = |cause: Cause| Failure::in_file(path, cause);
     // The window whose tokens are known to be the file's, and how many of them are written.
@@ -125,7 +125,7 @@ pub fn tokenize(
                 own.text += &next.text[own.end() - next.start..];
                 own.tokenize(tokenizer).map_err(refuse)?;
             } else {
-                return Err(refuse(format!("from byte {} on, more than {MAX_WINDOW} bytes are like one word, which is the limit", own.start).into()));
+                return Err(refuse(format!("from byte {} on, more than {MAX_WINDOW} bytes are like one word, which is the limit", own.start).into()).into());
             }
         }
     }
@@ -169,7 +169,7 @@ mod tests {
                 let mut found = Vec::new();
                 let write = |tokens: &[Token]| {
                     found.extend(tokens.iter().map(|token| token.id));
-                    Ok(())
+                    Ok::<_, Failure>(())
                 };
                 tokenize(Path::new(""), text.as_bytes(), &tokenizer, write).unwrap();
                 assert!(

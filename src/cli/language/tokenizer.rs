@@ -1,20 +1,24 @@
 //! Turns text into ids and back, and knows the special tokens around a sample.
 
-use super::chat::Template;
+use super::chat::Templates;
 use super::config::Config;
 use super::folder::{Folder, Json, read_text};
+use super::specials::{ADDED_TOKENS, SETTINGS, SPECIAL_TOKENS, Specials};
+use crate::facts::{self, Fact};
 use crate::failure::{Cause, Failure};
 use serde_json::{Value, json};
 use std::collections::BTreeMap;
 use std::ops::Range;
 use std::path::Path;
+use tokenizers::AddedToken;
+use xxhash_rust::xxh3::xxh3_128_with_seed;
 
 pub const FILE: &str = "tokenizer.json";
-const SETTINGS: &str = "tokenizer_config.json";
-const SPECIAL_TOKENS: &str = "special_tokens_map.json";
 const TEMPLATE: &str = "chat_template.jinja";
-/// Every file that `transformers` takes a part of a tokenizer from.
-pub const FILES: [&str; 5] = [FILE, SETTINGS, SPECIAL_TOKENS, TEMPLATE, "added_tokens.json"];
+/// The folder of the templates that have names.
+pub const NAMED_TEMPLATES: &str = "additional_chat_templates";
+/// Every other file that `transformers` takes a part of a tokenizer from.
+pub const FILES: [&str; 5] = [FILE, SETTINGS, SPECIAL_TOKENS, TEMPLATE, ADDED_TOKENS];
 
 /// No UTF-8 text has this byte.
 const BYTES_END: u32 = 0xff;
@@ -30,13 +34,17 @@ pub struct Tokenizer {
     inner: tokenizers::Tokenizer,
     /// Whether each id is a byte, so that no tokenizing is needed.
     is_bytes: bool,
+    specials: Specials,
     /// What it puts before a text when special tokens are asked for.
     pub start: Vec<u32>,
     pub end: Option<u32>,
-    /// Or else why there is none. That matters only to those who need one.
-    pub template: Result<Template, String>,
+    /// How a text spells that token, if one can.
+    pub end_text: Option<String>,
+    pub templates: Templates,
+    /// One more than the highest id: of `tokenizer.json` alone, and with what the other files add.
+    pub vocabulary: [usize; 2],
     /// What to save beside a model, by name.
-    pub files: BTreeMap<&'static str, String>,
+    pub files: BTreeMap<String, String>,
 }
 
 /// A `tokenizer.json` whose ids are the bytes, in the characters that GPT-2 shows them as.
@@ -55,86 +63,110 @@ fn bytes_file() -> String {
 
 impl Tokenizer {
     pub fn bytes() -> Self {
-        let files = [(FILE, bytes_file())].into();
+        let files = [(FILE.into(), bytes_file())].into();
         let tokenizer = Self::new(files, "the `bytes` tokenizer", None).expect("it is well formed");
         Self { end: Some(BYTES_END), ..tokenizer }
     }
 
     /// A `tokenizer.json` of any name, with what its folder says of it.
     pub fn read(path: &Path, folder: &Folder, config: Option<&Config>) -> Result<Self, Failure> {
-        let mut files = BTreeMap::from([(FILE, read_text(path)?)]);
-        for name in [SETTINGS, SPECIAL_TOKENS, TEMPLATE] {
-            files.extend(folder.text(name)?.map(|text| (name, text)));
+        let mut files = BTreeMap::from([(FILE.to_owned(), read_text(path)?)]);
+        let mut names = Vec::from_iter(FILES[1..].iter().map(|&name| name.to_owned()));
+        if folder.file(TEMPLATE)?.is_some() || matches!(folder, Folder::Local(_)) {
+            names.extend(folder.list(NAMED_TEMPLATES, "tool_use.jinja"));
+        }
+        for name in names.into_iter().filter(|name| !name.contains('/') || name.ends_with(".jinja"))
+        {
+            files.extend(folder.text(&name)?.map(|text| (name, text)));
         }
         Self::new(files, &path.display().to_string(), config)
     }
 
     fn new(
-        mut files: BTreeMap<&'static str, String>,
+        mut files: BTreeMap<String, String>,
         place: &str,
         config: Option<&Config>,
     ) -> Result<Self, Failure> {
         let refuse = |cause| Failure::Job(format!("{place}: {cause}"));
         let mut inner: tokenizers::Tokenizer = files[FILE].parse().map_err(refuse)?;
         inner.with_padding(None).with_truncation(None).map_err(refuse)?;
-        let mut settings = Json::default();
-        for name in [SPECIAL_TOKENS, SETTINGS] {
-            if let Some(text) = files.get(name) {
-                settings.fields.extend(Json::parse(format!("{name} beside {place}"), text)?.fields);
-            }
-        }
-        let special = |key: &str| {
-            let token = settings.value(key).filter(|_| key.ends_with("_token"))?;
-            Some(token.get("content").unwrap_or(token).as_str()?.to_owned())
-        };
+        let (is_bytes, mut specials) =
+            (files[FILE] == bytes_file(), Specials::read(&files, place)?);
         let configured = config.map_or(Ok(vec![]), |config| config.json.ids("eos_token_id"))?;
-        let configured = configured
-            .into_iter()
-            .flat_map(u32::try_from)
-            .find(|&id| inner.id_to_token(id).is_some());
-        let usual = || {
-            ["<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>"]
-                .iter()
-                .find_map(|name| inner.token_to_id(name))
-        };
-        let end = special("eos_token")
-            .and_then(|name| inner.token_to_id(&name))
-            .or(configured)
-            .or_else(usual);
-        let is_bytes = files[FILE] == bytes_file();
-        // Naming the end of `bytes` would make a character of Latin-1 stand for it.
-        let end_name = end.filter(|_| !is_bytes).and_then(|id| inner.id_to_token(id));
-
-        let mut specials: BTreeMap<_, _> =
-            settings.fields.keys().filter_map(|key| Some((key.clone(), special(key)?))).collect();
-        specials.extend(end_name.clone().map(|name| ("eos_token".into(), name)));
-        let source = files
-            .get(TEMPLATE)
-            .map(String::as_str)
-            .or_else(|| default_template(settings.value("chat_template")?));
-        let template = source
-            .ok_or(format!("{place} has no chat template"))
-            .and_then(|source| Template::new(source, specials));
-
-        let probe = inner.encode("a", true).map_err(refuse)?;
-        let marked = probe.get_ids().iter().zip(probe.get_sequence_ids());
-        let start =
-            marked.take_while(|(_, sequence)| sequence.is_none()).map(|(&id, _)| id).collect();
+        let mut configured = configured.into_iter().flat_map(u32::try_from);
+        let usual = ["<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>"];
+        let mut end = configured.find(|&id| inner.id_to_token(id).is_some());
+        end = end.or_else(|| usual.iter().find_map(|name| inner.token_to_id(name)));
         // Another tool must find the same end token, whatever kind of model this is saved with.
-        if special("eos_token").is_none() {
+        if specials.text_of("eos_token").is_none() {
+            // Naming the end of `bytes` would make a character of Latin-1 stand for it.
+            let text = end.filter(|_| !is_bytes).and_then(|id| inner.id_to_token(id));
             let saved = files
                 .get(SETTINGS)
                 .map_or(r#"{"tokenizer_class": "PreTrainedTokenizerFast"}"#, String::as_str);
             let mut fields = Json::parse(place.into(), saved)?.fields;
-            fields.insert("eos_token".into(), json!(end_name));
-            files.insert(SETTINGS, format!("{:#}\n", Value::from(fields)));
+            fields.insert("eos_token".into(), json!(text));
+            files.insert(SETTINGS.into(), format!("{:#}\n", Value::from(fields)));
+            specials
+                .named
+                .extend(text.map(|text| ("eos_token".into(), AddedToken::from(text, true))));
         }
-        Ok(Self { inner, is_bytes, start, end, template, files })
+
+        let own = inner.get_vocab(true).into_values().max().map_or(0, |id| id as usize + 1);
+        specials.add_to(&mut inner).map_err(refuse)?;
+        let added = inner.get_added_tokens_decoder().into_keys().map(|id| id as usize + 1);
+        let end_text = specials.text_of("eos_token").map(String::from);
+        let named =
+            specials.named.iter().map(|(name, own)| (name.clone(), own.content.as_str().into()));
+        let probe = inner.encode("a", true).map_err(refuse)?;
+        let marked = probe.get_ids().iter().zip(probe.get_sequence_ids());
+        Ok(Self {
+            is_bytes: is_bytes && added.len() == 0,
+            vocabulary: [own, added.fold(own, usize::max)],
+            start: marked
+                .take_while(|(_, sequence)| sequence.is_none())
+                .map(|(&id, _)| id)
+                .collect(),
+            end: end_text.as_ref().map_or(end, |text| inner.token_to_id(text)),
+            templates: Templates::new(
+                template_sources(&files, &specials.settings),
+                named.collect(),
+                place,
+            ),
+            end_text,
+            inner,
+            specials,
+            files,
+        })
     }
 
-    /// One more than its highest id.
-    pub fn vocabulary(&self) -> usize {
-        self.inner.get_vocab(true).into_values().max().map_or(0, |id| id as usize + 1)
+    /// What each id stands for. All else about a tokenizer shows in the tokens of the data.
+    pub fn fact(&self) -> Fact {
+        let tokens = self.inner.get_vocab(true).into_iter();
+        let hashes = tokens.map(|(text, id)| xxh3_128_with_seed(text.as_bytes(), id.into()));
+        ("the tokenizer's vocabulary", facts::checksum(hashes.fold(0, u128::wrapping_add)))
+    }
+
+    /// The id of a special token such as `bos_token`.
+    pub fn id_of(&self, name: &str) -> Option<u32> {
+        self.inner.token_to_id(self.specials.text_of(name)?)
+    }
+
+    /// The token with which its chat template ends a reply, if that is one of the added ones.
+    pub fn turn_end(&self) -> Option<u32> {
+        let tokens = self.encode(&self.templates.chat(BTreeMap::new()).ok()?.ending()?).ok()?;
+        let is_blank = |id: &u32| self.decode(&[*id]).is_ok_and(|text| text.trim().is_empty());
+        let last = tokens.iter().map(|token| token.id).rfind(|id| !is_blank(id));
+        last.filter(|id| self.inner.get_added_tokens_decoder().contains_key(id))
+    }
+
+    /// A whole text, with the special tokens that go around one unless it has its start token already.
+    pub fn encode_alone(&self, text: &str) -> Result<Vec<u32>, Cause> {
+        if self.is_bytes {
+            return Ok(text.bytes().map(u32::from).collect());
+        }
+        let has_start = self.specials.text_of("bos_token").is_some_and(|own| text.starts_with(own));
+        Ok(self.inner.encode_fast(text, !has_start)?.get_ids().into())
     }
 
     /// With no special tokens but those that the text spells out.
@@ -156,11 +188,27 @@ impl Tokenizer {
     }
 }
 
-/// The template itself, or the one called `default` in a list.
-fn default_template(value: &Value) -> Option<&str> {
-    let listed =
-        || value.as_array()?.iter().find(|own| own["name"] == "default")?["template"].as_str();
-    value.as_str().or_else(listed)
+/// By name: those in files of their own, or else those in the settings.
+fn template_sources(files: &BTreeMap<String, String>, settings: &Json) -> BTreeMap<String, String> {
+    let name_of = |file: &'_ str| match file {
+        TEMPLATE => Some("default".to_owned()),
+        _ => Some(file.split_once('/')?.1.strip_suffix(".jinja")?.into()),
+    };
+    let own = BTreeMap::from_iter(
+        files.iter().filter_map(|(file, text)| Some((name_of(file)?, text.clone()))),
+    );
+    let pair =
+        |name: &Value, source: &Value| Some((name.as_str()?.into(), source.as_str()?.into()));
+    match settings.value("chat_template").filter(|_| own.is_empty()) {
+        Some(Value::Array(listed)) => {
+            listed.iter().filter_map(|own| pair(&own["name"], &own["template"])).collect()
+        }
+        Some(Value::Object(named)) => {
+            named.iter().filter_map(|(name, own)| pair(&json!(name), own)).collect()
+        }
+        Some(source) => pair(&json!("default"), source).into_iter().collect(),
+        None => own,
+    }
 }
 
 #[cfg(test)]

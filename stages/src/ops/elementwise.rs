@@ -58,6 +58,28 @@ impl Op for Scale {
     }
 }
 
+/// A copy through which no gradient flows.
+#[derive(Debug)]
+pub struct Detach;
+
+impl Op for Detach {
+    fn name(&self) -> &'static str {
+        "detach"
+    }
+
+    fn infer(&self, inputs: &[&Type]) -> Result<Type, String> {
+        require_same_floats(inputs).map(|()| inputs[0].clone())
+    }
+
+    fn lower(&self, _: &Operands) -> Kernel {
+        Kernel::Cast
+    }
+
+    fn is_differentiable(&self) -> bool {
+        false
+    }
+}
+
 /// Converts to another element type.
 #[derive(Debug)]
 pub struct Cast(pub DType);

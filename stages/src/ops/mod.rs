@@ -20,7 +20,7 @@ pub use attention::{Attention, Rotate};
 pub use conv::Conv2d;
 pub use custom::{Custom, CustomOp};
 pub use dropout::Dropout;
-pub use elementwise::{Activate, Binary, Cast, Scale};
+pub use elementwise::{Activate, Binary, Cast, Detach, Scale};
 pub use embedding::Embedding;
 pub use gate::Gate;
 pub use head::Head;

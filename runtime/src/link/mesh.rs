@@ -1,0 +1,85 @@
+//! Links every pair of one process's replicas, with one mailbox for each replica and not for each pair.
+
+use super::{Contents, Link, Tag};
+use crate::error::Halt;
+use crate::watch::Watch;
+use crossbeam_channel::{Receiver, Sender, unbounded};
+use parking_lot::Mutex;
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use sternwheel_kernels::{Device, Ready, Tensor};
+
+type Message = (Tag, Tensor, Ready);
+
+/// Unbounded, but no replica gets more than one exchange ahead of another.
+struct Mailbox {
+    /// Each message comes with its sender.
+    channel: (Sender<(usize, Message)>, Receiver<(usize, Message)>),
+    /// What came while another sender was awaited: by sender, and then in order.
+    early: Mutex<BTreeMap<(usize, u64), Message>>,
+}
+
+/// One replica's end of its link to another.
+pub struct Mesh {
+    mailboxes: Arc<[Mailbox]>,
+    own: usize,
+    peer: usize,
+}
+
+impl Mesh {
+    /// Gives the end at any of so many replicas of its link to any other.
+    pub fn ends(count: usize) -> impl Fn(usize, usize) -> Self {
+        let mailbox = |_| Mailbox { channel: unbounded(), early: Mutex::default() };
+        let mailboxes = Arc::from_iter((0..count).map(mailbox));
+        move |own, peer| Self { mailboxes: Arc::clone(&mailboxes), own, peer }
+    }
+
+    fn next(&self, watch: &Watch, awaited: &dyn Fn() -> String) -> Result<Message, Halt> {
+        let Mailbox { channel, early } = &self.mailboxes[self.own];
+        let (mut early, all_of) = (early.lock(), |sender| (sender, 0)..(sender + 1, 0));
+        if let Some((_, message)) = early.extract_if(all_of(self.peer), |_, _| true).next() {
+            return Ok(message);
+        }
+        loop {
+            let (sender, message) = watch.receive(&channel.1, awaited)?;
+            if sender == self.peer {
+                return Ok(message);
+            }
+            let place = early.range(all_of(sender)).next_back().map_or(0, |(key, _)| key.1 + 1);
+            early.insert((sender, place), message);
+        }
+    }
+}
+
+impl Link for Mesh {
+    fn send(&self, device: &mut Device, tag: Tag, tensor: Tensor, _: Contents) -> Result<(), Halt> {
+        let message = (self.own, (tag, tensor, device.ready()?));
+        self.mailboxes[self.peer].channel.0.send(message).map_err(|_| Halt::Stopped)
+    }
+
+    fn receive(
+        &self,
+        watch: &Watch,
+        device: &mut Device,
+        awaited: &dyn Fn() -> String,
+    ) -> Result<(Tag, Tensor), Halt> {
+        let (tag, mut tensor, ready) = self.next(watch, awaited)?;
+        device.receive(&mut tensor, &ready)?;
+        Ok((tag, tensor))
+    }
+
+    fn release(&self, device: &mut Device, tensor: Tensor) -> Result<(), Halt> {
+        self.send(device, Tag::default(), tensor, Contents::Blank)
+    }
+
+    fn reclaim(
+        &self,
+        watch: &Watch,
+        device: &mut Device,
+        awaited: &dyn Fn() -> String,
+    ) -> Result<Tensor, Halt> {
+        let (_, mut tensor, ready) = self.next(watch, awaited)?;
+        device.reclaim(&mut tensor, &ready)?;
+        Ok(tensor)
+    }
+}

@@ -1,0 +1,93 @@
+//! Keeps a job that replaces its own first weights from training twice when it is restarted.
+//!
+//! Its result looks like any other start, and a script may well train on from it. So the job leaves a
+//! receipt beside it, which stays for as long as a restart could follow.
+
+use crate::facts::Fact;
+use crate::failure::Failure;
+use crate::http::variable;
+use serde::{Deserialize, Serialize};
+use std::path::{Path, PathBuf};
+use sternwheel_kernels::{read_cached, write_cached};
+use xxhash_rust::xxh3::xxh3_64;
+
+/// The variables in which torchrun, and so `launch`, tell a rank about restarts.
+pub const RUN_ID: &str = "TORCHELASTIC_RUN_ID";
+pub const MAX_RESTARTS: &str = "TORCHELASTIC_MAX_RESTARTS";
+pub const RESTARTS: &str = "TORCHELASTIC_RESTART_COUNT";
+
+/// One start of a job by whatever can start it again.
+#[derive(Serialize, Deserialize)]
+struct Attempt {
+    run: String,
+    /// Slurm's restarts so far, and then torchrun's.
+    restarts: [u32; 2],
+}
+
+#[derive(Serialize, Deserialize)]
+struct Entry {
+    /// The checksum of the weights that were replaced.
+    base: String,
+    /// If the job ended well, only a later attempt of this run is a restart.
+    ended_in: Option<Attempt>,
+}
+
+pub struct Receipt {
+    path: PathBuf,
+    base: String,
+}
+
+impl Attempt {
+    /// None if nothing will restart this process.
+    fn own() -> Option<Self> {
+        let count = |name| variable(name).and_then(|own| own.parse().ok()).unwrap_or(0);
+        let (slurm, restarts) =
+            (variable("SLURM_JOB_ID"), ["SLURM_RESTART_COUNT", RESTARTS].map(count));
+        let can_restart = slurm.is_some() || count(MAX_RESTARTS) > 0 || restarts[1] > 0;
+        can_restart.then(|| Self { run: slurm.or(variable(RUN_ID)).unwrap_or_default(), restarts })
+    }
+}
+
+impl Receipt {
+    /// For the job with these facts, which starts from and replaces the weights at a path.
+    pub fn new(weights: &Path, job: &[Fact], base: &str) -> Self {
+        let name = format!(
+            ".sternwheel-{:016x}",
+            xxh3_64(format!("{:?} {job:?}", weights.file_name()).as_bytes())
+        );
+        Self { path: weights.with_file_name(name), base: base.into() }
+    }
+
+    /// Whether this is a restart of a job whose result is in place.
+    pub fn is_redeemed(&self) -> bool {
+        let entry =
+            read_cached(&self.path).and_then(|bytes| serde_json::from_slice::<Entry>(&bytes).ok());
+        let follows = |last: Attempt| {
+            Attempt::own().is_some_and(|own| own.run == last.run && own.restarts > last.restarts)
+        };
+        let is_redeemed = entry
+            .is_some_and(|entry| entry.base != self.base && entry.ended_in.is_none_or(follows));
+        if !is_redeemed {
+            let _ = std::fs::remove_file(&self.path);
+        }
+        is_redeemed
+    }
+
+    /// Just before the weights are replaced.
+    pub fn write(&self) -> Result<(), Failure> {
+        self.store(Entry { base: self.base.clone(), ended_in: None })
+    }
+
+    /// When the job has ended well. Another rank may still fail, and have it restarted.
+    pub fn close(&self) {
+        let _ = match Attempt::own() {
+            None => std::fs::remove_file(&self.path).ok(),
+            ended_in => self.store(Entry { base: String::new(), ended_in }).ok(),
+        };
+    }
+
+    fn store(&self, entry: Entry) -> Result<(), Failure> {
+        let bytes = serde_json::to_vec(&entry).expect("it is plain data");
+        write_cached(&self.path, &bytes).map_err(|cause| Failure::cannot_write(&self.path, cause))
+    }
+}
