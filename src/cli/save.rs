@@ -45,7 +45,11 @@ impl Output {
     pub fn files(&self) -> Vec<PathBuf> {
         let (path, names) = (self.place.path(), self.folder.iter().flat_map(|own| own.1.names()));
         // One in a folder of its own would have that made, which then looks like another model's.
-        names.filter(|name| !name.contains('/')).map(|name| path.join(name)).chain([self.weights_file(path)]).collect()
+        names
+            .filter(|name| !name.contains('/'))
+            .map(|name| path.join(name))
+            .chain([self.weights_file(path)])
+            .collect()
     }
 
     pub fn stage(&self, weights: &Weights) -> Result<Staged, Failure> {

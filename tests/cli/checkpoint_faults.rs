@@ -257,7 +257,11 @@ fn ranks_that_find_different_newest_checkpoints_do_not_mix_them() {
             "eval job.toml data.eval_path=data.safetensors parallel.stages=2 model.weights=saves/step-0000000{step}"
         )
     };
-    assert_all_refused(start_ranks(&folder, &[&eval(2), &eval(4)]), 2, &["another step"]);
+    assert_all_refused(
+        start_ranks(&folder, &[&eval(2), &eval(4)]),
+        2,
+        &["the ranks differ in `the base model`"],
+    );
 }
 
 #[test]

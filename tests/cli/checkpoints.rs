@@ -159,16 +159,6 @@ fn a_signal_to_one_rank_or_to_all_saves_the_step_that_it_ends_with() {
 }
 
 #[test]
-fn a_job_with_no_folder_ends_at_the_first_signal_and_says_what_is_lost() {
-    let folder = Folder::new();
-    let running = folder.start(&[], "train job.toml output.log=log.jsonl train.steps=100000000");
-    wait_for_steps(&folder);
-    running.signal("TERM");
-    let Finished { status, stderr, .. } = running.finish();
-    assert!(status == -1 && stderr.contains("with no `checkpoint.dir`, a job saves"), "{stderr}");
-}
-
-#[test]
 fn a_second_signal_ends_the_job_at_once() {
     let folder = Folder::new();
     let endless = "train job.toml output.log=log.jsonl checkpoint.dir=saves train.steps=100000000 parallel.peer_timeout_s=1000";

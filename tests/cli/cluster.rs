@@ -182,12 +182,11 @@ fn ranks_that_differ_are_told_how_before_any_update() {
         ("train.seed=1", 1, "the seed: 0 on rank 0, but 1 on rank 1"),
         ("parallel.link=tcp", 1, "the link: auto on rank 0, but TCP on rank 1"),
         ("model.activation=relu", 1, "the ops or their cut"),
-        (
-            "data.path=other.safetensors",
-            2,
-            "rank 1 (stage 0 of replica 1) has another batch than rank 0: `label` has other values",
-        ),
-        ("data.batch_size=8", 2, "`label` is i64[8], not i64[16]"),
+        ("data.path=other.safetensors", 2, "differ in `the training data`"),
+        ("data.batch_size=8", 2, "`the job's steps`: it is 7 on rank 0, but 13 on rank 1"),
+        ("data.shuffle=false", 2, "`data.shuffle`: it is true on rank 0, but false on rank 1"),
+        ("checkpoint.dir=saves", 2, "`checkpoint.every`: it is not set on rank 0"),
+        ("output.weights=out", 2, "rank 1 sets `output.weights`, but rank 0"),
     ] {
         assert_all_refused(
             start_ranks(&folder, &[job, &format!("{job} {change}")]),
@@ -196,12 +195,9 @@ fn ranks_that_differ_are_told_how_before_any_update() {
         );
         assert!(!folder.path("log.jsonl").exists() || folder.log().is_empty());
     }
-    let shorter = start_ranks(&folder, &[job, &format!("{job} train.steps=3")]);
-    assert_all_refused(
-        shorter,
-        2,
-        &["after step 3, rank 0 trains on a batch, but rank 1 (stage 0 of replica 1) has no more"],
-    );
+    folder.succeed("train job.toml output.weights=start");
+    let started = start_ranks(&folder, &[job, &format!("{job} model.weights=start")]);
+    assert_all_refused(started, 2, &["rank 1", "weights"]);
     let uneven = format!("{job} parallel.stages=2");
     assert_all_refused(
         start_ranks(&folder, &[&uneven[..]; 3]),
@@ -248,9 +244,8 @@ fn a_failure_on_one_rank_is_what_every_rank_reports() {
         &["step 2, stage 2: the loss of microbatch"],
     );
     // Only rank 0 looks at the outputs, and by then the ranks have met.
-    let mut ranks = start_ranks(&folder, &["train job.toml output.log=job.toml"; 2]);
-    assert_refused(&ranks.remove(0).finish(), 2, &["the job uses that file"]);
-    assert_all_refused(ranks, 1, &["lost rank 0 (stage 0 of replica 0): it left the job"]);
+    let ranks = start_ranks(&folder, &["train job.toml output.log=job.toml"; 2]);
+    assert_all_refused(ranks, 2, &["the job uses that file"]);
 }
 
 #[test]

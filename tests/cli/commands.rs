@@ -170,7 +170,8 @@ fn weights_are_saved_through_a_link_and_keep_their_permissions() {
 fn every_command_is_completed_and_has_an_example_that_names_it() {
     let folder = Folder::new();
     let script = folder.succeed("completions bash").stdout;
-    for command in ["train", "eval", "inspect", "plan", "init", "export", "generate", "completions"]
+    for command in
+        ["train", "eval", "inspect", "plan", "preview", "init", "export", "generate", "completions"]
     {
         let help = folder.succeed(&format!("{command} --help")).stdout;
         assert!(help.contains(&format!("\n  sternwheel {command} ")), "{help}");

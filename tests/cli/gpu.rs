@@ -21,6 +21,8 @@ fn with_no_gpu_auto_takes_the_cpu_and_cuda_is_refused() {
 
 #[test]
 fn doctor_needs_no_gpu_and_shows_a_variable_as_text() {
+    let under_srun = Folder::new().run_with(&[("SLURM_STEP_NUM_TASKS", "1")], "doctor").stdout;
+    assert!(under_srun.contains("SLURM_STEP_NUM_TASKS=\"1\""), "{under_srun}");
     let finished = Folder::new().run_with(&[NO_GPU[0], ("RANK", "3\x1b[2J")], "doctor");
     assert_eq!(finished.status, 0);
     for words in ["Processor", "NVIDIA driver", "NVRTC", "cuBLASLt", r#"RANK="3\u{1b}[2J""#] {

@@ -17,12 +17,19 @@ enum Fault {
     Breaks,
     FlipsAByte,
     NamesAPath,
+    /// Something on the way answers 404 for the weights.
+    Gateway,
+    /// The first request for the weights is over the rate limit.
+    IsBusy,
+    /// The weights are at this port.
+    Elsewhere(u16),
 }
 
 /// Serves `makers/tiny` to the holder of one token, with its weights behind a redirect.
 struct Hub {
     address: String,
-    requests: Arc<Mutex<Vec<String>>>,
+    /// Each one's first line, and whether it had a token.
+    requests: Arc<Mutex<Vec<(String, bool)>>>,
 }
 
 fn sha256(bytes: &[u8]) -> String {
@@ -35,6 +42,10 @@ fn answer(request: &[String], model: &Path, fault: Fault) -> (String, Vec<u8>) {
     };
     let path = request[0].split(' ').nth(1).unwrap();
     let name = path.rsplit('/').next().unwrap();
+    if let Some(rest) = path.strip_prefix("/makers/older-name/") {
+        let host = header("host: ").unwrap();
+        return (format!("308 Moved\r\nLocation: http://{host}/makers/old-name/{rest}"), vec![]);
+    }
     if let Some(rest) = path.strip_prefix("/makers/old-name/") {
         return (format!("307 Moved\r\nLocation: /makers/tiny/{rest}"), vec![]);
     }
@@ -42,8 +53,20 @@ fn answer(request: &[String], model: &Path, fault: Fault) -> (String, Vec<u8>) {
     {
         return ("401 Unauthorized".into(), vec![]);
     }
+    match fault {
+        Fault::Gateway if name.ends_with(".safetensors") => {
+            return ("404 Not Found".into(), vec![]);
+        }
+        Fault::IsBusy if name.ends_with(".safetensors") => {
+            return ("429 Busy\r\nRetry-After: 0".into(), vec![]);
+        }
+        _ => {}
+    }
     let Ok(mut bytes) = std::fs::read(model.join(name)) else {
-        return ("404 Not Found".into(), vec![]);
+        return (
+            "404 Not Found\r\nX-Error-Code: EntryNotFound\r\nX-Repo-Commit: c0ffee".into(),
+            vec![],
+        );
     };
     let (hash, commit) =
         (sha256(&bytes), if fault == Fault::NamesAPath { "../../out" } else { "c0ffee" });
@@ -54,9 +77,16 @@ fn answer(request: &[String], model: &Path, fault: Fault) -> (String, Vec<u8>) {
         );
     }
     if !path.starts_with("/store/") {
+        let store = if let Fault::Elsewhere(port) = fault {
+            format!("//127.0.0.1:{port}")
+        } else {
+            String::new()
+        };
         let linked = format!("X-Linked-Etag: \"{hash}\"\r\nX-Linked-Size: {}", bytes.len());
         return (
-            format!("302 Found\r\nX-Repo-Commit: {commit}\r\n{linked}\r\nLocation: /store/{name}"),
+            format!(
+                "302 Found\r\nX-Repo-Commit: {commit}\r\n{linked}\r\nLocation: {store}/store/{name}"
+            ),
             vec![],
         );
     }
@@ -71,7 +101,7 @@ fn answer(request: &[String], model: &Path, fault: Fault) -> (String, Vec<u8>) {
 }
 
 impl Hub {
-    fn start(model: PathBuf, fault: Fault) -> Self {
+    fn start(model: PathBuf, mut fault: Fault) -> Self {
         let listener = TcpListener::bind("127.0.0.1:0").unwrap();
         let hub = Self {
             address: format!("http://{}/", listener.local_addr().unwrap()),
@@ -81,8 +111,13 @@ impl Hub {
         let serve = move |mut stream: TcpStream| {
             let lines = BufReader::new(&stream).lines().map(Result::unwrap);
             let request: Vec<_> = lines.take_while(|line| !line.is_empty()).collect();
-            requests.lock().unwrap().push(request[0].clone());
+            let is_signed =
+                request.iter().any(|line| line.to_lowercase().starts_with("authorization"));
+            requests.lock().unwrap().push((request[0].clone(), is_signed));
             let (head, body) = answer(&request, &model, fault);
+            if head.starts_with("429") {
+                fault = Fault::None;
+            }
             let head = format!(
                 "HTTP/1.1 {head}\r\nConnection: close\r\nContent-Length: {}\r\n\r\n",
                 body.len()
@@ -99,9 +134,14 @@ impl Hub {
     }
 
     fn evaluate(&self, folder: &Folder, token: &str, id: &str) -> Finished {
-        let variables =
-            [("HF_HUB_OFFLINE", "0"), ("HF_ENDPOINT", &self.address), ("HF_TOKEN", token)];
-        folder.run_with(&variables, &format!("{EVAL} model.pretrained={id}"))
+        self.run(folder, &[("HF_TOKEN", token)], &format!("{EVAL} model.pretrained={id}"))
+    }
+
+    fn run(&self, folder: &Folder, more: &[(&str, &str)], line: &str) -> Finished {
+        folder.run_with(
+            &[&[("HF_HUB_OFFLINE", "0"), ("HF_ENDPOINT", &self.address)], more].concat(),
+            line,
+        )
     }
 }
 
@@ -129,14 +169,18 @@ fn a_model_is_fetched_once_into_the_shared_cache_and_then_works_offline() {
     assert_eq!(hub.evaluate(&folder, "", "makers/tiny").stdout, expected);
     assert_eq!(
         *hub.requests.lock().unwrap(),
-        ["HEAD /makers/tiny/resolve/main/config.json HTTP/1.1"]
+        [
+            "HEAD /makers/tiny/resolve/main/config.json",
+            "GET /api/models/makers/tiny/tree/c0ffee/additional_chat_templates"
+        ]
+        .map(|line| (format!("{line} HTTP/1.1"), true))
     );
     assert_eq!(offline().stdout, expected);
     let into_cache = format!(
         "train job.toml model.pretrained=makers/tiny output.model_dir={CACHE}/snapshots/c0ffee"
     );
     assert_refused(&folder.run(&into_cache), 2, &["the job uses that file"]);
-    assert_eq!(hub.evaluate(&folder, "", "makers/old-name").stdout, expected);
+    assert_eq!(hub.evaluate(&folder, "", "makers/older-name").stdout, expected);
     let refused = hub.evaluate(&folder, "stale", "makers/tiny");
     assert!(
         refused.stdout == expected && refused.stderr.contains("Using the cached"),
@@ -170,4 +214,75 @@ fn a_refusal_or_a_bad_download_is_explained_and_nothing_bad_is_kept() {
         evaluate(hub("language/gpt2", Fault::None), "secret").stdout,
         folder.succeed(EVAL).stdout
     );
+}
+
+#[test]
+fn a_passing_fault_is_waited_out_and_leaves_nothing_in_the_shared_cache() {
+    let folder = Folder::with_language_models();
+    let evaluate = |fault| {
+        Hub::start(folder.path("language/gpt2"), fault).evaluate(&folder, "secret", "makers/tiny")
+    };
+    assert_refused(&evaluate(Fault::Gateway), 2, &["has no weights"]);
+    assert!(!folder.path(&format!("{CACHE}/.no_exist/c0ffee/model.safetensors")).exists());
+    // Nor is such a note believed, whoever left it.
+    folder.write(&format!("{CACHE}/.no_exist/c0ffee/model.safetensors"), "");
+    let waited = evaluate(Fault::IsBusy);
+    assert!(
+        waited.stdout == folder.succeed(EVAL).stdout && waited.stderr.contains("again in 1 s"),
+        "{}",
+        waited.stderr
+    );
+}
+
+#[test]
+fn a_damaged_file_in_the_cache_is_fetched_again_or_refused() {
+    let folder = Folder::with_language_models();
+    let hub = Hub::start(folder.path("language/gpt2"), Fault::None);
+    let expected = hub.evaluate(&folder, "secret", "makers/tiny").stdout;
+    for name in ["model.safetensors", "tokenizer.json"] {
+        let path = format!("{CACHE}/snapshots/c0ffee/{name}");
+        let mut bytes = folder.bytes(&path);
+        *bytes.iter_mut().nth_back(9).unwrap() ^= 1;
+        folder.write(&path, bytes);
+        assert_refused(
+            &folder.run(&format!("{EVAL} model.pretrained=makers/tiny")),
+            2,
+            &[name, "it is damaged"],
+        );
+        assert_eq!(hub.evaluate(&folder, "secret", "makers/tiny").stdout, expected);
+    }
+}
+
+#[test]
+fn a_token_goes_only_to_the_hub_and_only_if_it_may() {
+    let folder = Folder::with_language_models();
+    let store = Hub::start(folder.path("language/gpt2"), Fault::None);
+    let port = store.address.trim_end_matches('/').rsplit(':').next().unwrap().parse().unwrap();
+    let (hub, line) = (
+        Hub::start(folder.path("language/gpt2"), Fault::Elsewhere(port)),
+        format!("{EVAL} model.pretrained=makers/tiny"),
+    );
+    let withheld =
+        hub.run(&folder, &[("HF_TOKEN", "secret"), ("HF_HUB_DISABLE_IMPLICIT_TOKEN", "1")], &line);
+    assert_refused(&withheld, 2, &["401"]);
+    // A proxy for another scheme is not used, so the store hears of nothing but the weights.
+    let variables =
+        [("HF_TOKEN", ""), ("HUGGING_FACE_HUB_TOKEN", "secret"), ("HTTPS_PROXY", &store.address)];
+    assert_eq!(hub.run(&folder, &variables, &line).status, 0);
+    assert_eq!(
+        *store.requests.lock().unwrap(),
+        [("GET /store/model.safetensors HTTP/1.1".into(), false)]
+    );
+}
+
+#[test]
+fn an_adapter_names_the_commit_of_its_base_and_is_read_with_that() {
+    let folder = Folder::with_language_models();
+    let hub = Hub::start(folder.path("language/gpt2"), Fault::None);
+    let job =
+        "train job.toml model.pretrained=makers/tiny model.lora_rank=2 output.adapter_dir=adapter";
+    assert_eq!(hub.run(&folder, &[("HF_TOKEN", "secret")], job).status, 0);
+    assert_eq!(folder.json("adapter/adapter_config.json")["revision"], "c0ffee");
+    folder.write(&format!("{CACHE}/refs/main"), "decaf");
+    folder.succeed(&format!("{EVAL} model.pretrained=adapter"));
 }

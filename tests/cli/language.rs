@@ -232,7 +232,7 @@ fn a_new_model_learns_its_text_and_recites_it() {
 }
 
 #[test]
-fn a_batch_with_nothing_to_score_is_a_step_that_changes_nothing() {
+fn samples_with_nothing_to_score_take_up_no_step() {
     let folder = Folder::with_language_models();
     let (scored, cut) = (
         r#"{"prompt": "The", "completion": " wheel"}"#,
@@ -253,8 +253,7 @@ fn a_batch_with_nothing_to_score_is_a_step_that_changes_nothing() {
             finished.stderr
         );
     }
-    let last = &folder.log()[1];
-    assert!(last["step"] == 2 && last["tokens"] == 0 && last["loss"].is_null(), "{last}");
+    assert_eq!(column(&folder.log(), "step", "samples"), [1.0]);
     assert!(folder.weights("out") == after_one);
 }
 
@@ -294,4 +293,45 @@ fn a_model_with_heads_that_a_gpu_fuses_trains_in_16_bits_as_in_32() {
         "{wide:?} {narrow:?}"
     );
     assert_eq!(narrow, again);
+}
+
+#[test]
+fn adam_is_gentle_with_a_pretrained_model_unless_told_otherwise() {
+    let folder = Folder::with_language_models();
+    folder.write("job.toml", folder.read("job.toml").replace("lr = 1.0", ""));
+    let new = folder.read("job.toml").replace(
+        "pretrained = \"language/gpt2\"",
+        "kind = 'gpt2'\nlayers = 1\nheads = 1\nwidth = 4",
+    );
+    folder.write("new.toml", new);
+    for (job, rate) in [
+        ("job.toml optimizer.kind=adam", 2e-5),
+        ("job.toml optimizer.kind=adamw model.lora_rank=2", 2e-4),
+        ("job.toml", 1e-3),
+        ("new.toml optimizer.kind=adam data.tokenizer=language/gpt2/tokenizer.json", 1e-3),
+    ] {
+        assert_eq!(column(&folder.train(job), "step", "lr"), [rate], "{job}");
+    }
+}
+
+#[test]
+fn the_pad_tokens_lookups_give_its_row_no_gradient_and_change_nothing_else() {
+    let folder = Folder::with_language_models();
+    let (job, table) =
+        ("train job.toml model.pretrained=language/llama", "model.embed_tokens.weight");
+    let trained = |settings: &str| {
+        folder.succeed(&format!("{job} {settings} output.weights=out"));
+        folder.weights("out")
+    };
+    let (before, mut expected) = (trained("train.steps=0"), trained(""));
+    // The end token is an input in the middle of the chat.
+    let mut rows = expected.get(table).unwrap().clone();
+    let first = &before.get(table).unwrap().as_slice::<f32>()[24..36];
+    assert_ne!(&rows.as_slice::<f32>()[24..36], first);
+    rows.as_mut_slice()[24..36].copy_from_slice(first);
+    expected.insert(table, rows);
+    folder.change_json("language/llama/config.json", serde_json::json!({"pad_token_id": 2}));
+    assert!(trained("") == expected && trained("parallel.stages=5") == expected);
+    folder.succeed(&format!("{job} train.precision=bf16"));
+    folder.succeed("generate language/llama --prompt The --max-tokens 2");
 }

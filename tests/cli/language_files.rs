@@ -19,6 +19,7 @@ fn untidy_files_train_as_clean_ones_do() {
     for untidy in [
         format!("\u{feff}{}", lines.replace('\n', "\r\n").trim_end()),
         format!("\n{}", lines.replace('\n', " \n\t\n\u{feff}")),
+        lines.replace('\n', "\r"),
         Vec::from_iter(lines.lines().map(with_keys).map(|line| escaped(&line))).join("\n"),
     ] {
         folder.write("untidy.JSONL", untidy);
@@ -31,12 +32,13 @@ fn untidy_files_train_as_clean_ones_do() {
     assert_eq!(losses(&folder, ""), clean);
 
     let (job, text) = ("data.path=own.txt data.seq_len=8", folder.read("language/text.txt"));
-    let [plain, marked, unix] = [text.clone(), format!("\u{feff}{text}"), text.replace('\r', "")]
-        .map(|text| {
+    let old_mac = text.replace("\r\n", "\n").replace('\n', "\r");
+    let [plain, marked, unix, old_mac] =
+        [text.clone(), format!("\u{feff}{text}"), text.replace('\r', ""), old_mac].map(|text| {
             folder.write("own.txt", text);
             losses(&folder, job)
         });
-    assert!(plain == marked && plain != unix);
+    assert!(plain == marked && plain == unix && plain == old_mac);
 }
 
 #[test]
@@ -95,6 +97,10 @@ fn a_file_is_tokenized_once_and_again_when_it_or_the_cache_changes() {
     let cached = folder.path("own/tokens").read_dir().unwrap().next().unwrap().unwrap().path();
     std::fs::write(&cached, &std::fs::read(&cached).unwrap()[4..]).unwrap();
     assert!(evaluate("") == (true, first.clone()));
+    let mut damaged = std::fs::read(&cached).unwrap();
+    damaged[8] ^= 1;
+    std::fs::write(&cached, damaged).unwrap();
+    assert!(evaluate("") == (true, first.clone()));
     // The same length and the same date.
     write("The river turns. ");
     assert!(evaluate("").1 != first && evaluate("model.pretrained=language/llama").0);
@@ -143,7 +149,19 @@ fn what_a_config_asks_for_is_done_or_refused_by_name() {
         "llama",
         json!({"rope_parameters": null, "rope_scaling": scaling, "rope_theta": 500, "notes": "ignored"}),
     );
-    assert!(older.status == 0 && older.stdout == with("llama", json!({})).stdout);
+    let usual = with("llama", json!({})).stdout;
+    assert!(older.status == 0 && older.stdout == usual);
+    let mut rope = folder.json("language/llama/config.json")["rope_parameters"].take();
+    rope["original_max_position_embeddings"] = 8.into();
+    for same in [
+        json!({"rope_scaling": {}, "hidden_act": "swish"}),
+        json!({"rope_parameters": rope, "original_max_position_embeddings": 64}),
+    ] {
+        assert_eq!(with("llama", same).stdout, usual);
+    }
+    let common =
+        json!({"n_head": 2, "num_attention_heads": 3, "n_layer": 9, "num_hidden_layers": 2});
+    assert_eq!(with("gpt2", common).stdout, with("gpt2", json!({})).stdout);
 }
 
 #[test]
@@ -224,4 +242,59 @@ fn a_base_that_moves_during_the_run_is_still_the_one_that_is_saved() {
         assert!(!run.is_finished() && folder.read("pipe").lines().count() == 6);
     });
     assert!(saved() == undisturbed);
+}
+
+#[test]
+fn samples_are_never_trained_on_as_text_for_the_name_of_their_file() {
+    let folder = Folder::with_language_models();
+    let (clean, lines) = (losses(&folder, ""), folder.read("language/lines.jsonl"));
+    folder.write("lines.jsonl.txt", format!("\u{feff}\n{lines}"));
+    assert_eq!(losses(&folder, "data.path=lines.jsonl.txt"), clean);
+    let piped = r#"cat language/lines.jsonl | "$1" train job.toml --set data.batch_size=2 \
+        --set data.path=/dev/stdin --set output.log=log.jsonl"#;
+    assert_eq!(folder.shell(piped).finish().status, 0);
+    assert_eq!(column(&folder.log(), "step", "loss"), clean);
+
+    for (name, opening, kind) in [
+        ("pairs.CSV", "a,b\n", "a .csv file"),
+        ("pairs.txt", "\"Prompt\";\"Completion\"\r\n", "a table with a header"),
+        ("pairs", "id\ttext\n", "a table with a header"),
+        ("array.json", "[\n  {\n    \"text\"", "a JSON array"),
+    ] {
+        folder.write(name, format!("{opening}{}", "The wheel turns. ".repeat(3)));
+        let job = format!("train job.toml data.path={name} data.seq_len=8");
+        assert_refused(&folder.run(&job), 2, &[name, kind, "data.format"]);
+        folder.succeed(&format!("{job} data.format=text"));
+    }
+    for opening in ["Text, and more of it\n", "{{The river}}", "[1] The river"] {
+        folder.write("prose.txt", format!("{opening}{}", "The wheel turns. ".repeat(3)));
+        folder.succeed("train job.toml data.path=prose.txt data.seq_len=8");
+    }
+}
+
+#[test]
+fn the_ranks_of_a_machine_tokenize_a_file_once() {
+    let folder = Folder::with_language_models();
+    folder.write("long.txt", "The wheel turns. ".repeat(20_000));
+    // Each is a job of its own, so that each says what it does.
+    let line = "preview job.toml data.path=long.txt data.seq_len=8";
+    let jobs = [(); 4].map(|()| folder.start(&[("STERNWHEEL_CACHE", "own")], line));
+    let said = jobs.map(|job| job.finish().stderr).concat();
+    assert_eq!(said.matches("Tokenizing").count(), 1, "{said}");
+}
+
+#[test]
+fn a_tilde_is_the_home_folder_and_no_other_shorthand_makes_a_folder() {
+    let folder = Folder::with_language_models();
+    let home = folder.path("language");
+    let job = "train job.toml model.pretrained=$TILDE/llama output.model_dir=$TILDE/tuned";
+    assert_eq!(folder.run_with(&[("HOME", home.to_str().unwrap())], job).status, 0);
+    assert!(folder.path("language/tuned/config.json").exists());
+    for path in ["$TILDEpilot/tuned", "$HOME/tuned"] {
+        assert_refused(
+            &folder.run(&format!("train job.toml output.model_dir={path}")),
+            2,
+            &["is not expanded"],
+        );
+    }
 }

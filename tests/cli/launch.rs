@@ -1,6 +1,8 @@
 //! `launch`, with shell scripts as its ranks.
 
+use crate::cluster::{ENDLESS, wait_for_steps};
 use crate::support::*;
+use std::time::Duration;
 
 fn launch(folder: &Folder, script: &str) -> Running {
     folder.write("rank.sh", script);
@@ -84,19 +86,13 @@ fn a_signal_is_passed_on_and_nothing_outlives_the_launcher() {
     with_lingering_ranks(|running| running.signal("KILL"));
 }
 
-/// Runs a script in which `$1` is the binary.
-fn shell(folder: &Folder, script: &str) -> Running {
-    folder.write("outer.sh", script);
-    folder.start_as(std::process::Command::new("sh"), &[], "outer.sh $SELF")
-}
-
 #[test]
 fn a_slow_reader_gets_every_line() {
     // More than a pipe holds once they are labelled, but not before, so the ranks end at once.
     let folder = Folder::new();
     folder.write("rank.sh", "seq 9000; seq 9000 >&2; echo 'error: cold' >&2; exit 1");
     let script = r#""$1" launch --procs 2 -- sh rank.sh 2>&1 | (sleep 3; cat)"#;
-    let stdout = shell(&folder, script).finish().stdout;
+    let stdout = folder.shell(script).finish().stdout;
     assert_eq!(stdout.lines().count(), 2 * 2 * 9000 + 1);
     assert!(stdout.ends_with(": cold\n"));
 }
@@ -116,7 +112,7 @@ fn a_stream_that_does_not_block_gets_every_line() {
         .stdout(std::os::fd::OwnedFd::from(writer))
         .spawn()
         .unwrap();
-    std::thread::sleep(std::time::Duration::from_millis(300));
+    std::thread::sleep(Duration::from_millis(300));
     assert_eq!(std::io::read_to_string(&mut reader).unwrap().lines().count(), 100_000);
     assert!(launcher.wait().unwrap().success());
 }
@@ -126,7 +122,7 @@ fn a_signal_ends_a_launcher_whose_lines_nobody_reads() {
     let folder = Folder::new();
     folder.write("rank.sh", "trap '' TERM; seq 9000; touch done; exit 3");
     let mut running =
-        shell(&folder, r#"mkfifo pipe; exec "$1" launch --procs 1 -- sh rank.sh 1<>pipe"#);
+        folder.shell(r#"mkfifo pipe; exec "$1" launch --procs 1 -- sh rank.sh 1<>pipe"#);
     wait_until(|| folder.path("done").exists());
     // One that comes before the rank has ended is only passed on.
     wait_until(|| {
@@ -148,12 +144,57 @@ fn something_that_left_its_group_does_not_keep_the_launcher() {
 #[test]
 fn a_hangup_is_passed_on_except_under_nohup() {
     let ranks = r#""$1" launch --procs 1 -- sh -c 'kill -s HUP $PPID; sleep $0'"#;
-    let finished = shell(&Folder::new(), &format!("nohup {ranks} 0.5")).finish();
+    let finished = Folder::new().shell(&format!("nohup {ranks} 0.5")).finish();
     assert_eq!(finished.status, 0, "{}", finished.stderr);
 
     // With a handler here, children do not inherit a `nohup` that the tests run under.
     let is_fatal = std::sync::Arc::new(true.into());
     signal_hook::flag::register_conditional_default(signal_hook::consts::SIGHUP, is_fatal).unwrap();
-    let finished = shell(&Folder::new(), &format!("{ranks} 600")).finish();
+    let finished = Folder::new().shell(&format!("{ranks} 600")).finish();
     assert_refused(&finished, 129, &["was ended by SIGHUP"]);
+}
+
+#[test]
+fn a_launcher_that_is_killed_as_it_starts_leaves_no_rank() {
+    let folder = Folder::new();
+    folder.write("rank.sh", "sleep 1; touch left");
+    for micros in (0..40).map(|at| 1000 + 400 * at) {
+        let running = folder.start(&[], "launch --procs 8 -- sh rank.sh");
+        std::thread::sleep(Duration::from_micros(micros));
+        drop(running);
+    }
+    std::thread::sleep(Duration::from_millis(1500));
+    assert!(!folder.path("left").exists());
+}
+
+#[test]
+fn suspending_the_launcher_suspends_its_ranks_and_no_peer_counts_as_lost() {
+    let folder = Folder::new();
+    let running = folder
+        .start(&[], &format!("launch --procs 2 -- $SELF {ENDLESS} parallel.peer_timeout_s=2"));
+    let logged = || folder.path("log.jsonl").metadata().unwrap().len();
+    wait_for_steps(&folder);
+    running.signal("TSTP");
+    wait_until(|| {
+        let before = logged();
+        std::thread::sleep(Duration::from_millis(2500));
+        logged() == before
+    });
+    let before = logged();
+    running.signal("CONT");
+    wait_until(|| logged() > before + 1000);
+    running.signal("USR1");
+    assert_refused(&running.finish(), 1, &["stopped by a signal", "that step is saved"]);
+}
+
+#[test]
+fn a_rank_that_is_still_ending_when_another_has_failed_is_not_killed() {
+    let folder = Folder::new();
+    // Rank 0 has trained, and cannot get its summary out until this script reads it.
+    let script = r#"[ $RANK = 1 ] && { "$@"; exit 3; }
+        mkfifo pipe; exec 9<> pipe; timeout 0.2 cat /dev/zero >&9
+        (sleep 6; timeout 1 cat <&9 > /dev/null) & "$@" >&9 && touch ended"#;
+    folder.write("rank.sh", script);
+    assert_eq!(folder.run("launch --procs 2 -- sh rank.sh $SELF train job.toml").status, 3);
+    assert!(folder.path("ended").exists());
 }

@@ -1,12 +1,15 @@
 //! The `sternwheel` binary, as scripts use it.
 
+mod autosave;
 mod bad_input;
+mod chats;
 mod checkpoint_faults;
 mod checkpoints;
 mod cluster;
 mod commands;
 mod gpu;
 mod hub;
+mod identity;
 mod language;
 mod language_files;
 mod launch;
@@ -15,4 +18,7 @@ mod monitoring;
 mod mpi;
 mod nccl;
 mod plan;
+mod results;
+#[cfg(target_os = "linux")]
+mod shortages;
 mod support;

@@ -189,7 +189,7 @@ impl Folder {
         self.start(variables, line).finish()
     }
 
-    /// `$SELF` is the binary.
+    /// `$SELF` is the binary, and `$TILDE` a real `~`.
     pub fn start(&self, variables: &[(&str, &str)], line: &str) -> Running {
         self.start_as(target::program("sternwheel"), variables, line)
     }
@@ -203,7 +203,10 @@ impl Folder {
     ) -> Running {
         let (own, root) = (target::program("sternwheel"), target::root());
         for word in line.split_whitespace() {
-            let argument = word.replace('~', " ").replace("$ROOT", root.to_str().unwrap());
+            let argument = word
+                .replace('~', " ")
+                .replace("$TILDE", "~")
+                .replace("$ROOT", root.to_str().unwrap());
             let argument = argument.replace("$SELF", own.get_program().to_str().unwrap());
             command.args(word.contains('=').then_some("--set")).arg(argument);
         }
@@ -229,6 +232,23 @@ impl Folder {
         let finished = self.run(line);
         assert_eq!(finished.status, 0, "{line}: {}", finished.stderr);
         finished
+    }
+
+    /// Runs a script in which `$1` is the binary.
+    pub fn shell(&self, script: &str) -> Running {
+        self.write("outer.sh", script);
+        self.start_as(Command::new("sh"), &[], "outer.sh $SELF")
+    }
+
+    pub fn json(&self, name: &str) -> Json {
+        serde_json::from_str(&self.read(name)).unwrap()
+    }
+
+    /// Adds or replaces keys in a JSON file.
+    pub fn change_json(&self, name: &str, changes: Json) {
+        let mut own = self.json(name);
+        own.as_object_mut().unwrap().extend(changes.as_object().unwrap().clone());
+        self.write(name, own.to_string());
     }
 
     /// Trains, and returns the log's lines.

@@ -4,6 +4,7 @@ Run it in this folder, with torch, transformers and peft installed.
 """
 
 import json
+import os
 import shutil
 from pathlib import Path
 from typing import Any
@@ -88,9 +89,11 @@ def sample_of(
     if "messages" in line:
         chat = tokenizer.apply_chat_template(line["messages"], return_assistant_tokens_mask=True)
         return chat["input_ids"], chat["assistant_masks"]
-    prompt = tokenizer.encode(line.get("prompt", ""))
-    rest = tokenizer.encode(line.get("completion", line.get("text")), add_special_tokens=False)
-    return [*prompt, *rest, tokenizer.eos_token_id], [0] * len(prompt) + [1] * (len(rest) + 1)
+    # As TRL does it: one text, scored from where it parts from the prompt's own tokens.
+    prompt, rest = line.get("prompt", ""), line.get("completion", line.get("text"))
+    ids = tokenizer.encode(prompt + rest + tokenizer.eos_token)
+    given = len(os.path.commonprefix([ids, tokenizer.encode(prompt)]))
+    return ids, [0] * given + [1] * (len(ids) - given)
 
 
 def mean_loss(
@@ -108,7 +111,7 @@ def mean_loss(
 def findings(
     model: torch.nn.Module, tokenizer: PreTrainedTokenizerFast, gradients: Path | None
 ) -> dict[str, Any]:
-    ids = tokenizer.encode(TEXT, add_special_tokens=False)
+    ids = tokenizer.encode((FOLDER / "text.txt").read_text(), add_special_tokens=False)
     pieces = [(piece.tolist(), [1] * 9) for piece in torch.tensor(ids).unfold(0, 9, 8)]
     loss, count = mean_loss(model, [sample_of(tokenizer, line) for line in LINES])
     if gradients:

@@ -8,11 +8,21 @@ use sternwheel::*;
 
 fn as_a_rank() {
     let (program, optimizer, batches) = (split_sections(), Optimizer::adam(0.05), batches());
+    let own = |name: &str| Ok((name == "a").then(|| floats(&[4, 4], std::process::id().into())));
+    let differing =
+        Trainer::from_weights(&program, &optimizer, &on_cpu().stages(1), own).unwrap_err();
+    assert!(
+        differing
+            .to_string()
+            .ends_with("other weights than rank 0 (stage 0 of replica 0): `a` differs"),
+        "{differing}"
+    );
     for layout in [on_cpu().stages(2).schedule(Schedule::ZbV), on_cpu().stages(1).replicas(2)] {
         let [mut alone, mut rank] = [layout.clone().single_process(), layout]
             .map(|layout| Trainer::new(&program, &optimizer, &layout).unwrap());
         let is_first = rank.rank() == 0;
 
+        assert_eq!(rank.from_all_ranks(is_first.to_string()).unwrap(), ["true", "false"]);
         rank.set_rate(if is_first { 0.1 } else { 0.2 }).unwrap();
         let message = rank.step(&batches[0]).unwrap_err().to_string();
         assert!(message.contains("at a rate of 0.1, but rank 1"), "{message}");

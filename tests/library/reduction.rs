@@ -46,6 +46,37 @@ fn the_compressed_mean_is_close_at_any_magnitude_and_the_traffic_stays_bounded()
 }
 
 #[test]
+fn many_replicas_leave_small_parameters_to_a_few_and_find_the_same_update() {
+    let net = Builder::new();
+    // 16 of the 20 replicas have a piece of each bias, 17 of the first weight, and all of the second.
+    let logits =
+        net.input("x", &[70]).linear("a", 256).tanh().linear("b", 1100).tanh().linear("c", 3);
+    let program = net.finish(logits.softmax_cross_entropy(net.labels("label")).mean()).unwrap();
+    let labels = Vec::from_iter((0..40).map(|at| at % 3i64));
+    let batch = Batch::new()
+        .with("x", floats(&[40, 70], 1))
+        .with("label", Tensor::new(&[40], &labels).unwrap());
+    let train = |layout: Strategy| {
+        let optimizer = Optimizer::momentum(0.1, 0.9).clip_norm(0.1);
+        let mut trainer =
+            Trainer::new(&program, &optimizer, &layout.threads(1).microbatches(1)).unwrap();
+        (0..3).for_each(|_| drop(trainer.step(&batch).unwrap()));
+        trainer.weights().unwrap()
+    };
+    let (alone, many) = (train(strategy()), strategy().replicas(20));
+    for ((name, expected), (_, found)) in alone.iter().zip(train(many.clone()).iter()) {
+        let gaps = expected
+            .to_f32()
+            .into_iter()
+            .zip(found.to_f32())
+            .map(|(one, other)| (one - other).abs());
+        assert!(gaps.fold(0.0, f32::max) < 1e-6, "{name}");
+    }
+    let many = many.fp16_allreduce();
+    assert!(train(many.clone()) == train(many.shard_optimizer(true)));
+}
+
+#[test]
 fn f16_neither_overflows_nor_flushes_to_zero() {
     assert_eq!(reduce(DType::F16, &vec![vec![30000.0; 5]; 4]).0, [4.0 * 30000.0; 5]);
     assert!(

@@ -10,6 +10,7 @@ use super::message::{self, Gradients, Weights, reserve};
 use super::{Bucket, Call, Owned, Replicas, Share};
 use crate::error::Halt;
 use crate::link::Port;
+use std::collections::HashMap;
 use std::mem;
 use sternwheel_kernels::{DType, Kernel, Span, Store, Tensor};
 
@@ -23,13 +24,18 @@ pub struct Exchange {
     ports: Vec<Option<Port>>,
     /// For each leg, the message for or from each replica, this one included.
     messages: Vec<Vec<Tensor>>,
+    /// How many replicas trade with all in the exchange that those are for, and the messages for other
+    /// such numbers. Each set goes out and comes back whole, so none is dropped and made again.
+    holders: usize,
+    parked: HashMap<usize, Vec<Vec<Tensor>>>,
     is_sharded: bool,
     sent_bytes: u64,
 }
 
 impl Exchange {
     pub fn new(own: usize, ports: Vec<Option<Port>>, is_sharded: bool) -> Self {
-        Self { own, ports, messages: Vec::new(), is_sharded, sent_bytes: 0 }
+        let (messages, parked) = Default::default();
+        Self { own, ports, messages, holders: 0, parked, is_sharded, sent_bytes: 0 }
     }
 
     /// The shares of the replicas that have a piece of any of these, which are the first.
@@ -41,10 +47,15 @@ impl Exchange {
 
     /// Makes room for an exchange in which the first few replicas trade with all.
     fn prepare(&mut self, legs: usize, holders: usize) {
+        if holders != self.holders {
+            let others = self.parked.remove(&holders).unwrap_or_default();
+            self.parked.insert(self.holders, mem::replace(&mut self.messages, others));
+            self.holders = holders;
+        }
         let peers = if self.own < holders { self.ports.len() } else { holders };
         self.messages.resize_with(self.messages.len().max(legs), Vec::new);
         for leg in &mut self.messages[..legs] {
-            leg.resize_with(leg.len().max(peers), Tensor::default);
+            leg.resize_with(peers, Tensor::default);
         }
     }
 

@@ -171,8 +171,11 @@ impl Owned {
     fn weight_range(&self, share: Share) -> Range<usize> {
         let unit = if self.is_sparse() { self.width } else { 1 };
         let (all, pieces) = (self.len / unit, self.pieces(share.count));
-        let units =
-            if share.index < pieces { even_piece(&(0..all), pieces, share.index) } else { all..all };
+        let units = if share.index < pieces {
+            even_piece(&(0..all), pieces, share.index)
+        } else {
+            all..all
+        };
         units.start * unit..units.end * unit
     }
 

@@ -6,7 +6,7 @@ use super::message::{
 use super::template::{Rendering, Template, Turn, Variables};
 use crate::failure::Cause;
 use minijinja::Value;
-use std::collections::{BTreeMap, HashSet};
+use std::collections::BTreeMap;
 use std::ops::Range;
 
 /// Text to look for in a rendering. No template changes digits, and no end of these is also their start.
@@ -63,6 +63,12 @@ impl Templates {
         let template = template.ok_or_else(|| format!("{} has no chat template", self.place))?;
         Ok(Chat { template: template.as_ref()?, variables })
     }
+}
+
+fn untraceable(index: usize) -> Cause {
+    let advice = "put `{% generation %}` tags around its replies";
+    format!("the chat template does not show where message {} starts and ends; {advice}", index + 1)
+        .into()
 }
 
 fn shared_len(one: &str, other: &str) -> usize {
@@ -154,11 +160,25 @@ impl Chat<'_> {
             marked.push(own);
         }
         // A template may insist on a function's very name.
-        let Ok(rendering) = self.render(&marked) else { return Ok(unused) };
-        let numbers =
-            rendering.text.split(MARK).skip(1).filter_map(|rest| rest.get(..8)?.parse().ok());
-        let found = HashSet::<usize>::from_iter(numbers);
-        for (_, &(index, key)) in parts.iter().enumerate().filter(|(at, _)| !found.contains(at)) {
+        let Ok(mut rendering) = self.render(&marked) else { return Ok(unused) };
+        let number =
+            |(at, _)| Some((rendering.text.get(at + MARK.len()..)?.get(..8)?.parse().ok()?, at));
+        let found = BTreeMap::<usize, usize>::from_iter(
+            rendering.text.match_indices(MARK).filter_map(number),
+        );
+        let is_result = |index: usize| role(&messages[index]) == "tool";
+        let replies = match rendering.generated.is_empty() && (0..messages.len()).any(is_result) {
+            true => self.find_replies(&marked, &mut rendering)?,
+            false => Vec::new(),
+        };
+        for (part, &(index, key)) in parts.iter().enumerate() {
+            if let Some(at) = found.get(&part) {
+                let reply = replies.get(replies.partition_point(|reply| reply.end <= *at));
+                if is_result(index) && reply.is_some_and(|reply| reply.contains(at)) {
+                    return Err(untraceable(index));
+                }
+                continue;
+            }
             // Thinking models are shown only the reasoning of the latest exchange.
             if key != REASONING[0] || index + 1 == messages.len() {
                 let (number, role) = (index + 1, role(&messages[index]));
@@ -231,15 +251,9 @@ impl Chat<'_> {
                 ),
             };
             let bytes = end(index).zip(end(index + 1)).filter(|(start, end)| start <= end);
-            let lost = || {
-                format!(
-                    "the chat template does not show where message {} is; put `{{% generation %}}` tags around its replies",
-                    index + 1
-                )
-            };
             Ok(Turn {
                 message: message.clone(),
-                bytes: bytes.map(|(start, end)| start..end).ok_or_else(lost)?,
+                bytes: bytes.map(|(start, end)| start..end).ok_or_else(|| untraceable(index))?,
             })
         };
         messages.iter().enumerate().filter(|(_, own)| is_reply(own)).map(turn).collect()
@@ -263,7 +277,10 @@ impl Chat<'_> {
         let lead = |turn: &str| turn.split_once(MARK).unwrap_or_default().0.to_owned();
         let invitation = match inviting.strip_prefix(&last[..turn.start]) {
             Some(own) if asked.is_none_or(|asked| asked.text != inviting) => own.into(),
-            _ => lead(&last[turn.clone()]),
+            // A space alone is no header: the model writes it with its first word.
+            _ => Some(lead(&last[turn.clone()]))
+                .filter(|own| !own.trim().is_empty())
+                .unwrap_or_default(),
         };
         let header =
             invitation[..shared_len(&invitation, &lead(&earlier[earlier_turn]))].to_owned();
