@@ -40,6 +40,8 @@ mod wiring;
 
 pub use assembly::Assembly;
 pub use batch::Batch;
+#[doc(hidden)] // For its fuzzer.
+pub use cluster::frame;
 pub use cluster::{Carrier, Choice, Misread, Terms, Variables, World, environment, seat};
 pub use error::{Actor, Error, Role};
 pub use feeder::Purpose;

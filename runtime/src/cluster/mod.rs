@@ -6,6 +6,7 @@
 pub mod agreement;
 mod carrier;
 mod door;
+#[allow(missing_docs, reason = "only its fuzzer uses it from outside")]
 pub mod frame;
 pub mod line;
 mod meeting;
