@@ -52,7 +52,7 @@ class Checks:
 
     def losses(self, model: str, *settings: str) -> list[float]:
         log = self.folder / "log.jsonl"
-        self.job("train", model, f"output.log={log}", *settings)
+        self.job("train", model, f"output.log={log}", "output.autosave=false", *settings)
         return [json.loads(line)["loss"] for line in log.read_text().splitlines()]
 
     def evaluate(self, model: str, path: Path, *settings: str) -> dict[str, float]:

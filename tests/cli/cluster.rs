@@ -330,3 +330,24 @@ fn a_stray_silent_or_wrong_caller_disturbs_nothing() {
         assert!(rank.status == 0 && !rank.stderr.contains("paddle"), "{}", rank.stderr);
     }
 }
+
+#[test]
+#[ignore = "runs a rank as another user, which needs root; scripts/check-checkpoints runs it"]
+fn as_root_another_users_rank_joins_only_with_the_secret() {
+    use std::os::unix::{fs::PermissionsExt, process::CommandExt};
+    let (folder, job) = (Folder::new(), "train job.toml parallel.startup_timeout_s=2");
+    std::fs::set_permissions(folder.path(""), PermissionsExt::from_mode(0o755)).unwrap();
+    std::fs::copy(target::program("sternwheel").get_program(), folder.path("copy")).unwrap();
+    let run = |secret: &[(&str, &str)]| {
+        let endpoints = target::free_endpoints(2);
+        let own = start_rank(&folder, &endpoints, 0, secret, job);
+        let mut other = std::process::Command::new(folder.path("copy"));
+        other.uid(65534).envs(secret.iter().copied());
+        let place = [("PADDLE_TRAINER_ENDPOINTS", &*endpoints), ("PADDLE_TRAINER_ID", "1")];
+        [folder.start_as(other, &place, job).finish(), own.finish()]
+    };
+    let [other, own] = run(&[]);
+    assert_refused(&other, 1, &["another user's"]);
+    assert_refused(&own, 1, &["still waiting for rank 1"]);
+    assert_eq!(run(&[("STERNWHEEL_SECRET", "one that both know")]).map(|own| own.status), [0, 0]);
+}
