@@ -7,6 +7,7 @@
 use crate::ops::Operands;
 use crate::{Dims, Node, Program, Role, Source};
 use std::cmp::Ordering;
+use std::collections::VecDeque;
 
 /// How much costlier the slowest section may become for the sake of less traffic.
 const SLACK: f64 = 1.03;
@@ -150,47 +151,106 @@ fn balanced(program: &Program, sections: usize, costs: &[f64]) -> Result<Vec<usi
     }
     let mut before = vec![0.0];
     costs.iter().for_each(|cost| before.push(before[before.len() - 1] + cost));
-    let (slowest, _) = best_path(&borders, &before, sections, |before, cost, _, best| {
-        (cost <= best).then_some(before.max(cost))
-    });
+    let before = Vec::from_iter(borders.iter().map(|border| before[border.layer]));
+    let limit = least_slowest(&borders, &before, sections) * SLACK;
     let across = bytes_across(program, Dims::TYPICAL, |source| source != Source::Input);
-    let (_, path) = best_path(&borders, &before, sections, |before, cost, start, _| {
-        (cost <= slowest * SLACK).then_some(before + across[start.layer])
-    });
+    let path = thinnest_path(&borders, &before, &across, sections, limit);
     Ok(path.into_iter().map(|border| borders[border].layer).collect())
 }
 
-/// The way through the borders, in exactly `sections` hops, with the lowest score.
-///
-/// `extend(score so far, section's cost, its start, best score yet at its end)` scores one more
-/// section. `None` rules it out, and every longer one with the same end.
-fn best_path(
+/// The cost of the slowest section in the best cut. `before` is the cost up to each border.
+fn least_slowest(borders: &[Border], before: &[f64], sections: usize) -> f64 {
+    // Any cut into fewer sections can be cut further, so it is enough to fill each in turn.
+    let fits = |limit: f64| {
+        let (mut start, mut count) = (0, 0);
+        for end in 1..borders.len() {
+            if end == 1 || borders[end - 1].required || before[end] - before[start] > limit {
+                (start, count) = (end - 1, count + 1);
+            }
+            if count > sections || before[end] - before[start] > limit {
+                return false;
+            }
+        }
+        true
+    };
+    // Positive floats are in the order of their bits, so this finds the very number.
+    let (mut low, mut high) = (0, f64::INFINITY.to_bits());
+    while low < high {
+        let middle = low.midpoint(high);
+        (low, high) = if fits(f64::from_bits(middle)) { (low, middle) } else { (middle + 1, high) };
+    }
+    f64::from_bits(low)
+}
+
+/// The inner borders of the cut that sends the fewest bytes, with no section's cost above `limit`.
+fn thinnest_path(
     borders: &[Border],
-    cost_before: &[f64],
+    before: &[f64],
+    across: &[f64],
     sections: usize,
-    extend: impl Fn(f64, f64, &Border, f64) -> Option<f64>,
-) -> (f64, Vec<usize>) {
-    // For each number of hops and each border: the best score, and the border before.
+    limit: f64,
+) -> Vec<usize> {
+    // For each number of hops and each border: the fewest bytes, and the border before.
     let mut table = vec![vec![(f64::INFINITY, 0); borders.len()]; sections + 1];
     table[0][0].0 = 0.0;
     for hops in 1..=sections {
+        // The starts that may yet be the best for some end, best first. Of equal ones the latest wins.
+        let mut starts = VecDeque::<(f64, usize)>::new();
         for end in 1..borders.len() {
-            for start in (0..end).rev() {
-                let cost = cost_before[borders[end].layer] - cost_before[borders[start].layer];
-                let (before, best) = (table[hops - 1][start].0, table[hops][end].0);
-                let Some(score) = extend(before, cost, &borders[start], best) else { break };
-                if score < best {
-                    table[hops][end] = (score, start);
-                }
-                if borders[start].required {
-                    break;
-                }
-            }
+            let (last, border) = (end - 1, borders[end - 1]);
+            let bytes = table[hops - 1][last].0 + across[border.layer];
+            while starts.pop_back_if(|own| own.0 >= bytes || border.required).is_some() {}
+            starts.push_back((bytes, last));
+            while starts.pop_front_if(|own| before[end] - before[own.1] > limit).is_some() {}
+            table[hops][end] = starts.front().copied().unwrap_or((f64::INFINITY, 0));
         }
     }
     let mut path = vec![borders.len() - 1];
     for hops in (2..=sections).rev() {
         path.push(table[hops][path[path.len() - 1]].1);
     }
-    (table[sections][path[0]].0, path[1..].iter().rev().copied().collect())
+    path[1..].iter().rev().copied().collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use rand::{RngExt, SeedableRng};
+
+    #[test]
+    fn the_cut_is_the_best_of_all_that_there_are() {
+        let mut rng = rand_chacha::ChaCha8Rng::seed_from_u64(0);
+        for _ in 0..2000 {
+            let last = rng.random_range(1..10);
+            let border =
+                |layer| Border { layer, required: layer % last == 0 || rng.random_bool(0.1) };
+            let borders = Vec::from_iter((0..=last).map(border));
+            let mut draw = || Vec::from_iter((0..=last).map(|_| f64::from(rng.random_range(0..9))));
+            let (mut before, across) = (draw(), draw());
+            before.sort_by(f64::total_cmp);
+            let sections =
+                rng.random_range(borders.iter().filter(|own| own.required).count() - 1..=last);
+            let slowest = |cut: &Vec<usize>| {
+                let ends = [&[0], &cut[..], &[last]].concat();
+                ends.array_windows()
+                    .map(|&[start, end]| before[end] - before[start])
+                    .fold(0.0, f64::max)
+            };
+            let bytes = |cut: &Vec<usize>| cut.iter().map(|&at| across[at]).sum::<f64>();
+            let all = (0..1 << (last - 1))
+                .map(|bits| Vec::from_iter((1..last).filter(|at| bits >> (at - 1) & 1 == 1)));
+            let all = Vec::from_iter(all.filter(|cut| {
+                cut.len() + 1 == sections
+                    && (1..last).all(|at| !borders[at].required || cut.contains(&at))
+            }));
+            let least = all.iter().map(slowest).fold(f64::MAX, f64::min);
+            assert_eq!(least_slowest(&borders, &before, sections), least);
+            let found = thinnest_path(&borders, &before, &across, sections, least + 1.0);
+            let fitting = || all.iter().filter(|cut| slowest(cut) <= least + 1.0);
+            assert!(
+                fitting().any(|cut| *cut == found)
+                    && fitting().all(|cut| bytes(cut) >= bytes(&found))
+            );
+        }
+    }
 }
