@@ -72,6 +72,13 @@ impl Error {
     pub(crate) fn start(cause: impl fmt::Display) -> Self {
         Self::Start(cause.to_string())
     }
+
+    /// The system says only that some resource is unavailable.
+    pub(crate) fn no_thread(cause: std::io::Error) -> Self {
+        Self::Start(format!(
+            "there is no room for another thread, within the limits on threads and memory: {cause}"
+        ))
+    }
 }
 
 /// Why an actor leaves its loop early.

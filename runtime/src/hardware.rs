@@ -25,7 +25,7 @@ impl Hardware {
     /// A handle for one more actor at one of this process's devices: threads of its own, or streams.
     pub fn device(&self, index: usize, threads: usize) -> Result<Device, Error> {
         match self {
-            Self::Cpu => Device::cpu(threads).map_err(Error::start),
+            Self::Cpu => Device::cpu(threads).map_err(Error::no_thread),
             Self::Cuda { gpus, allows_tf32 } => {
                 Device::cuda(&gpus[index], *allows_tf32).map_err(Error::start)
             }

@@ -78,7 +78,7 @@ impl Supervisor {
             shared.stop_from(0);
             verdict
         });
-        let monitor = Some(monitor.map_err(Error::start)?);
+        let monitor = Some(monitor.map_err(Error::no_thread)?);
         let (alive, ended) = crossbeam_channel::bounded(0);
         let (verdict, actors, running) = (None, Vec::new(), (Some(alive), ended));
         let pages = crossbeam_channel::unbounded();
@@ -120,7 +120,7 @@ impl Supervisor {
             }
             drop((state, alive));
         });
-        self.actors.push(thread.map_err(Error::start)?);
+        self.actors.push(thread.map_err(Error::no_thread)?);
         Ok(())
     }
 

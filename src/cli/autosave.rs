@@ -5,7 +5,7 @@ use std::io;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
-const RUNS: &str = "sternwheel-runs";
+pub const RUNS: &str = "sternwheel-runs";
 pub const CHECKPOINTS: &str = "checkpoints";
 /// The shortest and the longest time between two checkpoints, unless the job says.
 const PAUSES: [Duration; 2] = [Duration::from_secs(120), Duration::from_secs(1800)];

@@ -13,16 +13,13 @@ use std::time::Duration;
 use sternwheel::{Checkpoint, Checkpoints};
 
 const USUAL_EVERY: NonZeroU64 = NonZeroU64::new(500).unwrap();
-/// Beside the optimizer's, the keys that change the result by more than the layout's rounding.
-const TRAINING_KEYS: [&str; 4] =
-    ["model.dropout", "train.precision", "train.allow_tf32", "parallel.allreduce"];
 
 pub struct CheckpointSpec {
     pub dir: Option<PathBuf>,
     every: Option<NonZeroU64>,
     pub every_s: Option<Duration>,
     keep: Option<NonZeroUsize>,
-    takes_new_data: bool,
+    pub takes_new_data: bool,
 }
 
 impl CheckpointSpec {
@@ -63,6 +60,40 @@ pub struct Identity {
     has_chats: bool,
 }
 
+/// The settings that change the result by more than a layout's rounding. The first only start off some state, so
+/// a resumed job could not follow a change to them. A default reads the same whether or not it is written.
+fn settings_of(job: &Job) -> (Vec<Fact>, Vec<Fact>) {
+    const OTHER_KEYS: [&str; 3] = ["train.precision", "train.allow_tf32", "parallel.allreduce"];
+    let starts = |key, word: &str| job.settings.text(key).is_some_and(|own| own.starts_with(word));
+    let usual = |key| match key {
+        "optimizer.lr_schedule" => "constant",
+        "optimizer.momentum" => "0.9",
+        "optimizer.betas" => "[0.9, 0.999]",
+        "optimizer.epsilon" if starts("optimizer.kind", "adagrad") => "0.000001",
+        "optimizer.epsilon" => "0.00000001",
+        "optimizer.weight_decay" if starts("optimizer.kind", "adamw") => "0.01",
+        "optimizer.loss_scale" if starts("train.precision", "fp16") => "65536",
+        "optimizer.weight_decay"
+        | "optimizer.warmup_steps"
+        | "optimizer.final_lr"
+        | "optimizer.initial_accumulator" => "0",
+        "optimizer.nesterov" | "train.allow_tf32" => "false",
+        "train.precision" | "parallel.allreduce" => "f32",
+        _ => "not set",
+    };
+    let setting = |key| match key {
+        "optimizer.lr" => (key, job.optimizer.rate.to_string()),
+        _ => (key, job.settings.text(key).unwrap_or(usual(key).into())),
+    };
+    let keys = crate::settings::all_keys();
+    let all =
+        keys.filter(|key| key.starts_with("optimizer.") || OTHER_KEYS.contains(key)).map(setting);
+    // Loss scaling may be turned on or off, as the precision may.
+    all.filter(|(key, value)| *key != "optimizer.loss_scale" || value != "not set").partition(
+        |(key, _)| ["optimizer.initial_accumulator", "optimizer.loss_scale"].contains(key),
+    )
+}
+
 impl Identity {
     pub fn new(job: &Job, training: &Samples, base: Option<String>) -> Result<Self, Failure> {
         let (language, mut fixed) = (job.model.language(), job.model.facts());
@@ -75,19 +106,10 @@ impl Identity {
         data.extend(language.map(|own| ("data.seq_len", own.seq_len.to_string())));
         data.push(("training samples", training.dataset.samples().to_string()));
         data.push(("the training data", training.checksum()?));
-        let keys = crate::settings::all_keys()
-            .filter(|key| key.starts_with("optimizer.") || TRAINING_KEYS.contains(key));
-        let setting = |key| match key {
-            "optimizer.lr" => (key, job.optimizer.rate.to_string()),
-            _ => (key, job.settings.text(key).unwrap_or("not set".into())),
-        };
-        Ok(Self {
-            fixed,
-            data,
-            settings: keys.map(setting).collect(),
-            base,
-            has_chats: training.has_chats,
-        })
+        let (first_values, mut settings) = settings_of(job);
+        fixed.extend(first_values);
+        settings.extend(language.map(|own| ("the dropout", own.dropout())));
+        Ok(Self { fixed, data, settings, base, has_chats: training.has_chats })
     }
 
     pub fn facts(&self) -> impl Iterator<Item = Fact> {

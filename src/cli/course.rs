@@ -11,7 +11,7 @@ use crate::place::Staged;
 use crate::progress::Progress;
 use crate::restart::Receipt;
 use crate::save::{Output, Saver};
-use crate::{note, outputs, ranks, signals};
+use crate::{note, ranks, signals};
 use std::num::NonZeroU64;
 use std::ops::ControlFlow;
 use sternwheel::{Batches, Dataset, Error, Evaluation, Trainer};
@@ -38,11 +38,20 @@ impl Course<'_> {
         let mut progress = Progress::new(self.trainer.steps(), total);
         let trained = self.train(total, &mut progress);
         signals::begin_ending();
-        if self.trainer.steps() < total {
-            return Err(self.save_unfinished(trained.expect_err("nothing else ends it early")));
-        }
         let mut staged = Vec::new();
-        let finished = self.finish(trained, &progress, &mut staged);
+        let ended = match self.trainer.steps() < total {
+            true => Err(self.save_unfinished(trained.expect_err("nothing else ends it early"))),
+            false => self.finish(trained, &progress, &mut staged),
+        };
+        // A failed job's trace is the one that is most wanted.
+        let is_first = self.trainer.rank() == 0;
+        let untraced =
+            is_first.then(|| self.job.monitors.write(self.trainer.trace()).err()).flatten();
+        let finished = ended.and_then(|mut summary| {
+            ranks::first_failure(self.trainer, untraced).map_or(Ok(()), Err)?;
+            summary.extend(self.install(&mut staged)?);
+            Ok(summary)
+        });
         for Staged { place, spare } in staged {
             note(format_args!(
                 "The job failed, so {:?} is not replaced; its weights are in {spare:?}",
@@ -146,12 +155,7 @@ impl Course<'_> {
         let output =
             Vec::from_iter(path.clone().map(|own| Output::file(own, self.job.model.facts())));
         let staged = self.saver.stage(self.trainer, &output, |_| reason.clone());
-        match staged
-            .into_iter()
-            .flatten()
-            .flatten()
-            .find(|own| own.install(false).is_ok())
-            .and(path)
+        match staged.into_iter().flatten().flatten().find(|own| own.install(None).is_ok()).and(path)
         {
             Some(path) => reason.and(format!("that step's weights are saved in {path:?}")),
             None => reason,
@@ -170,9 +174,8 @@ impl Course<'_> {
         let mut failures = Vec::from_iter(trained.err());
         // Loss scaling lets a run go on through such losses. A restart would find its checkpoint finished.
         let has_diverged = self.held_out.is_none() && progress.has_diverged();
-        let is_needed = self.keeper.has_saved()
-            || self.keeper.is_due(total)
-            || self.trainer.rank() == 0 && self.outputs.is_empty();
+        let has_result = self.trainer.on_any_rank(!self.outputs.is_empty())?;
+        let is_needed = self.keeper.has_saved() || self.keeper.is_due(total) || !has_result;
         let mut is_kept = false;
         if !has_diverged
             && self.keeper.can_save()
@@ -181,7 +184,7 @@ impl Course<'_> {
             let saved = self.keeper.save_now(self.trainer, &mut self.log);
             is_kept = saved[1].is_ok();
             for failure in saved.into_iter().filter_map(Result::err) {
-                match self.keeper.is_named() || self.outputs.is_empty() {
+                match self.keeper.is_named() || !has_result {
                     true => failures.push(failure),
                     false => note(format_args!("warning: no checkpoint is saved: {failure}")),
                 }
@@ -198,7 +201,7 @@ impl Course<'_> {
         {
             let is_done = result.and_then(|own| match own.place.is_taken() {
                 true => Ok(Some(own)),
-                false => own.install(false).map(|_| None),
+                false => own.install(None).map(|_| None),
             });
             match is_done {
                 Ok(waiting) => staged.extend(waiting),
@@ -216,30 +219,27 @@ impl Course<'_> {
 
         let evaluation = self.evaluate(false)?;
         if self.held_out.is_some() && evaluation.is_none() {
-            self.check_for_stop(&format!("in the last evaluation; all {total} steps are done"))?;
+            let saved = if has_result { " and saved" } else { "" };
+            self.check_for_stop(&format!(
+                "in the last evaluation; all {total} steps are done{saved}"
+            ))?;
         }
         ranks::first_failure(self.trainer, self.log.failure.clone()).map_or(Ok(()), Err)?;
         let mut summary = Vec::from_iter(evaluation.as_ref().map(describe));
         summary.extend(self.outputs.iter().map(Output::summary));
-        summary.extend(self.install(staged)?);
         Ok(summary)
     }
 
     /// Puts results in places that are taken, and says where what was there is now.
     fn install(&self, staged: &mut Vec<Staged>) -> Result<Vec<String>, Failure> {
-        let replaces = |own: &Staged| {
-            self.job
-                .initial_weights
-                .as_ref()
-                .is_some_and(|path| outputs::holds(own.place.path(), path))
-        };
+        let receipt =
+            |own: &Staged| self.receipt.filter(|receipt| own.place.path() == receipt.place.path());
         // The job's first weights go last, so that a restart that finds them replaced has nothing left to do.
-        staged.sort_by_key(|own| !replaces(own));
+        staged.sort_by_key(|own| receipt(own).is_none());
         let mut lines = Vec::new();
         while let Some(own) = staged.last() {
-            self.receipt.filter(|_| replaces(own)).map_or(Ok(()), Receipt::write)?;
-            // A job that resumed has not seen that the file is still the one that it started from.
-            let aside = own.install(replaces(own) && self.receipt.is_some())?;
+            receipt(own).map_or(Ok(()), |receipt| receipt.write(own))?;
+            let aside = own.install(receipt(own).map(|receipt| &receipt.start))?;
             lines.extend(
                 aside.map(|aside| {
                     format!("What was in {:?} is kept in {aside:?}", own.place.path())
@@ -247,6 +247,7 @@ impl Course<'_> {
             );
             staged.pop();
         }
+        self.receipt.into_iter().for_each(Receipt::close);
         Ok(lines)
     }
 }

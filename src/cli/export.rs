@@ -37,7 +37,7 @@ pub fn export(Request { checkpoint_dir, out_dir }: &Request) -> Result<String, F
             export::merged(weights.into_iter().collect(), export::lora_scale(&checkpoint)?);
         weights = export::transpose_for_files(merged).into_iter().collect();
     }
-    let aside = output.stage(&weights)?.install(false)?;
+    let aside = output.stage(&weights)?.install(None)?;
     let aside = aside.map_or(String::new(), |own| format!("\nWhat was there is kept in {own:?}"));
     Ok(format!("The model of step {} is saved in {out_dir:?}{aside}", checkpoint.step()))
 }

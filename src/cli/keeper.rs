@@ -1,6 +1,6 @@
 //! Saves a job's checkpoints: in the folder that it names, or else in a new one once it needs that.
 
-use crate::autosave::{CHECKPOINTS, Clock, RunFolder};
+use crate::autosave::{CHECKPOINTS, Clock, RUNS, RunFolder};
 use crate::checkpoint::Identity;
 use crate::failure::Failure;
 use crate::job::Job;
@@ -83,7 +83,7 @@ impl<'a> Keeper<'a> {
             let made = RunFolder::create(beside, &self.job.name)
                 .or_else(|_| RunFolder::create(Path::new(""), &self.job.name));
             self.run_folder = Some(made.map_err(|cause| {
-                Failure::Run(format!("cannot make a folder in {beside:?}: {cause}"))
+                Failure::Run(format!("cannot make a folder in {RUNS:?}: {cause}"))
             })?);
         }
         Ok(&self.run_folder.as_ref().expect("it was just made").0)
@@ -108,8 +108,9 @@ impl<'a> Keeper<'a> {
 
     /// Starts a save. It fails if the one before did, but only once this one has been tried.
     fn start_save(&mut self, trainer: &mut Trainer, log: &mut Log) -> Result<(), Failure> {
-        let (earlier, dir) = (finish_save(trainer, log), self.dir(trainer)?);
+        let earlier = finish_save(trainer, log);
         self.clock.note_save();
+        let dir = self.dir(trainer)?;
         self.newest = Some(trainer.steps());
         earlier.and(trainer.save(&self.checkpoints.clone().folder(dir)).map_err(Failure::from))
     }

@@ -2,7 +2,6 @@
 
 use crate::failure::Failure;
 use crate::job::Job;
-use crate::language::export::model_files;
 use crate::log::Log;
 use crate::note;
 use crate::place::Place;
@@ -40,19 +39,12 @@ fn inputs(job: &Job) -> Vec<PathBuf> {
     named.chain(sources.flat_map(|folder| parts_of(&folder))).collect()
 }
 
-/// Whether a result at one path is, or is in, or has in it, the weights at another.
-pub fn holds(result: &Path, weights: &Path) -> bool {
-    let [Ok(result), Ok(weights)] = [result, weights].map(Path::canonicalize) else { return false };
-    let is_file_of = |file: &Path, folder: &Path| {
-        file.parent() == Some(folder) && model_files().any(|name| file.ends_with(name))
-    };
-    result == weights || is_file_of(&result, &weights) || is_file_of(&weights, &result)
-}
-
-/// Whether the job saves over these weights.
-pub fn is_written_to(job: &Job, weights: &Path) -> bool {
-    let files = job.final_weights.iter().chain(&job.checkpoint.dir);
-    files.chain(job.exports.iter().map(|own| &own.1)).any(|result| holds(result, weights))
+/// The place of a result that the job saves over its own `model.weights`.
+pub fn in_place(job: &Job) -> Option<Place> {
+    let weights = job.initial_weights.as_ref()?;
+    let folders = job.exports.iter().map(|(export, path)| Place::Folder(path.clone(), *export));
+    let files = job.final_weights.iter().chain(&job.checkpoint.dir).cloned().map(Place::File);
+    folders.chain(files).find(|place| place.holds(weights)).map(|place| place.resolved())
 }
 
 /// Refuses a folder that holds a model which sternwheel did not write.

@@ -4,17 +4,18 @@
 //! takes its place by renaming, and what it displaces gets another spare name, unless that is the same.
 
 use crate::failure::Failure;
-use crate::language::export::model_files;
+use crate::language::export::{Export, model_files};
 use std::fs::{self, File};
 use std::io::{self, BufRead, BufReader};
 use std::path::{Path, PathBuf};
+use xxhash_rust::xxh3::Xxh3Default;
 
 /// Where a result belongs.
 #[derive(Clone)]
 pub enum Place {
     File(PathBuf),
-    /// A model's files in it, and nothing else that it holds.
-    Folder(PathBuf),
+    /// A model's or an adapter's files in it, and nothing else that it holds.
+    Folder(PathBuf, Export),
 }
 
 /// A result that is whole, and not in its place yet.
@@ -23,36 +24,35 @@ pub struct Staged {
     pub spare: PathBuf,
 }
 
-fn has_same_contents(one: &Path, other: &Path) -> io::Result<bool> {
-    if one.is_dir() || other.is_dir() {
-        let names = one.read_dir()?.chain(other.read_dir()?).map(|entry| Ok(entry?.file_name()));
-        let same = |name: io::Result<_>| {
-            name.and_then(|name| has_same_contents(&one.join(&name), &other.join(&name)))
-        };
-        return names.map(same).try_fold(true, |all, own| Ok(all && own?));
-    }
-    let [one, other] = [one, other]
-        .map(|path| File::open(path).map(|file| BufReader::with_capacity(1 << 16, file)));
-    let (mut one, mut other) = (one?, other?);
-    loop {
-        let (first, second) = (one.fill_buf()?, other.fill_buf()?);
-        let len = first.len().min(second.len());
-        if len == 0 || first[..len] != second[..len] {
-            return Ok(first.is_empty() && second.is_empty());
+/// Of a file's bytes, or of a folder's names and files.
+fn checksum(path: &Path) -> io::Result<u128> {
+    let mut hash = Xxh3Default::new();
+    if path.is_dir() {
+        let names = path.read_dir()?.map(|entry| Ok(entry?.file_name()));
+        for name in names.collect::<io::Result<std::collections::BTreeSet<_>>>()? {
+            hash.update(name.as_encoded_bytes());
+            hash.update(&checksum(&path.join(name))?.to_le_bytes());
         }
-        one.consume(len);
-        other.consume(len);
+        return Ok(hash.digest128());
     }
+    let mut file = BufReader::with_capacity(1 << 16, File::open(path)?);
+    while let len @ 1.. = file.fill_buf().inspect(|bytes| hash.update(bytes))?.len() {
+        file.consume(len);
+    }
+    Ok(hash.digest128())
 }
+
+/// The checksum of each part of a result that is there.
+pub type Contents = Vec<Option<u128>>;
 
 impl Place {
     pub fn path(&self) -> &Path {
-        let (Self::File(path) | Self::Folder(path)) = self;
+        let (Self::File(path) | Self::Folder(path, _)) = self;
         path
     }
 
     /// The same place, where a link leads.
-    fn resolved(&self) -> Self {
+    pub fn resolved(&self) -> Self {
         match self {
             Self::File(path) if path.is_symlink() => {
                 Self::File(path.canonicalize().unwrap_or(path.clone()))
@@ -65,15 +65,35 @@ impl Place {
     fn parts(&self, at: &Path) -> Vec<PathBuf> {
         match self {
             Self::File(_) => vec![at.into()],
-            Self::Folder(_) => model_files().map(|name| at.join(name)).collect(),
+            Self::Folder(_, export) => export.files().map(|name| at.join(name)).collect(),
         }
     }
 
     fn spare(&self, label: &str, number: u32) -> PathBuf {
         match self {
             Self::File(path) => path.with_added_extension(format!("{label}-{number}")),
-            Self::Folder(path) => path.join(format!("{label}-{number}")),
+            Self::Folder(path, _) => path.join(format!("{label}-{number}")),
         }
+    }
+
+    fn contents_at(&self, at: &Path) -> Option<Contents> {
+        let part = |path: &PathBuf| path.exists().then(|| checksum(path)).transpose().ok();
+        self.parts(at).iter().map(part).collect()
+    }
+
+    /// None if they cannot be read.
+    pub fn contents(&self) -> Option<Contents> {
+        self.contents_at(self.path())
+    }
+
+    /// Whether a result here is, or is a part of, or has in it, the weights at a path.
+    pub fn holds(&self, weights: &Path) -> bool {
+        let [Ok(own), Ok(weights)] = [self.path(), weights].map(Path::canonicalize) else {
+            return false;
+        };
+        own == weights
+            || self.parts(&own).contains(&weights)
+            || model_files().any(|name| weights.join(name) == own)
     }
 
     /// Whether it holds anything to lose.
@@ -105,7 +125,7 @@ impl Place {
         let this = self.resolved();
         let claim = |spare: PathBuf| match this {
             Self::File(_) => File::create_new(&spare).map(|_| spare),
-            Self::Folder(_) => fs::create_dir(&spare).map(|()| spare),
+            Self::Folder(..) => fs::create_dir(&spare).map(|()| spare),
         };
         let mut claims = (1..).map(|number| claim(this.spare("old", number)));
         let is_free = |claim: &io::Result<_>| {
@@ -123,15 +143,17 @@ impl Place {
 }
 
 impl Staged {
-    /// Returns where what it displaced is. With `replaces`, a file is not kept.
-    pub fn install(&self, replaces: bool) -> Result<Option<PathBuf>, Failure> {
+    pub fn contents(&self) -> Option<Contents> {
+        self.place.contents_at(&self.spare)
+    }
+
+    /// Returns where what it displaced is. A file that is still as `replaceable` says is not kept.
+    pub fn install(&self, replaceable: Option<&Contents>) -> Result<Option<PathBuf>, Failure> {
         let Self { place, spare } = self;
         let pairs = Vec::from_iter(place.parts(spare).into_iter().zip(place.parts(place.path())));
-        let is_same = |(new, old): &(PathBuf, PathBuf)| {
-            !new.exists() && !old.exists() || has_same_contents(new, old).unwrap_or(false)
-        };
+        let found = place.is_taken().then(|| place.contents()).flatten();
         let attempt = || {
-            if pairs.iter().all(is_same) {
+            if found.is_some() && found == self.contents() {
                 return if spare.is_dir() {
                     fs::remove_dir_all(spare)
                 } else {
@@ -143,6 +165,7 @@ impl Staged {
                 let _ =
                     old.metadata().and_then(|about| fs::set_permissions(new, about.permissions()));
             }
+            let replaces = found.is_some() && found.as_ref() == replaceable;
             let keeps = place.is_taken() && !(replaces && matches!(place, Place::File(_)));
             let aside = keeps.then(|| place.set_aside()).transpose()?;
             pairs

@@ -6,8 +6,9 @@
 use crate::facts::Fact;
 use crate::failure::Failure;
 use crate::http::variable;
+use crate::place::{Contents, Place, Staged};
 use serde::{Deserialize, Serialize};
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use sternwheel_kernels::{read_cached, write_cached};
 use xxhash_rust::xxh3::xxh3_64;
 
@@ -26,15 +27,16 @@ struct Attempt {
 
 #[derive(Serialize, Deserialize)]
 struct Entry {
-    /// The checksum of the weights that were replaced.
-    base: String,
+    result: Contents,
     /// If the job ended well, only a later attempt of this run is a restart.
     ended_in: Option<Attempt>,
 }
 
 pub struct Receipt {
     path: PathBuf,
-    base: String,
+    pub place: Place,
+    /// What was there when the job started.
+    pub start: Contents,
 }
 
 impl Attempt {
@@ -49,24 +51,24 @@ impl Attempt {
 }
 
 impl Receipt {
-    /// For the job with these facts, which starts from and replaces the weights at a path.
-    pub fn new(weights: &Path, job: &[Fact], base: &str) -> Self {
-        let name = format!(
-            ".sternwheel-{:016x}",
-            xxh3_64(format!("{:?} {job:?}", weights.file_name()).as_bytes())
-        );
-        Self { path: weights.with_file_name(name), base: base.into() }
+    /// For the job with these facts, which starts from and replaces the weights in a place.
+    pub fn new(place: Place, start: Contents, job: &[Fact]) -> Self {
+        let key = xxh3_64(format!("{:?} {job:?}", place.path().file_name()).as_bytes());
+        Self { path: place.path().with_file_name(format!(".sternwheel-{key:016x}")), place, start }
+    }
+
+    fn entry(&self) -> Option<Entry> {
+        serde_json::from_slice(&read_cached(&self.path)?).ok()
     }
 
     /// Whether this is a restart of a job whose result is in place.
     pub fn is_redeemed(&self) -> bool {
-        let entry =
-            read_cached(&self.path).and_then(|bytes| serde_json::from_slice::<Entry>(&bytes).ok());
         let follows = |last: Attempt| {
             Attempt::own().is_some_and(|own| own.run == last.run && own.restarts > last.restarts)
         };
-        let is_redeemed = entry
-            .is_some_and(|entry| entry.base != self.base && entry.ended_in.is_none_or(follows));
+        let is_redeemed = self
+            .entry()
+            .is_some_and(|entry| entry.result == self.start && entry.ended_in.is_none_or(follows));
         if !is_redeemed {
             let _ = std::fs::remove_file(&self.path);
         }
@@ -74,15 +76,15 @@ impl Receipt {
     }
 
     /// Just before the weights are replaced.
-    pub fn write(&self) -> Result<(), Failure> {
-        self.store(Entry { base: self.base.clone(), ended_in: None })
+    pub fn write(&self, result: &Staged) -> Result<(), Failure> {
+        self.store(Entry { result: result.contents().unwrap_or_default(), ended_in: None })
     }
 
     /// When the job has ended well. Another rank may still fail, and have it restarted.
     pub fn close(&self) {
         let _ = match Attempt::own() {
             None => std::fs::remove_file(&self.path).ok(),
-            ended_in => self.store(Entry { base: String::new(), ended_in }).ok(),
+            ended_in => self.entry().and_then(|entry| self.store(Entry { ended_in, ..entry }).ok()),
         };
     }
 

@@ -26,7 +26,7 @@ impl Output {
     }
 
     pub fn folder(path: PathBuf, export: Export, companions: Companions, facts: Vec<Fact>) -> Self {
-        Self { place: Place::Folder(path), folder: Some((export, companions)), facts }
+        Self { place: Place::Folder(path, export), folder: Some((export, companions)), facts }
     }
 
     pub fn export(&self) -> Option<Export> {

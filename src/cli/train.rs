@@ -11,6 +11,7 @@ use crate::job::Job;
 use crate::keeper::Keeper;
 use crate::language::export::Export;
 use crate::log::{Event, Log};
+use crate::place::Place;
 use crate::restart::Receipt;
 use crate::save::{Output, Saver};
 use crate::{note, outputs, ranks, signals};
@@ -173,7 +174,7 @@ fn course_facts(job: &Job, total: u64, held_out: Option<&Samples>) -> [Fact; 5] 
         ("held-out samples", shown(held_out.map(|own| own.dataset.samples() as u64))),
         ("train.eval_every", shown(job.eval_every.map(Into::into))),
         ("checkpoint.every", shown(job.checkpoint.every().map(Into::into))),
-        ("checkpoint.new_data", job.settings.text("checkpoint.new_data").unwrap_or("false".into())),
+        ("checkpoint.new_data", job.checkpoint.takes_new_data.to_string()),
     ]
 }
 
@@ -186,9 +187,10 @@ pub fn train(job: &Job) -> Result<String, Failure> {
     }
     let (room, total) = (Room::find(job, &training)?, job.steps(&training.dataset));
     let resumes = job.checkpoint.dir.as_ref().is_some_and(|dir| !Checkpoints::new(dir).is_empty());
-    let base = open_base(job, &training, resumes)?;
     // Weights that the job replaces may be its own result by now.
-    let replaced = job.initial_weights.as_deref().filter(|path| outputs::is_written_to(job, path));
+    let replaced = outputs::in_place(job);
+    let start = replaced.as_ref().filter(|_| !resumes).and_then(Place::contents);
+    let base = open_base(job, &training, resumes)?;
     let program = job.program(Some(&training.dataset))?;
     let checksum =
         base.as_ref().filter(|_| !resumes || replaced.is_none()).map(|own| own.checksum(&program));
@@ -219,18 +221,14 @@ pub fn train(job: &Job) -> Result<String, Failure> {
     ranks::check_same(&mut trainer, identity.of_model_and_data())?;
 
     let is_first = trainer.rank() == 0;
-    let receipt = replaced.zip(identity.base.as_ref()).filter(|_| is_first && !resumes).map(
-        |(path, base)| {
-            let facts = identity.facts().filter(|own| own.0 != facts::BASE).chain(course);
-            Receipt::new(path, &Vec::from_iter(facts), base)
-        },
-    );
+    let receipt = replaced.zip(start).filter(|_| is_first).map(|(place, start)| {
+        let facts = identity.facts().filter(|own| own.0 != facts::BASE).chain(course);
+        Receipt::new(place, start, &Vec::from_iter(facts))
+    });
     if ranks::from_first(&mut trainer, receipt.as_ref().is_some_and(Receipt::is_redeemed))? {
         receipt.iter().for_each(Receipt::close);
-        return Ok(format!(
-            "Trained no steps: {:?} is this job's result already",
-            replaced.unwrap_or(Path::new(""))
-        ));
+        let weights = job.initial_weights.clone().unwrap_or_default();
+        return Ok(format!("Trained no steps: {weights:?} is this job's result already"));
     }
     let autosaves = ranks::from_first(&mut trainer, job.autosaves)?;
     let mut keeper = Keeper::new(
@@ -244,6 +242,7 @@ pub fn train(job: &Job) -> Result<String, Failure> {
     let mut prepare = || {
         outputs = named_outputs(job, &training, &identity)?;
         log = outputs::prepare(job, &outputs, resumed)?;
+        // Before the folder is made, since a signal until now leaves at once.
         signals::begin_work();
         if outputs.is_empty() && autosaves && !room.for_model {
             note(
@@ -268,7 +267,7 @@ pub fn train(job: &Job) -> Result<String, Failure> {
     let has_lora = job.model.language().is_some_and(|own| own.has_lora());
     let saver = Saver { job, base: base.as_ref().and_then(Base::stored).filter(|_| has_lora) };
     let (training, held_out, receipt) = (&training.dataset, held_out_batches, receipt.as_ref());
-    let summary = Course {
+    Course {
         job,
         trainer: &mut trainer,
         training,
@@ -280,10 +279,5 @@ pub fn train(job: &Job) -> Result<String, Failure> {
         outputs,
         receipt,
     }
-    .follow();
-    // A failed job's trace is the one that is most wanted.
-    let traced = if is_first { job.monitors.write(trainer.trace()) } else { Ok(()) };
-    summary
-        .and_then(|summary| traced.map(|()| summary))
-        .inspect(|_| receipt.into_iter().for_each(Receipt::close))
+    .follow()
 }

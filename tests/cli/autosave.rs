@@ -196,3 +196,17 @@ fn an_output_that_fails_costs_neither_the_others_nor_the_training() {
     assert!(folder.path("out").exists() && folder.path("tuned/model.safetensors").exists());
     assert_eq!(saved_step(&folder, SAVES), 1);
 }
+
+#[test]
+fn a_checkpoint_that_nobody_asked_for_fails_no_job() {
+    let folder = Folder::new();
+    folder.write("sternwheel-runs", "");
+    for ranks in [1, 2] {
+        let job = format!("train job.toml checkpoint.every_s=1e-6 output.weights=out{ranks}");
+        let ended = folder.succeed(&format!("launch --procs {ranks} -- $SELF {job}"));
+        assert!(
+            ended.stderr.contains("no checkpoint is saved")
+                && folder.path(&format!("out{ranks}")).exists()
+        );
+    }
+}

@@ -85,6 +85,9 @@ fn a_finished_job_is_not_passed_off_as_one_with_other_settings() {
     let folder = Folder::new();
     folder.succeed(JOB);
     folder.succeed(&format!("{JOB} optimizer.lr=1e-2 parallel.stages=2"));
+    folder.succeed(&format!(
+        "{JOB} train.precision=f32 optimizer.epsilon=1e-8 optimizer.betas=[0.9,0.999]"
+    ));
     for (change, words) in [
         ("optimizer.lr=0.5", "`optimizer.lr` 0.01, but here that is 0.5"),
         ("optimizer.kind=adamw", "`optimizer.kind` adam, but here that is adamw"),
@@ -213,4 +216,21 @@ fn stages_that_would_each_load_a_part_of_another_model_are_refused() {
             &["the ranks differ in `the base model`"],
         );
     }
+}
+
+#[test]
+fn a_change_that_could_not_apply_is_refused() {
+    for (job, change) in [
+        ("optimizer.kind=adagrad", "optimizer.initial_accumulator"),
+        ("train.precision=fp16-mixed", "optimizer.loss_scale"),
+    ] {
+        let folder = Folder::new();
+        folder.succeed(&format!("{JOB} {job} train.steps=2"));
+        assert_refused(&folder.run(&format!("{JOB} {job} {change}=8")), 2, &[change]);
+    }
+    let folder = Folder::with_language_models();
+    folder.write("job.toml", folder.read("job.toml").replace("dropout = 0.0", ""));
+    folder.succeed(JOB);
+    folder.change_json("language/gpt2/config.json", json!({"resid_pdrop": 0.5}));
+    assert_refused(&folder.run(JOB), 2, &["has finished", "`the dropout`"]);
 }

@@ -259,6 +259,9 @@ fn samples_are_never_trained_on_as_text_for_the_name_of_their_file() {
         ("pairs.CSV", "a,b\n", "a .csv file"),
         ("pairs.txt", "\"Prompt\";\"Completion\"\r\n", "a table with a header"),
         ("pairs", "id\ttext\n", "a table with a header"),
+        ("posts.txt", ",author,body\n", "a table with a header"),
+        ("labelled.txt", "id, text, label name\n", "a table with a header"),
+        ("chats.txt", "[[{\"role\"", "a JSON array"),
         ("array.json", "[\n  {\n    \"text\"", "a JSON array"),
     ] {
         folder.write(name, format!("{opening}{}", "The wheel turns. ".repeat(3)));
@@ -266,7 +269,15 @@ fn samples_are_never_trained_on_as_text_for_the_name_of_their_file() {
         assert_refused(&folder.run(&job), 2, &[name, kind, "data.format"]);
         folder.succeed(&format!("{job} data.format=text"));
     }
-    for opening in ["Text, and more of it\n", "{{The river}}", "[1] The river"] {
+    folder.write("wide.txt", Vec::from_iter(lines.encode_utf16().flat_map(u16::to_le_bytes)));
+    assert_refused(&folder.run("train job.toml data.path=wide.txt"), 2, &["not UTF-8"]);
+    for opening in [
+        "Text, and more of it\n",
+        "Slow, wide, brown\n",
+        "[[River]]",
+        "{{The river}}",
+        "[1] The river",
+    ] {
         folder.write("prose.txt", format!("{opening}{}", "The wheel turns. ".repeat(3)));
         folder.succeed("train job.toml data.path=prose.txt data.seq_len=8");
     }

@@ -115,3 +115,58 @@ fn only_rank_0_need_name_the_outputs() {
         folder.bytes("out") == folder.bytes("alone") && !folder.path("sternwheel-runs").exists()
     );
 }
+
+#[test]
+fn a_restart_that_puts_the_first_weights_back_trains_them_again() {
+    let folder = Folder::new();
+    folder.succeed("train job.toml output.weights=start");
+    folder.succeed("train job.toml model.weights=start output.weights=expected");
+    folder.write("rank.sh", "cp start own && \"$@\" && ! mkdir once 2> /dev/null");
+    folder.succeed(&format!("launch --procs 1 --max-restarts 1 -- sh rank.sh $SELF {IN_PLACE}"));
+    assert!(folder.bytes("own") == folder.bytes("expected"));
+}
+
+/// Runs a job in place, and holds it at its log while something else happens.
+fn meanwhile(folder: &Folder, settings: &str, happening: impl FnOnce()) -> Finished {
+    folder.shell("mkfifo log").finish();
+    let job = folder.start(&[], &format!("{IN_PLACE} output.log=log train.steps=2000 {settings}"));
+    let mut log = std::fs::File::open(folder.path("log")).unwrap();
+    happening();
+    std::io::copy(&mut log, &mut std::io::sink()).unwrap();
+    job.finish()
+}
+
+#[test]
+fn first_weights_that_another_job_has_replaced_are_kept() {
+    let folder = Folder::new();
+    folder.succeed("train job.toml output.weights=own");
+    folder.succeed("train job.toml output.weights=other train.seed=5");
+    let other = folder.bytes("other");
+    let ended = meanwhile(&folder, "", || {
+        std::fs::rename(folder.path("other"), folder.path("own")).unwrap()
+    });
+    assert!(ended.status == 0 && folder.bytes("own.old-1") == other, "{}", ended.stderr);
+}
+
+#[test]
+fn a_job_whose_trace_fails_replaces_nothing() {
+    let folder = Folder::new();
+    folder.succeed("train job.toml output.weights=own");
+    let good = folder.bytes("own");
+    let block = || std::fs::create_dir_all(folder.path("step.svg/full")).unwrap();
+    assert_refused(&meanwhile(&folder, "output.timeline=step.svg", block), 1, &["step.svg"]);
+    assert!(folder.bytes("own") == good);
+}
+
+#[test]
+fn weights_may_be_saved_again_in_an_adapters_folder() {
+    let folder = Folder::with_language_models();
+    let job = "train job.toml model.lora_rank=2 output.adapter_dir=out output.weights=out/model.safetensors";
+    folder.succeed(job);
+    let first = folder.bytes("out/model.safetensors");
+    folder.succeed(&format!("{job} train.steps=2"));
+    assert!(
+        folder.bytes("out/model.safetensors") != first
+            && folder.bytes("out/model.safetensors.old-1") == first
+    );
+}

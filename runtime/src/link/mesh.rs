@@ -10,11 +10,12 @@ use std::sync::Arc;
 use sternwheel_kernels::{Device, Ready, Tensor};
 
 type Message = (Tag, Tensor, Ready);
+/// A message, after its sender.
+type Letter = (usize, Message);
 
 /// Unbounded, but no replica gets more than one exchange ahead of another.
 struct Mailbox {
-    /// Each message comes with its sender.
-    channel: (Sender<(usize, Message)>, Receiver<(usize, Message)>),
+    channel: (Sender<Letter>, Receiver<Letter>),
     /// What came while another sender was awaited: by sender, and then in order.
     early: Mutex<BTreeMap<(usize, u64), Message>>,
 }

@@ -317,7 +317,7 @@ impl Pipeline {
                     match thread::Builder::new().name("sw-feeder".into()).spawn_scoped(scope, feed)
                     {
                         Ok(thread) => thread,
-                        Err(cause) => return Ok(Err(Error::start(cause))),
+                        Err(cause) => return Ok(Err(Error::no_thread(cause))),
                     };
                 let mut refill = Some(refill);
                 let collected = sent.into_iter().try_for_each(|header| {

@@ -44,6 +44,13 @@ pub fn model_files() -> impl Iterator<Item = &'static str> {
 }
 
 impl Export {
+    /// Those of [`model_files`] that it writes or replaces.
+    pub fn files(self) -> impl Iterator<Item = &'static str> {
+        let others =
+            if self == Self::Model { [ADAPTER, ADAPTER_CONFIG] } else { [WEIGHTS, CONFIG] };
+        model_files().filter(move |name| !others.contains(name))
+    }
+
     /// A file in the folder that is of a model which no such export wrote there.
     pub fn foreign_file(self, path: &Path) -> Option<&'static str> {
         let json = |name| Folder::Local(path.into()).json(name).ok().flatten();

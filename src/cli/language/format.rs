@@ -10,7 +10,7 @@ const JSON_ENDINGS: [&str; 3] = ["jsonl", "ndjson", "json"];
 const OTHER_ENDINGS: [&str; 11] =
     ["csv", "tsv", "parquet", "arrow", "xlsx", "gz", "zst", "zip", "yaml", "yml", "safetensors"];
 /// What tables of samples call their columns.
-const COLUMNS: [&str; 12] = [
+const COLUMNS: [&str; 16] = [
     "text",
     "prompt",
     "completion",
@@ -23,6 +23,10 @@ const COLUMNS: [&str; 12] = [
     "answer",
     "response",
     "content",
+    "id",
+    "label",
+    "title",
+    "sentence",
 ];
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -37,9 +41,14 @@ fn is_header(line: &str) -> bool {
             line.split(separator).map(|cell| cell.trim().trim_matches('"').to_lowercase()),
         );
         let known = cells.iter().filter(|cell| COLUMNS.contains(&cell.as_str())).count();
-        let is_word = |cell: &String| !cell.contains(char::is_whitespace);
-        known > 1
-            || known == 1 && cells.len() > 1 && cells.iter().all(is_word) && !line.contains(", ")
+        let is_name = |cell: &String| {
+            cell.starts_with(|c: char| c.is_ascii_alphabetic())
+                && cell.chars().all(|c| c.is_ascii_alphanumeric() || "_-.".contains(c))
+        };
+        // pandas leaves its index's column unnamed.
+        let names = &cells[usize::from(cells[0].is_empty())..];
+        let is_bare = names.iter().all(is_name) && !line.contains(&format!("{separator} "));
+        known > 1 || is_bare && cells.len() > 1 && cells.len() + known > 2
     })
 }
 
@@ -49,7 +58,12 @@ impl Format {
         let ending = path.extension().unwrap_or_default().to_string_lossy().to_lowercase();
         let opening = String::from_utf8_lossy(opening);
         let opening = opening.trim_start_matches('\u{feff}').trim_start();
-        let marks = String::from_iter(opening.chars().filter(|c| !c.is_whitespace()).take(2));
+        if opening.contains('\0') && !OTHER_ENDINGS.contains(&ending.as_str()) {
+            return Err(Failure::in_file(path, super::NOT_UTF8));
+        }
+        let marks = opening.chars().filter(|c| !c.is_whitespace()).take(4).collect::<String>();
+        let marks = marks.strip_prefix('[').filter(|own| *own == "[{\"").unwrap_or(&marks);
+        let marks = String::from_iter(marks.chars().take(2));
         let kind = match marks.as_str() {
             _ if OTHER_ENDINGS.contains(&ending.as_str()) => format!("a .{ending} file"),
             "[{" | "[\"" => "a JSON array".into(),

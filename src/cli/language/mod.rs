@@ -97,6 +97,17 @@ impl Language {
         vec![("pad_token_id", padding)]
     }
 
+    /// Its shares, whether the job or the config sets them.
+    pub fn dropout(&self) -> String {
+        let attention = self.config.attention_dropout;
+        match self.config.family {
+            config::Family::Gpt2 { embedding_dropout, residual_dropout, .. } => {
+                format!("[{embedding_dropout}, {attention}, {residual_dropout}]")
+            }
+            _ => attention.to_string(),
+        }
+    }
+
     /// Whether the pretrained model's weights are to be had.
     pub fn has_weights(&self) -> Result<bool, Failure> {
         let Some(pretrained) = &self.pretrained else { return Ok(true) };
