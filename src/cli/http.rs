@@ -32,6 +32,8 @@ pub enum Patience {
 pub struct Client {
     agent: Agent,
     token: Option<String>,
+    /// The limit for a `HEAD` request, if it has one of its own.
+    pub lookup_time: Option<Duration>,
 }
 
 /// An empty one counts as unset.
@@ -69,6 +71,19 @@ fn proxy_for(uri: &Uri, variable: impl Fn(&str) -> Option<String>) -> Option<Str
     either(format!("{}_proxy", scheme?)).or_else(|| either("all_proxy".into()))
 }
 
+/// Servers send characters that an address may not have, and other clients follow them all the same.
+fn escaped(location: &[u8]) -> String {
+    let query = location.iter().position(|&byte| byte == b'?').unwrap_or(usize::MAX);
+    let escape = |(at, &byte): (usize, &u8)| match byte {
+        b'[' | b']' if at < query => char::from(byte).into(),
+        _ if !byte.is_ascii_graphic() || br#""<>[\]^`{|}"#.contains(&byte) => {
+            format!("%{byte:02X}")
+        }
+        _ => char::from(byte).into(),
+    };
+    location.iter().enumerate().map(escape).collect()
+}
+
 /// The seconds that a busy server asks for.
 fn asked_pause(answer: &Answer) -> Option<u64> {
     let header = |name| answer.headers().get(name)?.to_str().ok();
@@ -90,7 +105,7 @@ impl Client {
             .timeout_per_write(silence)
             .http_status_as_error(false)
             .max_redirects(0);
-        Self { agent: config.build().new_agent(), token }
+        Self { agent: config.build().new_agent(), token, lookup_time: None }
     }
 
     /// Asks for the bytes from `start` on, following redirects up to any that `is_enough`. The token goes
@@ -123,8 +138,9 @@ impl Client {
             else {
                 return Ok(answer);
             };
-            let target = UriReferenceStr::new(location.to_str()?)?
-                .resolve_against(UriAbsoluteStr::new(&url)?);
+            let location = escaped(location.as_bytes());
+            let target =
+                UriReferenceStr::new(&location)?.resolve_against(UriAbsoluteStr::new(&url)?);
             url = target.to_string().split('#').next().unwrap_or_default().into();
         }
         Err("it redirects without end".into())
@@ -134,7 +150,10 @@ impl Client {
         let proxy = proxy_for(request.uri(), variable).map(|own| Proxy::new(&own)).transpose()?;
         let mut pauses = PAUSES.into_iter().filter(|_| patience == Patience::Retries);
         loop {
-            let own = self.agent.configure_request(request.clone()).proxy(proxy.clone()).build();
+            let own = self.agent.configure_request(request.clone()).proxy(proxy.clone());
+            let own = own
+                .timeout_global(self.lookup_time.filter(|_| request.method() == Method::HEAD))
+                .build();
             let (cause, asked): (Cause, _) = match self.agent.run(own) {
                 Ok(answer) if PASSING_STATUSES.contains(&answer.status().as_u16()) => {
                     (Status(answer.status().as_u16()).into(), asked_pause(&answer))

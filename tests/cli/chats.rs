@@ -171,6 +171,15 @@ fn what_would_be_lost_in_silence_is_refused() {
     for (line, words) in [
         (calling(json!({})), "leaves out the `tool_calls` of message 2"),
         (chat(json!({"thinking": "Sound it."})), "leaves out the `reasoning_content` of message 2"),
+        (
+            chat(json!({"reasoning_content": "", "reasoning": "Sound it."})),
+            "`reasoning_content` of message 2",
+        ),
+        (
+            chat(json!({"function_call": {"name": "sound"}})),
+            "leaves out the `function_call` of message 2",
+        ),
+        (chat(json!({"content": [{"type": "image"}]})), "must have the strings"),
         (chat(json!({"role": "gpt"})), "must be `assistant`, not `gpt`"),
         (chat(json!({"role": "pilot"})), "only those whose role is `assistant`"),
         (chat(json!({"weight": 0.5})), "0 or 1 as its `weight`"),
@@ -247,4 +256,41 @@ warning: "own.jsonl": 1 of 3 samples have the key `tools`, which is skipped
     assert_eq!(run(&folder, "preview --samples 1", &lines).stdout, [expected, counts].concat());
     assert!(run(&folder, "preview", &lines).stdout.contains(r#""\u{1b}[2J""#));
     assert_refused(&folder.run("preview mnist"), 2, &["a language model's tokens"]);
+}
+
+#[test]
+fn reasoning_inside_a_reply_is_not_dropped_in_silence() {
+    let folder = with_model();
+    folder.write(
+        "model/chat_template.jinja",
+        TURNS.replace("}}TURN", ".split('</think>')[-1] }}").replace("content .", "content."),
+    );
+    let [thinking, blank] = ["<think>Sound it.</think>Yes.", "<think>\n</think>Yes."]
+        .map(|own| exchange(json!({"content": own})));
+    assert_refused(
+        &run(&folder, "preview", &[json!({"messages": thinking})]),
+        2,
+        &["`reasoning_content` of message 2"],
+    );
+    let earlier = run(&folder, "preview", &[json!({"messages": ([thinking, blank].concat())})]);
+    assert!(
+        earlier.status == 0 && earlier.stdout.contains("`reasoning_content`, which is skipped"),
+        "{}",
+        earlier.stderr
+    );
+}
+
+#[test]
+fn other_usual_forms_of_a_conversation_give_the_same_text() {
+    let folder = with_model();
+    set_template(&folder, "");
+    let parts = json!([{"type": "text", "text": "Y"}, {"type": "text", "text": "es."}]);
+    let all = [exchange(json!({})), exchange(json!({"content": parts}))].concat();
+    assert_eq!(
+        runs(&folder, &[json!({"prompt": all[..3], "completion": all[3..]})]),
+        [["<user>Deep?</s><assistant>Yes.</s><user>Deep?</s><assistant>", "Yes.</s>"]]
+    );
+    let result = json!({"role": "tool", "content": {"feet": 6}});
+    let found = runs(&folder, &[json!({"messages": [all[0], result, all[1]]})]);
+    assert_eq!(found, [["<user>Deep?</s><tool>{'feet': 6}</s><assistant>", "Yes.</s>"]]);
 }

@@ -21,6 +21,10 @@ enum Fault {
     Gateway,
     /// The first request for the weights is over the rate limit.
     IsBusy,
+    /// The first download of a small file is spoilt.
+    Garbles,
+    /// There is a newer commit.
+    MovesOn,
     /// The weights are at this port.
     Elsewhere(u16),
 }
@@ -40,14 +44,14 @@ fn answer(request: &[String], model: &Path, fault: Fault) -> (String, Vec<u8>) {
     let header = |name: &str| {
         request.iter().find_map(|line| Some(line.to_lowercase().strip_prefix(name)?.to_owned()))
     };
-    let path = request[0].split(' ').nth(1).unwrap();
+    let path = request[0].split([' ', '?']).nth(1).unwrap();
     let name = path.rsplit('/').next().unwrap();
     if let Some(rest) = path.strip_prefix("/makers/older-name/") {
         let host = header("host: ").unwrap();
         return (format!("308 Moved\r\nLocation: http://{host}/makers/old-name/{rest}"), vec![]);
     }
     if let Some(rest) = path.strip_prefix("/makers/old-name/") {
-        return (format!("307 Moved\r\nLocation: /makers/tiny/{rest}"), vec![]);
+        return (format!("307 Moved\r\nLocation: /makers/tiny/{rest}?a=b|c&d[0]=e f"), vec![]);
     }
     if !path.starts_with("/store/") && header("authorization: ").as_deref() != Some("bearer secret")
     {
@@ -68,9 +72,14 @@ fn answer(request: &[String], model: &Path, fault: Fault) -> (String, Vec<u8>) {
             vec![],
         );
     };
-    let (hash, commit) =
-        (sha256(&bytes), if fault == Fault::NamesAPath { "../../out" } else { "c0ffee" });
+    let hash = sha256(&bytes);
+    let commit = match fault {
+        Fault::NamesAPath => "../../out",
+        Fault::MovesOn => "decaf",
+        _ => "c0ffee",
+    };
     if !name.ends_with(".safetensors") {
+        bytes[9] ^= u8::from(fault == Fault::Garbles);
         return (
             format!("200 OK\r\nX-Repo-Commit: {commit}\r\nETag: W/\"{}\"", &hash[..40]),
             bytes,
@@ -115,7 +124,7 @@ impl Hub {
                 request.iter().any(|line| line.to_lowercase().starts_with("authorization"));
             requests.lock().unwrap().push((request[0].clone(), is_signed));
             let (head, body) = answer(&request, &model, fault);
-            if head.starts_with("429") {
+            if head.starts_with("429") || fault == Fault::Garbles && request[0].starts_with("GET") {
                 fault = Fault::None;
             }
             let head = format!(
@@ -206,6 +215,11 @@ fn a_refusal_or_a_bad_download_is_explained_and_nothing_bad_is_kept() {
         &["may not be a hub"],
     );
     assert_refused(
+        &evaluate(hub("language/gpt2", Fault::Garbles), "secret"),
+        1,
+        &["config.json", "its checksum is"],
+    );
+    assert_refused(
         &evaluate(hub("language/gpt2", Fault::FlipsAByte), "secret"),
         1,
         &["model.safetensors", "its checksum is"],
@@ -285,4 +299,44 @@ fn an_adapter_names_the_commit_of_its_base_and_is_read_with_that() {
     assert_eq!(folder.json("adapter/adapter_config.json")["revision"], "c0ffee");
     folder.write(&format!("{CACHE}/refs/main"), "decaf");
     folder.succeed(&format!("{EVAL} model.pretrained=adapter"));
+}
+
+#[test]
+fn a_cached_model_outlasts_a_new_commit_a_silent_hub_and_a_dead_proxy() {
+    let folder = Folder::with_language_models();
+    let (hub, line) = (
+        |fault| Hub::start(folder.path("language/gpt2"), fault),
+        format!("{EVAL} model.pretrained=makers/tiny"),
+    );
+    let expected = hub(Fault::None).evaluate(&folder, "secret", "makers/tiny").stdout;
+    let newer = hub(Fault::MovesOn);
+    assert_eq!(
+        newer
+            .run(
+                &folder,
+                &[("HF_TOKEN", "secret")],
+                "preview job.toml model.pretrained=makers/tiny"
+            )
+            .status,
+        0
+    );
+    assert_eq!(folder.succeed(&line).stdout, expected);
+
+    let silent = TcpListener::bind("127.0.0.1:0").unwrap();
+    let [endpoint, proxy] =
+        ["http", "socks5"].map(|own| format!("{own}://{}", silent.local_addr().unwrap()));
+    for way in [("HF_ENDPOINT", &*endpoint), ("http_proxy", &proxy)] {
+        let ended = newer.run(
+            &folder,
+            &[way, ("no_proxy", "none.test"), ("HF_HUB_ETAG_TIMEOUT", "0.2")],
+            &line,
+        );
+        assert!(
+            ended.stdout == expected && ended.stderr.contains("Using the cached"),
+            "{}",
+            ended.stderr
+        );
+    }
+    newer.evaluate(&folder, "secret", "makers/tiny");
+    assert_eq!(folder.read(&format!("{CACHE}/refs/main")), "decaf");
 }

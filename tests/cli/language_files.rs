@@ -259,6 +259,7 @@ fn samples_are_never_trained_on_as_text_for_the_name_of_their_file() {
         ("pairs.CSV", "a,b\n", "a .csv file"),
         ("pairs.txt", "\"Prompt\";\"Completion\"\r\n", "a table with a header"),
         ("pairs", "id\ttext\n", "a table with a header"),
+        ("piped.txt", "prompt|completion\n", "a table with a header"),
         ("posts.txt", ",author,body\n", "a table with a header"),
         ("labelled.txt", "id, text, label name\n", "a table with a header"),
         ("chats.txt", "[[{\"role\"", "a JSON array"),
@@ -274,6 +275,7 @@ fn samples_are_never_trained_on_as_text_for_the_name_of_their_file() {
     for opening in [
         "Text, and more of it\n",
         "Slow, wide, brown\n",
+        "Input, output, and the wheel\n",
         "[[River]]",
         "{{The river}}",
         "[1] The river",

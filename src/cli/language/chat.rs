@@ -1,7 +1,8 @@
 //! A conversation's text under a model's chat templates, and the parts of it that the assistant says.
 
 use super::message::{
-    self, ASSISTANT, REASONING, field, is_reply, is_wanted, role, with, with_calls,
+    self, ASSISTANT, OLD_CALL, REASONING, end_of_thought, field, is_reply, is_wanted, role, with,
+    with_calls,
 };
 use super::template::{Rendering, Template, Turn, Variables};
 use crate::failure::Cause;
@@ -150,12 +151,19 @@ impl Chat<'_> {
                 Value::from(format!("{text}{MARK}{:08}", parts.len() - 1))
             };
             let mut own = with_calls(message, "name", |name| Some(mark("tool_calls", name)));
+            if let Some(call) = field(message, OLD_CALL) {
+                own = with(&own, OLD_CALL, with(&call, "name", mark(OLD_CALL, "")));
+            }
             for keys in [&["content"], &REASONING[..]] {
-                let said = field(message, keys[0])
-                    .filter(|own| own.as_str().is_some_and(|own| !own.trim().is_empty()));
-                if let Some(said) = said.map(|said| mark(keys[0], &said.to_string())) {
-                    own = keys.iter().fold(own, |own, key| with(&own, key, said.clone()));
+                let said = field(message, keys[0]).map(|own| own.to_string());
+                let Some(mut said) = said.filter(|own| !own.trim().is_empty()) else { continue };
+                if let Some(at) =
+                    end_of_thought(&said).filter(|_| is_reply(message) && keys == ["content"])
+                {
+                    said = format!("{}{}", mark(REASONING[0], &said[..at]), &said[at..]);
                 }
+                let said = mark(keys[0], &said);
+                own = keys.iter().fold(own, |own, key| with(&own, key, said.clone()));
             }
             marked.push(own);
         }

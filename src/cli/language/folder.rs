@@ -14,7 +14,7 @@ const MAX_TEXT_BYTES: u64 = 256 << 20;
 
 pub enum Folder {
     Local(PathBuf),
-    Hub(Repository),
+    Hub(Box<Repository>),
 }
 
 impl Folder {
@@ -24,7 +24,7 @@ impl Folder {
             (true, _) => Ok(Self::Local(path.into())),
             (_, true) => Err(Failure::Job(format!("{path:?} is a file, not a model's folder"))),
             _ if hub::is_id(name) => {
-                Repository::open(name, revision.unwrap_or("main")).map(Self::Hub)
+                Repository::open(name, revision.unwrap_or("main")).map(|own| Self::Hub(own.into()))
             }
             _ => Err(Failure::Job(format!("there is no folder {path:?}"))),
         }

@@ -7,8 +7,20 @@ use std::path::Path;
 /// Enough for a header, or for the start of an object after blank lines.
 pub const OPENING_BYTES: u64 = 4096;
 const JSON_ENDINGS: [&str; 3] = ["jsonl", "ndjson", "json"];
-const OTHER_ENDINGS: [&str; 11] =
-    ["csv", "tsv", "parquet", "arrow", "xlsx", "gz", "zst", "zip", "yaml", "yml", "safetensors"];
+const OTHER_ENDINGS: [&str; 12] = [
+    "csv",
+    "tsv",
+    "parquet",
+    "arrow",
+    "xlsx",
+    "gz",
+    "zst",
+    "zip",
+    "tar",
+    "yaml",
+    "yml",
+    "safetensors",
+];
 /// What tables of samples call their columns.
 const COLUMNS: [&str; 16] = [
     "text",
@@ -36,7 +48,7 @@ pub enum Format {
 }
 
 fn is_header(line: &str) -> bool {
-    [',', ';', '\t'].into_iter().any(|separator| {
+    [',', ';', '\t', '|'].into_iter().any(|separator| {
         let cells = Vec::from_iter(
             line.split(separator).map(|cell| cell.trim().trim_matches('"').to_lowercase()),
         );
@@ -48,7 +60,8 @@ fn is_header(line: &str) -> bool {
         // pandas leaves its index's column unnamed.
         let names = &cells[usize::from(cells[0].is_empty())..];
         let is_bare = names.iter().all(is_name) && !line.contains(&format!("{separator} "));
-        known > 1 || is_bare && cells.len() > 1 && cells.len() + known > 2
+        known > 1 && cells.iter().all(|cell| cell.split_whitespace().count() < 3)
+            || is_bare && cells.len() > 1 && cells.len() + known > 2
     })
 }
 

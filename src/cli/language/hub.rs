@@ -14,11 +14,15 @@ use ureq::http::Method;
 
 /// How often a download may break off with nothing gained.
 const ATTEMPTS: usize = 5;
+/// How long a silent hub keeps a job from its cached model.
+const LOOKUP_TIME: Duration = Duration::from_secs(10);
+const ACCESS: &str = "for a private or gated model set HF_TOKEN";
 
 /// One commit of a model.
 pub struct Repository {
     pub id: String,
     pub commit: String,
+    revision: String,
     cache: Cache,
     /// None if only the cache may be used.
     hub: Option<Hub>,
@@ -84,6 +88,7 @@ impl Repository {
             return Ok(Self {
                 id: id.into(),
                 commit: cached.ok_or_else(|| absent(&cause))?,
+                revision: revision.into(),
                 cache,
                 hub: None,
             });
@@ -91,9 +96,9 @@ impl Repository {
         let hub = Hub::new(id);
         let patience = if cached.is_some() { Patience::None } else { Patience::Retries };
         let (commit, hub) = match (hub.newest_commit(revision, patience), cached) {
-            (Ok(Some(commit)), _) => {
+            (Ok(Some(commit)), cached) => {
                 // A cache that is only ours to read may still have all the files.
-                let _ = cache.set_commit(revision, &commit);
+                let _ = cached.is_none().then(|| cache.set_commit(revision, &commit));
                 (commit, Some(hub))
             }
             (answer, Some(commit)) => {
@@ -108,13 +113,13 @@ impl Repository {
             (Err(cause), None) => {
                 return Err(match cause.downcast_ref() {
                     Some(Status(status @ (401 | 403))) => absent(&format!(
-                        "the hub refuses it ({status}): check the name, and for a private or gated model set HF_TOKEN"
+                        "the hub refuses it ({status}): check the name, and {ACCESS}"
                     )),
                     _ => Failure::Run(missing(&format!("the hub cannot be reached: {cause}"))),
                 });
             }
         };
-        Ok(Self { id: id.into(), cache, commit, hub })
+        Ok(Self { id: id.into(), cache, commit, revision: revision.into(), hub })
     }
 
     pub fn snapshot(&self) -> PathBuf {
@@ -148,6 +153,15 @@ impl Repository {
 
     /// Where a file with a plain name is, after any download. None if the model has no such file.
     pub fn file(&self, name: &str) -> Result<Option<PathBuf>, Failure> {
+        let found = self.fetch(name)?;
+        // Until a new commit's weights are here, the one before is what works offline.
+        if found.is_some() && name.ends_with(".safetensors") {
+            let _ = self.cache.set_commit(&self.revision, &self.commit);
+        }
+        Ok(found)
+    }
+
+    fn fetch(&self, name: &str) -> Result<Option<PathBuf>, Failure> {
         let (cache, link) = (&self.cache, self.cache.link(&self.commit, name));
         let absence = cache.absence(&self.commit, name);
         let hub = match (link.is_file().then(|| cache.condition(&link)), &self.hub) {
@@ -179,14 +193,15 @@ impl Repository {
             let (_lock, blob) = (cache.lock(&entry.etag, &self.id)?, cache.blob(&entry.etag));
             if !blob.is_file() || cache.condition(&blob) != Condition::Sound {
                 let draft = cache.blob(&format!("{}.incomplete", entry.etag));
-                hub.download(name, &entry, &draft)?;
-                cache.admit(&draft, &blob, entry.bytes)?;
+                cache.admit(&draft, &blob, entry.bytes, || hub.download(name, &entry, &draft))?;
             }
             Ok(cache.place(&blob, &link, name).map(|()| true)?)
         };
-        let failure = |cause| {
+        let failure = |cause: Cause| {
+            let is_denied = matches!(cause.downcast_ref(), Some(Status(401 | 403)));
+            let hint = if is_denied { format!("; {ACCESS}") } else { String::new() };
             Failure::Run(format!(
-                "cannot download {name} of {} into {:?}: {cause}",
+                "cannot download {name} of {} into {:?}: {cause}{hint}",
                 self.id,
                 cache.root()
             ))
@@ -211,8 +226,10 @@ impl Hub {
         let token = token.map(|token| token.trim().to_owned());
         let token =
             token.filter(|token| !token.is_empty() && !is_on(&["HF_HUB_DISABLE_IMPLICIT_TOKEN"]));
-        let timeout = variable("HF_HUB_DOWNLOAD_TIMEOUT").and_then(|own| own.parse::<u32>().ok());
-        let client = Client::new(token, timeout.map(|seconds| Duration::from_secs(seconds.into())));
+        let time =
+            |name| Duration::try_from_secs_f64(variable(name)?.parse::<f64>().ok()?.min(1e6)).ok();
+        let mut client = Client::new(token, time("HF_HUB_DOWNLOAD_TIMEOUT"));
+        client.lookup_time = time("HF_HUB_ETAG_TIMEOUT").or(Some(LOOKUP_TIME));
         Self { client, endpoint: endpoint.trim_end_matches('/').into(), id: id.into() }
     }
 

@@ -135,16 +135,35 @@ impl Cache {
         }
     }
 
-    /// Makes a finished download a blob, if it is whole.
-    pub fn admit(&self, draft: &Path, blob: &Path, bytes: Option<u64>) -> Result<(), Cause> {
-        let (held, etag) =
-            (draft.metadata()?.len(), blob.file_name().unwrap_or_default().to_string_lossy());
-        let fault = match (bytes, etag_of(draft, &etag)?) {
-            (Some(bytes), _) if bytes != held => format!("it came with {held} bytes, not {bytes}"),
-            (_, found) if etag.len() == 64 && found != etag => {
+    /// Has a draft downloaded, and makes it a blob if it is whole.
+    pub fn admit(
+        &self,
+        draft: &Path,
+        blob: &Path,
+        bytes: Option<u64>,
+        download: impl Fn() -> Result<(), Cause>,
+    ) -> Result<(), Cause> {
+        let etag = blob.file_name().unwrap_or_default().to_string_lossy();
+        let fetch = || -> Result<_, Cause> { download().and_then(|()| Ok(etag_of(draft, &etag)?)) };
+        let (mut found, mut expected) = (fetch()?, etag.to_string());
+        // A mirror may not name small files as git does, but then it sends the same bytes twice.
+        if etag.len() == 40 && found != etag {
+            fs::remove_file(draft)?;
+            expected = std::mem::replace(&mut found, fetch()?);
+        }
+        let fault = match (bytes, draft.metadata()?.len()) {
+            (Some(bytes), held) if bytes != held => {
+                format!("it came with {held} bytes, not {bytes}")
+            }
+            _ if found != etag && found != expected => {
                 format!("its checksum is {found}, not {etag}")
             }
             _ => {
+                if found != etag {
+                    note(format_args!(
+                        "warning: the hub's ETag for it, {etag}, is not its checksum"
+                    ));
+                }
                 fs::rename(draft, blob)?;
                 let _ = voucher(blob).map(|(path, sum)| write_cached(&path, &sum));
                 return Ok(());

@@ -77,6 +77,10 @@ impl Line<'_> {
         text.ok_or_else(|| format!("`{key}` must be a string"))
     }
 
+    fn messages(&mut self, key: &str) -> Result<Vec<Value>, Cause> {
+        message::read_all(key, &self.take(key)?.unwrap_or_default())
+    }
+
     /// A list or an object, which tables hold as JSON in a string. None if it is empty.
     fn nested(&mut self, key: &str, kind: ValueKind, what: &str) -> Result<Option<Value>, String> {
         let value = self.take(key)?.unwrap_or_default();
@@ -130,8 +134,14 @@ impl Reader<'_> {
         })?);
         line.0.retain(|_, value| value.get() != "null");
         let has = |key| line.0.contains_key(key);
+        let is_list = |key| line.0.get(key).is_some_and(|own| own.get().starts_with('['));
         let mut sample = if has("messages") {
-            self.conversation(&mut line)?
+            self.conversation(line.messages("messages")?, &mut line)?
+        } else if is_list("prompt") && is_list("completion") {
+            // Replies in the prompt are only context.
+            let prompt =
+                line.messages("prompt")?.into_iter().map(|own| message::with(&own, "weight", 0));
+            self.conversation(prompt.chain(line.messages("completion")?).collect(), &mut line)?
         } else if has("prompt") && has("completion") {
             self.completion(Some(&line.string("prompt")?), &line.string("completion")?)?
         } else if has("text") {
@@ -166,10 +176,10 @@ impl Reader<'_> {
         Ok(Sample { tokens, is_cut, ..Sample::default() })
     }
 
-    fn conversation(&self, line: &mut Line) -> Result<Sample, Cause> {
+    fn conversation(&self, messages: Vec<Value>, line: &mut Line) -> Result<Sample, Cause> {
         let chat = self.tokenizer.templates.chat(line.variables()?);
         let chat = chat.map_err(|cause| format!("it has `messages`, but {cause}"))?;
-        let read = chat.read(&message::read_all(&line.take("messages")?.unwrap_or_default())?)?;
+        let read = chat.read(&messages)?;
         let (text, mut replies) = (self.enough(&read.text), read.replies.iter().peekable());
         // A token is scored if any of it is in a reply.
         let tokens = self.tokenizer.encode(text)?.into_iter().map(|token| {

@@ -7,6 +7,10 @@ use minijinja::value::ValueKind;
 pub const ASSISTANT: &str = "assistant";
 /// The names that reasoning comes under. Templates read the first two.
 pub const REASONING: [&str; 3] = ["reasoning_content", "thinking", "reasoning"];
+/// How reasoning is set off inside a reply's content.
+const THOUGHTS: [[&str; 2]; 2] = [["<think>", "</think>"], ["[THINK]", "[/THINK]"]];
+/// OpenAI's key for a tool call, before there could be several.
+pub const OLD_CALL: &str = "function_call";
 /// The keys by which OpenAI's, Axolotl's and ms-swift's files say whether a reply is to be learned.
 const WEIGHTS: [&str; 3] = ["weight", "train", "loss"];
 
@@ -37,6 +41,14 @@ pub fn is_reply(message: &Value) -> bool {
     role(message) == ASSISTANT
 }
 
+/// Where any reasoning that a reply's content starts with ends.
+pub fn end_of_thought(content: &str) -> Option<usize> {
+    THOUGHTS.iter().find_map(|[open, close]| {
+        let thought = content.split_once(close)?.0;
+        (!["", open].contains(&thought.trim())).then_some(thought.len())
+    })
+}
+
 /// Whether its author wants it learned.
 pub fn is_wanted(message: &Value) -> bool {
     WEIGHTS.iter().flat_map(|key| field(message, key)).all(|weight| weight.is_true())
@@ -63,10 +75,10 @@ pub fn with_calls(
     with(message, "tool_calls", Value::from_iter(calls))
 }
 
-/// Checks a line's `messages`. As in `transformers`, nulls are dropped and reasoning gets its usual names.
-pub fn read_all(messages: &Value) -> Result<Vec<Value>, Cause> {
+/// Checks a line's list of messages. As in `transformers`, nulls are dropped and reasoning gets its usual names.
+pub fn read_all(key: &str, messages: &Value) -> Result<Vec<Value>, Cause> {
     if messages.kind() != ValueKind::Seq || messages.len() == Some(0) {
-        return Err("`messages` must be a list of at least one message".into());
+        return Err(format!("`{key}` must be a list of at least one message").into());
     }
     let numbered = |(message, number)| {
         read(&message).map_err(|cause| format!("message {number} {cause}").into())
@@ -74,11 +86,27 @@ pub fn read_all(messages: &Value) -> Result<Vec<Value>, Cause> {
     messages.try_iter()?.zip(1..).map(numbered).collect()
 }
 
+/// The text of a content that is a list of nothing but parts of text.
+fn joined_text(content: &Value) -> Option<String> {
+    let text = |part: Value| {
+        field(&part, "type").filter(|own| own.as_str() == Some("text"))?;
+        Some(field(&part, "text")?.as_str()?.to_owned())
+    };
+    (content.kind() == ValueKind::Seq && content.is_true()).then_some(())?;
+    content.try_iter().ok()?.map(text).collect()
+}
+
 fn read(message: &Value) -> Result<Value, String> {
+    let text = field(message, "content").and_then(|own| joined_text(&own));
+    let message = &text.map_or(message.clone(), |text| with(message, "content", text));
     let is_string = |key| field(message, key).map(|value| value.as_str().is_some());
-    let reasoning = REASONING.iter().find_map(|key| field(message, key));
-    let has_more = reasoning.is_some() || field(message, "tool_calls").is_some();
-    if is_string("role") != Some(true) || !is_string("content").unwrap_or(has_more) {
+    // A table gives an empty string for each name that a row does not use.
+    let reasoning =
+        REASONING.iter().filter_map(|key| field(message, key)).min_by_key(|own| !own.is_true());
+    let has_more = reasoning.is_some()
+        || ["tool_calls", OLD_CALL].iter().any(|key| field(message, key).is_some());
+    let is_result = role(message) == "tool" && field(message, "content").is_some();
+    if is_string("role") != Some(true) || !(is_result || is_string("content").unwrap_or(has_more)) {
         return Err("must have the strings `role` and `content`".into());
     }
     if field(message, "tool_calls").is_some_and(|calls| calls.kind() != ValueKind::Seq) {

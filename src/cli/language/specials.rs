@@ -73,9 +73,9 @@ impl Specials {
             .fields
             .iter()
             .filter(|(key, _)| key.ends_with("_token") && !USUAL_NAMES.contains(&key.as_str()));
-        let others = others.chain(
-            settings.value("extra_special_tokens").and_then(Value::as_object).into_iter().flatten(),
-        );
+        let tables = ["model_specific_special_tokens", "extra_special_tokens"];
+        let others = others
+            .chain(tables.iter().filter_map(|key| settings.value(key)?.as_object()).flatten());
         let usual = USUAL_NAMES.iter().filter_map(|&name| settings.fields.get_key_value(name));
         let named = Vec::from_iter(
             usual.chain(others).filter_map(|(name, own)| Some((name.clone(), token(own, true)?))),
