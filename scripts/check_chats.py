@@ -34,7 +34,23 @@ from transformers.trainer_utils import align_special_tokens
 ROOT = Path(__file__).resolve().parent.parent
 TEMPLATES = ROOT / "tests/data/chat"
 TAG = re.compile(r"(\{%-?)\s*(end)?generation\s*(-?%\})")
-WORDS = "the wheel turns river pilot 水車 Колесо 42 <b> it's \"so\" \\ {x} </s> <|open|>assistant".split()
+WORDS = [
+    "the",
+    "wheel",
+    "turns",
+    "river",
+    "pilot",
+    "水車",
+    "Колесо",
+    "42",
+    "<b>",
+    "it's",
+    '"so"',
+    "\\",
+    "{x}",
+    "</s>",
+    "<|open|>assistant",
+]
 SPECIALS = ["<unk>", "<s>", "</s>"]
 # What each template has a place for.
 FEATURES = {
@@ -111,7 +127,7 @@ def conversation(rng: random.Random, features: set[str]) -> Json:
         line["chat_template_kwargs"] = {"enable_thinking": False, "date_string": "1 May"}
     if "tools" in features and rng.random() < 0.6:
         depth = {"type": "number", "description": "In 水 <m>", "minimum": 1e-05, "maximum": 1e16}
-        marks = {"type": "array", "description": "It's \"so\"", "items": {"type": "string"}}
+        marks = {"type": "array", "description": 'It\'s "so"', "items": {"type": "string"}}
         form = {"type": "object", "properties": {"depth": depth, "items": marks}, "required": []}
         function = {"name": "sound", "description": "Sounds.", "parameters": form}
         line["tools"] = [{"type": "function", "function": function}]
@@ -137,7 +153,7 @@ def conversation(rng: random.Random, features: set[str]) -> Json:
 def chat_sample(tokenizer: PreTrainedTokenizerFast, line: Json, template: str) -> Sample:
     """What TRL asks of the tokenizer, on the day that sternwheel tells every template."""
     with mock.patch("transformers.utils.chat_template_utils.datetime") as clock:
-        clock.now.return_value = datetime.datetime(2024, 7, 26)  # noqa: DTZ001
+        clock.now.return_value = datetime.datetime(2024, 7, 26)
         chat = tokenizer.apply_chat_template(
             line["messages"],
             tools=line.get("tools"),
@@ -154,7 +170,9 @@ def untagged(template: str) -> str:
 
 def runs(tokenizer: PreTrainedTokenizerFast, sample: Sample) -> str:
     marks = zip(tokenizer.convert_ids_to_tokens(sample[0]), sample[1], strict=True)
-    return "".join(f"⟦{token}⟧" if is_scored else token for token, is_scored in marks).replace("⟧⟦", "")
+    return "".join(f"⟦{token}⟧" if is_scored else token for token, is_scored in marks).replace(
+        "⟧⟦", ""
+    )
 
 
 class Checks:
@@ -165,26 +183,41 @@ class Checks:
     def prepare(self, kind: int, settings: dict[str, Json]) -> PreTrainedTokenizerFast:
         self.model = Path(tempfile.mkdtemp(dir=self.folder))
         sizes = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 2}
-        config = LlamaConfig(vocab_size=340, num_hidden_layers=1, max_position_embeddings=9999, **sizes)
+        config = LlamaConfig(
+            vocab_size=340, num_hidden_layers=1, max_position_embeddings=9999, **sizes
+        )
         LlamaForCausalLM(config).save_pretrained(self.model)
         make_tokenizer(kind).save(str(self.model / "tokenizer.json"))
         for name, fields in settings.items():
             (self.model / name).write_text(json.dumps(fields))
         return PreTrainedTokenizerFast.from_pretrained(self.model)
 
-    def run(self, command: str, lines: list[Json], *settings: str) -> subprocess.CompletedProcess[str]:
+    def run(
+        self, command: str, lines: list[Json], *settings: str
+    ) -> subprocess.CompletedProcess[str]:
         data = self.folder / "data.jsonl"
         data.write_text("".join(json.dumps(line) + "\n" for line in lines))
-        keys = [f"model.pretrained={self.model}", f"data.path={data}", "data.seq_len=9999", *settings]
+        keys = [
+            f"model.pretrained={self.model}",
+            f"data.path={data}",
+            "data.seq_len=9999",
+            *settings,
+        ]
         arguments = [self.binary, *command.split(), "distilgpt2", *(f"--set={own}" for own in keys)]
         cache = {"STERNWHEEL_CACHE": str(self.folder / "cache")}
-        return subprocess.run(arguments, capture_output=True, text=True, check=False, env=os.environ | cache)
+        return subprocess.run(
+            arguments, capture_output=True, text=True, check=False, env=os.environ | cache
+        )
 
     def preview(self, lines: list[Json], template: str) -> list[Sample] | str:
         (self.model / "chat_template.jinja").write_text(template)
         done = self.run("preview --json", lines)
         found = [json.loads(own) for own in done.stdout.splitlines()]
-        return done.stderr.strip() if done.returncode else [(own["ids"], own["scored"]) for own in found]
+        return (
+            done.stderr.strip()
+            if done.returncode
+            else [(own["ids"], own["scored"]) for own in found]
+        )
 
     def same(self, what: str, found: object, expected: object) -> None:
         self.counts["agree" if found == expected else "DIFFER"] += 1
@@ -192,7 +225,11 @@ class Checks:
             print(f"{what}:\n  found    {found}\n  expected {expected}", flush=True)
 
     def same_samples(
-        self, what: str, tokenizer: PreTrainedTokenizerFast, found: list[Sample] | str, expected: list[Sample]
+        self,
+        what: str,
+        tokenizer: PreTrainedTokenizerFast,
+        found: list[Sample] | str,
+        expected: list[Sample],
     ) -> None:
         if isinstance(found, str) or len(found) != len(expected):
             return self.same(what, found if isinstance(found, str) else len(found), len(expected))
@@ -206,7 +243,9 @@ def own_templates() -> Iterator[tuple[str, str]]:
 
 
 def trainer_for(checks: Checks, lines: list[Json], **options: bool) -> trl.SFTTrainer:
-    settings = trl.SFTConfig(str(checks.folder), use_cpu=True, bf16=False, max_length=None, **options)
+    settings = trl.SFTConfig(
+        str(checks.folder), use_cpu=True, bf16=False, max_length=None, **options
+    )
     return trl.SFTTrainer(
         LlamaForCausalLM.from_pretrained(checks.model),
         settings,
@@ -217,17 +256,27 @@ def trainer_for(checks: Checks, lines: list[Json], **options: bool) -> trl.SFTTr
 
 def check_tokenizer(checks: Checks, rng: random.Random, kind: int, number: int) -> None:
     tokenizer, what = checks.prepare(kind, SETTINGS[number]), f"tokenizer {kind}, settings {number}"
-    texts = [{"text": rng.choice(["", "<s>"]) + words(rng) + rng.choice(["", "</s>"])} for _ in range(20)]
-    pairs = [{"prompt": words(rng)[: rng.randint(0, 12)], "completion": words(rng)} for _ in range(20)]
+    texts = [
+        {"text": rng.choice(["", "<s>"]) + words(rng) + rng.choice(["", "</s>"])} for _ in range(20)
+    ]
+    pairs = [
+        {"prompt": words(rng)[: rng.randint(0, 12)], "completion": words(rng)} for _ in range(20)
+    ]
     for lines in texts, pairs:
         rows = trainer_for(checks, lines).train_dataset
-        expected = [(row["input_ids"], [False] + [own != -100 for own in row["labels"][1:]]) for row in rows]
-        checks.same_samples(what, tokenizer, checks.preview(lines, ""), [own for own in expected if any(own[1])])
+        expected = [
+            (row["input_ids"], [False] + [own != -100 for own in row["labels"][1:]]) for row in rows
+        ]
+        checks.same_samples(
+            what, tokenizer, checks.preview(lines, ""), [own for own in expected if any(own[1])]
+        )
     for name, template in own_templates():
         lines = [conversation(rng, FEATURES.get(name, set())) for _ in range(20)]
         expected = [chat_sample(tokenizer, line, template) for line in lines]
         for source in template, untagged(template).replace("\n", "\r\n"):
-            checks.same_samples(f"{what}, {name}", tokenizer, checks.preview(lines, source), expected)
+            checks.same_samples(
+                f"{what}, {name}", tokenizer, checks.preview(lines, source), expected
+            )
 
 
 def check_saved(checks: Checks, rng: random.Random, number: int) -> None:
@@ -236,15 +285,27 @@ def check_saved(checks: Checks, rng: random.Random, number: int) -> None:
     (checks.model / "chat_template.jinja").write_text(template)
     lines, saved = [conversation(rng, set()) for _ in range(2)], checks.folder / f"saved-{number}"
     checks.same("training", checks.run("train", lines, f"output.model_dir={saved}").returncode, 0)
-    tokenizer, ours = PreTrainedTokenizerFast.from_pretrained(saved), LlamaForCausalLM.from_pretrained(saved)
-    checks.same("saved tokens", chat_sample(tokenizer, lines[0], tokenizer.chat_template), chat_sample(base, lines[0], template))
-    trainer = trainer_for(checks, [{"messages": own["messages"]} for own in lines], assistant_only_loss=True)
+    tokenizer, ours = (
+        PreTrainedTokenizerFast.from_pretrained(saved),
+        LlamaForCausalLM.from_pretrained(saved),
+    )
+    checks.same(
+        "saved tokens",
+        chat_sample(tokenizer, lines[0], tokenizer.chat_template),
+        chat_sample(base, lines[0], template),
+    )
+    trainer = trainer_for(
+        checks, [{"messages": own["messages"]} for own in lines], assistant_only_loss=True
+    )
     align_special_tokens(trainer.model, trainer.processing_class)
     # TRL also makes a pad token of the end token, which would freeze that token's row from then on.
     for key in ["bos_token_id", "eos_token_id"] + ["pad_token_id"] * bool(base.pad_token):
         for part in "config", "generation_config":
             ids = [getattr(getattr(model, part), key) for model in (ours, trainer.model)]
-            checks.same(f"settings {number}, {part}.{key}", *(set(own) if isinstance(own, list) else {own} for own in ids))
+            checks.same(
+                f"settings {number}, {part}.{key}",
+                *(set(own) if isinstance(own, list) else {own} for own in ids),
+            )
 
 
 def check_published(checks: Checks, rng: random.Random) -> None:
@@ -261,6 +322,14 @@ def check_published(checks: Checks, rng: random.Random) -> None:
             found = checks.preview([line], template)
             if isinstance(found, str) and "the chat template leaves out" in found:
                 checks.counts["refused, since the template drops something"] += 1
+                continue
+            # TRL refuses every template without tags.
+            if (
+                isinstance(found, str)
+                and "does not show where" in found
+                and not TAG.search(template)
+            ):
+                checks.counts["refused, since the template needs tags"] += 1
                 continue
             if not isinstance(found, str) and not TAG.search(template):
                 expected = expected[0], [False] * len(expected[0])
@@ -281,7 +350,10 @@ def write_expected(checks: Checks) -> None:
                 line = conversation(rng, FEATURES.get(name, set()))
                 marked = runs(tokenizer, chat_sample(tokenizer, line, template))
                 parts = [plain.decoder.decode([own]) for own in re.split("[⟦⟧]", marked)]
-                print(json.dumps({"template": name, "line": line, "runs": parts}, ensure_ascii=False), file=file)
+                print(
+                    json.dumps({"template": name, "line": line, "runs": parts}, ensure_ascii=False),
+                    file=file,
+                )
 
 
 def main() -> None:

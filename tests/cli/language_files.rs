@@ -277,6 +277,7 @@ fn samples_are_never_trained_on_as_text_for_the_name_of_their_file() {
         "Slow, wide, brown\n",
         "Input, output, and the wheel\n",
         "[[River]]",
+        "A stray \0",
         "{{The river}}",
         "[1] The river",
     ] {
