@@ -44,11 +44,6 @@ impl Checkpoints {
         })
     }
 
-    /// The same in another folder.
-    pub fn folder(self, folder: impl Into<PathBuf>) -> Self {
-        Self(Store { folder: folder.into(), ..self.0 })
-    }
-
     /// How many of the newest to keep, at least 1.
     pub fn keep(self, keep: usize) -> Self {
         Self(Store { keep, ..self.0 })

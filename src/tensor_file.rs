@@ -13,8 +13,7 @@ use std::io::{BufWriter, Read, Seek, SeekFrom, Write};
 use std::path::{Path, PathBuf};
 use std::sync::{Mutex, PoisonError};
 use std::time::SystemTime;
-use sternwheel_kernels::write_whole;
-use xxhash_rust::xxh3::Xxh3Default;
+use sternwheel_kernels::{checksum_of, write_whole};
 
 const _: () = assert!(cfg!(target_endian = "little"), "safetensors files are little-endian");
 
@@ -72,13 +71,7 @@ impl TensorFile {
 
     /// The XXH3-128 of one tensor's bytes as they are stored, which takes no memory to find.
     pub fn checksum(&self, name: &str) -> Result<u128> {
-        self.with_bytes(name, |_, stored| {
-            let (mut hash, mut buffer) = (Xxh3Default::new(), [0; 1 << 16]);
-            while let len @ 1.. = stored.read(&mut buffer)? {
-                hash.update(&buffer[..len]);
-            }
-            Ok(hash.digest128())
-        })
+        self.with_bytes(name, |_, stored| Ok(checksum_of(stored)?))
     }
 
     fn with_bytes<T>(

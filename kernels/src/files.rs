@@ -2,9 +2,9 @@
 
 use atomic_write_file::AtomicWriteFile;
 use std::fs::File;
-use std::io::{self, Write};
+use std::io::{self, BufRead, BufReader, Read, Write};
 use std::path::{Path, PathBuf};
-use xxhash_rust::xxh3::xxh3_128;
+use xxhash_rust::xxh3::{Xxh3Default, xxh3_128};
 
 /// The file appears whole or not at all: through any link, in any folders that it needs, and with the
 /// permissions of the one that it replaces. On Linux its draft has no name, so no kill leaves one behind.
@@ -17,6 +17,15 @@ pub fn write_whole<E: From<io::Error>>(
     let mut draft = AtomicWriteFile::open(target)?;
     fill(draft.as_file_mut())?;
     Ok(draft.commit()?)
+}
+
+/// The XXH3-128 of all that is left to read.
+pub fn checksum_of(from: impl Read) -> io::Result<u128> {
+    let (mut hash, mut from) = (Xxh3Default::new(), BufReader::with_capacity(1 << 16, from));
+    while let len @ 1.. = from.fill_buf().inspect(|bytes| hash.update(bytes))?.len() {
+        from.consume(len);
+    }
+    Ok(hash.digest128())
 }
 
 /// The path with a leading `~` as the home folder, if there is one.

@@ -47,7 +47,9 @@ pub use cuda::{Unit, compile_kernels};
 pub use device::{Device, Launch, Ready, Stamp};
 pub use dtype::{DType, Element};
 pub use error::{DeviceError, Stray};
-pub use files::{cache_folder, expand_home, map_cached, read_cached, write_cached, write_whole};
+pub use files::{
+    cache_folder, checksum_of, expand_home, map_cached, read_cached, write_cached, write_whole,
+};
 pub use host::{HostFunction, OnHost};
 pub use kernel::{
     Activation, Binary, Conv, Kernel, PANEL, Pool, PoolKind, Product, RightLayout, RowMove, Rows,

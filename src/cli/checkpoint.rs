@@ -94,6 +94,10 @@ fn settings_of(job: &Job) -> (Vec<Fact>, Vec<Fact>) {
     )
 }
 
+fn with_facts(dir: &Path, facts: &[Fact]) -> Checkpoints {
+    facts.iter().fold(Checkpoints::new(dir), |own, (name, value)| own.fact(*name, value))
+}
+
 impl Identity {
     pub fn new(job: &Job, training: &Samples, base: Option<String>) -> Result<Self, Failure> {
         let (language, mut fixed) = (job.model.language(), job.model.facts());
@@ -123,22 +127,24 @@ impl Identity {
 
     /// The job's own folder, to resume from.
     pub fn to_resume(&self, dir: &Path) -> Checkpoints {
-        self.fixed.iter().fold(Checkpoints::new(dir), |own, (name, value)| own.fact(*name, value))
+        with_facts(dir, &self.fixed)
     }
 
-    /// A folder to save in.
-    pub fn to_save(&self, job: &Job, dir: &Path) -> Result<Checkpoints, Failure> {
-        let mut folder =
-            self.facts().fold(Checkpoints::new(dir), |own, (name, value)| own.fact(name, value));
-        if let Some(language) = job.model.language() {
-            folder = language.companions(Export::Model, self.has_chats)?.attach_to(folder);
-        }
+    /// Reads all that the job's checkpoints carry now, and gives a folder to save in once its path is known.
+    pub fn to_save(&self, job: &Job) -> Result<impl Fn(&Path) -> Checkpoints + use<>, Failure> {
+        let companions =
+            job.model.language().map(|own| own.companions(Export::Model, self.has_chats));
+        let (companions, facts) = (companions.transpose()?, Vec::from_iter(self.facts()));
         let keep = if job.checkpoint.dir.is_some() {
             job.checkpoint.keep
         } else {
             Some(NonZeroUsize::MIN)
         };
-        Ok(keep.iter().fold(folder, |own, keep| own.keep(keep.get())))
+        Ok(move |dir: &Path| {
+            let folder = with_facts(dir, &facts);
+            let folder = companions.iter().fold(folder, |own, files| files.clone().attach_to(own));
+            keep.iter().fold(folder, |own, keep| own.keep(keep.get()))
+        })
     }
 
     /// Refuses a checkpoint of another job, which has `total` steps, and otherwise takes on its base.

@@ -26,7 +26,8 @@ pub fn eval(job: &Job, json: bool) -> Result<String, Failure> {
     let missing =
         || job.settings.blame("data.eval_path", "it is missing, so there is no held-out data");
     let samples = job.held_out()?.ok_or_else(missing)?;
-    let data = job.check(&samples, false).map(|_| samples.dataset)?;
+    let program = job.program(Some(&samples.dataset))?;
+    let data = job.check(&program, &samples, false).map(|_| samples.dataset)?;
     let saved = job.final_weights.as_deref().filter(|path| path.exists());
     let exported =
         job.exports.iter().find(|(export, folder)| folder.join(export.weights_file()).exists());
@@ -37,9 +38,8 @@ pub fn eval(job: &Job, json: bool) -> Result<String, Failure> {
         .or(checkpoints)
         .or(saved)
         .or(exported.map(|(_, folder)| folder.as_path()));
-    let program = job.program(Some(&data))?;
     let base = Base::open(&job.model, &program, weights)?;
-    let mut trainer = job.start(&data, Some(&base))?;
+    let mut trainer = job.start(&program, &data, Some(&base))?;
     if trainer.on_any_rank(trainer.rank() > 0)? {
         let weights = (facts::BASE, base.checksum(&program)?);
         ranks::check_same(&mut trainer, job.model.facts().into_iter().chain([weights]))?;

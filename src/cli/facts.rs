@@ -40,8 +40,8 @@ pub fn of_samples(data: &Dataset) -> Result<String, Failure> {
 
 /// The first that was saved with another value. One that was not saved is no difference.
 pub fn difference<'a>(own: &[Fact], saved: impl Fn(&str) -> Option<&'a str>) -> Option<String> {
-    own.iter().find_map(|(name, own)| {
-        let saved = saved(name).filter(|saved| saved != own)?;
-        Some(format!("it was saved with `{name}` {saved}, but here that is {own}"))
-    })
+    sternwheel_runtime::checkpoint::facts_difference(
+        own.iter().map(|(name, own)| (name, own)),
+        saved,
+    )
 }

@@ -84,9 +84,13 @@ fn escaped(location: &[u8]) -> String {
     location.iter().enumerate().map(escape).collect()
 }
 
+pub fn header<'a>(answer: &'a Answer, name: &str) -> Option<&'a str> {
+    answer.headers().get(name)?.to_str().ok()
+}
+
 /// The seconds that a busy server asks for.
 fn asked_pause(answer: &Answer) -> Option<u64> {
-    let header = |name| answer.headers().get(name)?.to_str().ok();
+    let header = |name| header(answer, name);
     let limit = header("ratelimit").map(|own| own.replace(' ', ""));
     let reset =
         limit.as_deref().and_then(|own| own.split_once(";r=0;t=")?.1.split([';', ',']).next());

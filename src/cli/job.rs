@@ -279,32 +279,35 @@ impl Job {
 
     /// Refuses a job whose layout is wrong or whose steps on these samples cannot fit the machine, before
     /// any weight is fetched. Returns the bytes that are left for each rank.
-    pub fn check(&self, data: &Samples, trains: bool) -> Result<u64, Failure> {
-        let (program, all) = (self.program(Some(&data.dataset))?, data.dataset.samples());
-        let samples = if trains { self.data.batch_size.min(all) } else { 1 };
+    pub fn check(&self, program: &Program, data: &Samples, trains: bool) -> Result<u64, Failure> {
+        let samples = if trains { self.data.batch_size.min(data.dataset.samples()) } else { 1 };
         let (optimizer, strategy) =
-            (self.optimizer(&program, 1), self.strategy(Some(&data.dataset)));
+            (self.optimizer(program, 1), self.strategy(Some(&data.dataset)));
         program
             .check(&optimizer, &strategy, samples, data.usual_len)
             .map_err(|error| self.explain(error))
     }
 
     /// The bytes of the whole model in `f32`, and roughly those of a checkpoint.
-    pub fn copied_bytes(&self, data: &Samples) -> Result<[u64; 2], Failure> {
+    pub fn copied_bytes(&self, program: &Program) -> [u64; 2] {
         let has_lora = self.model.language().is_some_and(|own| own.has_lora());
         let mut totals = [0, 0];
-        for (name, shape) in self.program(Some(&data.dataset))?.parameters() {
+        for (name, shape) in program.parameters() {
             let is_trained = self.optimizer.frozen.is_empty() && (!has_lora || lora::is_lora(name));
             let bytes = 4 * shape.iter().product::<usize>() as u64;
             totals[0] += bytes;
             totals[1] += bytes * (1 + u64::from(is_trained) * self.optimizer.states as u64);
         }
-        Ok(totals)
+        totals
     }
 
     /// Starts a trainer for samples like these. With no base it has zeros, for a checkpoint to replace.
-    pub fn start(&self, data: &Dataset, base: Option<&Base>) -> Result<Trainer, Failure> {
-        let program = self.program(Some(data))?;
+    pub fn start(
+        &self,
+        program: &Program,
+        data: &Dataset,
+        base: Option<&Base>,
+    ) -> Result<Trainer, Failure> {
         let shapes = BTreeMap::from_iter(program.parameters());
         let read = |name: &str| match base {
             None => {
@@ -319,8 +322,8 @@ impl Job {
             note(format_args!("Reading the weights of {:?}", checkpoint.path()));
         }
         let (optimizer, strategy) =
-            (self.optimizer(&program, self.steps(data)), self.strategy(Some(data)));
-        let trainer = Trainer::from_weights(&program, &optimizer, &strategy, read);
+            (self.optimizer(program, self.steps(data)), self.strategy(Some(data)));
+        let trainer = Trainer::from_weights(program, &optimizer, &strategy, read);
         let mut trainer = trainer.map_err(|error| self.explain(error))?;
         if let Some(Base::File(path, _)) = base {
             trainer

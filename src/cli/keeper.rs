@@ -11,8 +11,8 @@ use sternwheel::{Checkpoints, Trainer};
 
 pub struct Keeper<'a> {
     job: &'a Job,
-    /// All but its folder, if that is yet to be made.
-    checkpoints: Checkpoints,
+    checkpoints_in: Box<dyn Fn(&Path) -> Checkpoints + Sync>,
+    /// None while it is yet to be made.
     dir: Option<PathBuf>,
     /// On rank 0, once there is one.
     pub run_folder: Option<RunFolder>,
@@ -40,7 +40,7 @@ impl<'a> Keeper<'a> {
         }
         Ok(Self {
             job,
-            checkpoints: identity.to_save(job, dir.as_deref().unwrap_or(Path::new("")))?,
+            checkpoints_in: Box::new(identity.to_save(job)?),
             dir,
             run_folder: None,
             autosaves,
@@ -112,7 +112,7 @@ impl<'a> Keeper<'a> {
         self.clock.note_save();
         let dir = self.dir(trainer)?;
         self.newest = Some(trainer.steps());
-        earlier.and(trainer.save(&self.checkpoints.clone().folder(dir)).map_err(Failure::from))
+        earlier.and(trainer.save(&(self.checkpoints_in)(&dir)).map_err(Failure::from))
     }
 
     /// Saves while training goes on. A checkpoint that nobody asked for is no reason to fail.

@@ -5,9 +5,11 @@
 
 use crate::failure::Failure;
 use crate::language::export::{Export, model_files};
+use std::collections::BTreeSet;
 use std::fs::{self, File};
-use std::io::{self, BufRead, BufReader};
+use std::io;
 use std::path::{Path, PathBuf};
+use sternwheel_kernels::checksum_of;
 use xxhash_rust::xxh3::Xxh3Default;
 
 /// Where a result belongs.
@@ -26,18 +28,14 @@ pub struct Staged {
 
 /// Of a file's bytes, or of a folder's names and files.
 fn checksum(path: &Path) -> io::Result<u128> {
-    let mut hash = Xxh3Default::new();
-    if path.is_dir() {
-        let names = path.read_dir()?.map(|entry| Ok(entry?.file_name()));
-        for name in names.collect::<io::Result<std::collections::BTreeSet<_>>>()? {
-            hash.update(name.as_encoded_bytes());
-            hash.update(&checksum(&path.join(name))?.to_le_bytes());
-        }
-        return Ok(hash.digest128());
+    if !path.is_dir() {
+        return checksum_of(File::open(path)?);
     }
-    let mut file = BufReader::with_capacity(1 << 16, File::open(path)?);
-    while let len @ 1.. = file.fill_buf().inspect(|bytes| hash.update(bytes))?.len() {
-        file.consume(len);
+    let (mut hash, names) =
+        (Xxh3Default::new(), path.read_dir()?.map(|entry| Ok(entry?.file_name())));
+    for name in names.collect::<io::Result<BTreeSet<_>>>()? {
+        hash.update(name.as_encoded_bytes());
+        hash.update(&checksum(&path.join(name))?.to_le_bytes());
     }
     Ok(hash.digest128())
 }

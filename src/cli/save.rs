@@ -15,35 +15,35 @@ use sternwheel::{Tensor, Trainer, Weights};
 pub struct Output {
     pub place: Place,
     /// Unless it is one file of all the weights.
-    pub folder: Option<(Export, Companions)>,
+    companions: Option<Companions>,
     /// For the header of its weights.
     facts: Vec<Fact>,
 }
 
 impl Output {
     pub fn file(path: PathBuf, facts: Vec<Fact>) -> Self {
-        Self { place: Place::File(path), folder: None, facts }
+        Self { place: Place::File(path), companions: None, facts }
     }
 
     pub fn folder(path: PathBuf, export: Export, companions: Companions, facts: Vec<Fact>) -> Self {
-        Self { place: Place::Folder(path, export), folder: Some((export, companions)), facts }
+        Self { place: Place::Folder(path, export), companions: Some(companions), facts }
     }
 
     pub fn export(&self) -> Option<Export> {
-        self.folder.as_ref().map(|own| own.0)
+        if let Place::Folder(_, export) = self.place { Some(export) } else { None }
     }
 
     pub fn key(&self) -> &'static str {
         self.export().map_or("output.weights", Export::key)
     }
 
-    pub fn weights_file(&self, at: &Path) -> PathBuf {
+    fn weights_file(&self, at: &Path) -> PathBuf {
         self.export().map_or(at.into(), |export| at.join(export.weights_file()))
     }
 
     /// Every file that it writes.
     pub fn files(&self) -> Vec<PathBuf> {
-        let (path, names) = (self.place.path(), self.folder.iter().flat_map(|own| own.1.names()));
+        let (path, names) = (self.place.path(), self.companions.iter().flat_map(Companions::names));
         // One in a folder of its own would have that made, which then looks like another model's.
         names
             .filter(|name| !name.contains('/'))
@@ -57,7 +57,7 @@ impl Output {
             self.facts.iter().map(|(name, own)| (name.to_string(), own.clone())).collect();
         self.place.stage(|spare| {
             weights.save_with(self.weights_file(spare), metadata)?;
-            self.folder.iter().try_for_each(|(_, companions)| companions.save(spare))
+            self.companions.iter().try_for_each(|companions| companions.save(spare))
         })
     }
 

@@ -17,7 +17,7 @@ use crate::save::{Output, Saver};
 use crate::{note, outputs, ranks, signals};
 use indicatif::HumanBytes;
 use std::path::Path;
-use sternwheel::{Checkpoints, Error, Trainer};
+use sternwheel::{Checkpoints, Error, Program, Trainer};
 
 /// Which of the copies that saving makes the machine has room for.
 #[derive(Clone, Copy)]
@@ -28,9 +28,9 @@ struct Room {
 
 impl Room {
     /// Refuses a job that could train, but not save what it names.
-    fn find(job: &Job, training: &Samples) -> Result<Self, Failure> {
+    fn find(job: &Job, program: &Program, training: &Samples) -> Result<Self, Failure> {
         let (spare, [model, checkpoint]) =
-            (job.check(training, true)?, job.copied_bytes(training)?);
+            (job.check(program, training, true)?, job.copied_bytes(program));
         let world = sternwheel_runtime::World::read(&sternwheel_runtime::environment);
         let [ranks, neighbours] =
             world.map_or([1, 1], |own| [own.size, own.local_size].map(|own| own as u64));
@@ -59,7 +59,7 @@ impl Room {
 /// The weights to start from. A job that resumes can do without them, unless it saves some of them.
 fn open_base<'a>(
     job: &'a Job,
-    training: &Samples,
+    program: &Program,
     resumes: bool,
 ) -> Result<Option<Base<'a>>, Failure> {
     let is_there = || match (&job.initial_weights, job.model.language()) {
@@ -72,8 +72,7 @@ fn open_base<'a>(
         );
         return Ok(None);
     }
-    Base::open(&job.model, &job.program(Some(&training.dataset))?, job.initial_weights.as_deref())
-        .map(Some)
+    Base::open(&job.model, program, job.initial_weights.as_deref()).map(Some)
 }
 
 /// Goes on from the newest checkpoint in the job's folder, if it has any, and returns its step.
@@ -185,18 +184,18 @@ pub fn train(job: &Job) -> Result<String, Failure> {
             .settings
             .blame("train.eval_every", "there is no held-out data; set `data.eval_path`"));
     }
-    let (room, total) = (Room::find(job, &training)?, job.steps(&training.dataset));
+    let program = job.program(Some(&training.dataset))?;
+    let (room, total) = (Room::find(job, &program, &training)?, job.steps(&training.dataset));
     let resumes = job.checkpoint.dir.as_ref().is_some_and(|dir| !Checkpoints::new(dir).is_empty());
     // Weights that the job replaces may be its own result by now.
     let replaced = outputs::in_place(job);
     let start = replaced.as_ref().filter(|_| !resumes).and_then(Place::contents);
-    let base = open_base(job, &training, resumes)?;
-    let program = job.program(Some(&training.dataset))?;
+    let base = open_base(job, &program, resumes)?;
     let checksum =
         base.as_ref().filter(|_| !resumes || replaced.is_none()).map(|own| own.checksum(&program));
     let mut identity = Identity::new(job, &training, checksum.transpose()?)?;
 
-    let mut trainer = job.start(&training.dataset, base.as_ref().filter(|_| !resumes))?;
+    let mut trainer = job.start(&program, &training.dataset, base.as_ref().filter(|_| !resumes))?;
     let mut batches = training.dataset.batches(job.data.batch_size);
     if job.data.shuffle {
         batches = batches.shuffled(job.seed);

@@ -13,7 +13,7 @@ pub use folder::holds_checkpoints;
 pub(crate) use keeper::{Keeper, Ranks};
 pub use keeper::{Saved, Store};
 pub(crate) use manifest::{Progress, ScalerState};
-pub use reader::Checkpoint;
+pub use reader::{Checkpoint, facts_difference};
 pub(crate) use snapshot::{Contents, Snapshot, WEIGHT, state_names};
 
 use serde::{Deserialize, Serialize};

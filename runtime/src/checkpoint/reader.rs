@@ -44,6 +44,18 @@ pub(super) fn first_sound<E>(
     )))
 }
 
+/// The first fact that was saved with another value. One that was not saved is no difference.
+pub fn facts_difference<'a>(
+    own: impl IntoIterator<Item = (impl AsRef<str>, impl AsRef<str>)>,
+    saved: impl Fn(&str) -> Option<&'a str>,
+) -> Option<String> {
+    own.into_iter().find_map(|(name, own)| {
+        let (name, own) = (name.as_ref(), own.as_ref());
+        let saved = saved(name).filter(|&saved| saved != own)?;
+        Some(format!("it was saved with `{name}` {saved}, but here that is {own}"))
+    })
+}
+
 impl Checkpoint {
     /// Opens and verifies one checkpoint, or the newest sound one of a folder of them.
     pub fn open(path: &Path) -> Result<Self, Fault> {
@@ -183,10 +195,6 @@ impl Checkpoint {
         shapes: &BTreeMap<String, Vec<usize>>,
         facts: &BTreeMap<String, String>,
     ) -> Result<(), Fault> {
-        let differs = |(name, own): (&String, &String)| {
-            let saved = self.facts().get(name).filter(|&saved| saved != own)?;
-            Some(format!("it was saved with `{name}` {saved}, but here that is {own}"))
-        };
         let misfit = |name: &String| match (self.shapes().get(name), shapes.get(name)) {
             (Some(saved), Some(own)) if saved == own => None,
             (Some(saved), Some(own)) => {
@@ -195,9 +203,7 @@ impl Checkpoint {
             (Some(_), None) => Some(format!("it has `{name}`, which the model lacks")),
             (None, _) => Some(format!("it lacks the model's `{name}`")),
         };
-        let difference = facts
-            .iter()
-            .find_map(differs)
+        let difference = facts_difference(facts, |name| Some(self.facts().get(name)?))
             .or_else(|| shapes.keys().chain(self.shapes().keys()).find_map(misfit));
         difference.map_or(Ok(()), |cause| Err(Trouble::Foreign.at(&self.path, cause)))
     }

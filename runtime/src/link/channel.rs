@@ -6,9 +6,17 @@ use crate::watch::Watch;
 use crossbeam_channel::{Receiver, Sender, TrySendError, bounded};
 use sternwheel_kernels::{Device, Ready, Tensor};
 
+pub type Message = (Tag, Tensor, Ready);
+
+/// One end of a way to pass messages within a process, which is all that a [`Link`] there needs.
+pub trait Queue: Send {
+    fn put(&self, message: Message) -> Result<(), Halt>;
+    fn take(&self, watch: &Watch, awaited: &dyn Fn() -> String) -> Result<Message, Halt>;
+}
+
 pub struct Channel {
-    outbox: Sender<(Tag, Tensor, Ready)>,
-    inbox: Receiver<(Tag, Tensor, Ready)>,
+    outbox: Sender<Message>,
+    inbox: Receiver<Message>,
 }
 
 impl Channel {
@@ -19,13 +27,23 @@ impl Channel {
     }
 }
 
-impl Link for Channel {
-    fn send(&self, device: &mut Device, tag: Tag, tensor: Tensor, _: Contents) -> Result<(), Halt> {
-        match self.outbox.try_send((tag, tensor, device.ready()?)) {
+impl Queue for Channel {
+    fn put(&self, message: Message) -> Result<(), Halt> {
+        match self.outbox.try_send(message) {
             Err(TrySendError::Full(_)) => Err(Halt::failed("a link overflowed")),
             // A peer that has failed in a later step needs nothing more for this one to finish.
             Ok(()) | Err(TrySendError::Disconnected(_)) => Ok(()),
         }
+    }
+
+    fn take(&self, watch: &Watch, awaited: &dyn Fn() -> String) -> Result<Message, Halt> {
+        watch.receive(&self.inbox, awaited)
+    }
+}
+
+impl<Q: Queue> Link for Q {
+    fn send(&self, device: &mut Device, tag: Tag, tensor: Tensor, _: Contents) -> Result<(), Halt> {
+        self.put((tag, tensor, device.ready()?))
     }
 
     fn receive(
@@ -34,7 +52,7 @@ impl Link for Channel {
         device: &mut Device,
         awaited: &dyn Fn() -> String,
     ) -> Result<(Tag, Tensor), Halt> {
-        let (tag, mut tensor, ready) = watch.receive(&self.inbox, awaited)?;
+        let (tag, mut tensor, ready) = self.take(watch, awaited)?;
         device.receive(&mut tensor, &ready)?;
         Ok((tag, tensor))
     }
@@ -49,7 +67,7 @@ impl Link for Channel {
         device: &mut Device,
         awaited: &dyn Fn() -> String,
     ) -> Result<Tensor, Halt> {
-        let (_, mut tensor, ready) = watch.receive(&self.inbox, awaited)?;
+        let (_, mut tensor, ready) = self.take(watch, awaited)?;
         device.reclaim(&mut tensor, &ready)?;
         Ok(tensor)
     }

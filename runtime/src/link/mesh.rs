@@ -1,15 +1,13 @@
 //! Links every pair of one process's replicas, with one mailbox for each replica and not for each pair.
 
-use super::{Contents, Link, Tag};
+use super::channel::{Message, Queue};
 use crate::error::Halt;
 use crate::watch::Watch;
 use crossbeam_channel::{Receiver, Sender, unbounded};
 use parking_lot::Mutex;
 use std::collections::BTreeMap;
 use std::sync::Arc;
-use sternwheel_kernels::{Device, Ready, Tensor};
 
-type Message = (Tag, Tensor, Ready);
 /// A message, after its sender.
 type Letter = (usize, Message);
 
@@ -34,8 +32,14 @@ impl Mesh {
         let mailboxes = Arc::from_iter((0..count).map(mailbox));
         move |own, peer| Self { mailboxes: Arc::clone(&mailboxes), own, peer }
     }
+}
 
-    fn next(&self, watch: &Watch, awaited: &dyn Fn() -> String) -> Result<Message, Halt> {
+impl Queue for Mesh {
+    fn put(&self, message: Message) -> Result<(), Halt> {
+        self.mailboxes[self.peer].channel.0.send((self.own, message)).map_err(|_| Halt::Stopped)
+    }
+
+    fn take(&self, watch: &Watch, awaited: &dyn Fn() -> String) -> Result<Message, Halt> {
         let Mailbox { channel, early } = &self.mailboxes[self.own];
         let (mut early, all_of) = (early.lock(), |sender| (sender, 0)..(sender + 1, 0));
         if let Some((_, message)) = early.extract_if(all_of(self.peer), |_, _| true).next() {
@@ -49,38 +53,5 @@ impl Mesh {
             let place = early.range(all_of(sender)).next_back().map_or(0, |(key, _)| key.1 + 1);
             early.insert((sender, place), message);
         }
-    }
-}
-
-impl Link for Mesh {
-    fn send(&self, device: &mut Device, tag: Tag, tensor: Tensor, _: Contents) -> Result<(), Halt> {
-        let message = (self.own, (tag, tensor, device.ready()?));
-        self.mailboxes[self.peer].channel.0.send(message).map_err(|_| Halt::Stopped)
-    }
-
-    fn receive(
-        &self,
-        watch: &Watch,
-        device: &mut Device,
-        awaited: &dyn Fn() -> String,
-    ) -> Result<(Tag, Tensor), Halt> {
-        let (tag, mut tensor, ready) = self.next(watch, awaited)?;
-        device.receive(&mut tensor, &ready)?;
-        Ok((tag, tensor))
-    }
-
-    fn release(&self, device: &mut Device, tensor: Tensor) -> Result<(), Halt> {
-        self.send(device, Tag::default(), tensor, Contents::Blank)
-    }
-
-    fn reclaim(
-        &self,
-        watch: &Watch,
-        device: &mut Device,
-        awaited: &dyn Fn() -> String,
-    ) -> Result<Tensor, Halt> {
-        let (_, mut tensor, ready) = self.next(watch, awaited)?;
-        device.reclaim(&mut tensor, &ready)?;
-        Ok(tensor)
     }
 }

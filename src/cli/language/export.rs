@@ -25,6 +25,7 @@ pub enum Export {
 }
 
 /// A folder's files but for its weights.
+#[derive(Clone)]
 pub struct Companions(BTreeMap<String, String>);
 
 impl Export {

@@ -71,17 +71,15 @@ impl Format {
         let ending = path.extension().unwrap_or_default().to_string_lossy().to_lowercase();
         let opening = String::from_utf8_lossy(opening);
         let opening = opening.trim_start_matches('\u{feff}').trim_start();
-        // UTF-16 and archives can be sound UTF-8, but with far more than a stray NUL.
-        if opening.matches('\0').count() > opening.len() / 8
-            && !OTHER_ENDINGS.contains(&ending.as_str())
-        {
-            return Err(Failure::in_file(path, super::NOT_UTF8));
-        }
         let marks = opening.chars().filter(|c| !c.is_whitespace()).take(4).collect::<String>();
         let marks = marks.strip_prefix('[').filter(|own| *own == "[{\"").unwrap_or(&marks);
         let marks = String::from_iter(marks.chars().take(2));
         let kind = match marks.as_str() {
             _ if OTHER_ENDINGS.contains(&ending.as_str()) => format!("a .{ending} file"),
+            // UTF-16 and archives can be sound UTF-8, but with far more than a stray NUL.
+            _ if opening.matches('\0').count() > opening.len() / 8 => {
+                return Err(Failure::in_file(path, super::NOT_UTF8));
+            }
             "[{" | "[\"" => "a JSON array".into(),
             "{\"" | "{'" => return Ok(Self::Jsonl),
             _ if JSON_ENDINGS.contains(&ending.as_str()) => return Ok(Self::Jsonl),

@@ -2,7 +2,7 @@
 
 use super::hub_cache::{Cache, Condition, home};
 use crate::failure::{Cause, Failure};
-use crate::http::{Answer, Client, Patience, Status, variable};
+use crate::http::{Answer, Client, Patience, Status, header, variable};
 use crate::note;
 use indicatif::{HumanBytes, ProgressBar, ProgressFinish, ProgressStyle};
 use std::fs::{self, File};
@@ -208,10 +208,6 @@ impl Repository {
         };
         Ok(fetch().map_err(failure)?.then_some(link))
     }
-}
-
-fn header<'a>(answer: &'a Answer, name: &str) -> Option<&'a str> {
-    answer.headers().get(name)?.to_str().ok()
 }
 
 impl Hub {

@@ -3,7 +3,6 @@
 //! It has `blobs/ETAG` for contents, `snapshots/COMMIT/NAME` for links to them, `refs/BRANCH` for
 //! the newest commit, and `.no_exist/COMMIT/NAME` for files that the model lacks.
 
-use super::token_file::Summed;
 use crate::download::hex;
 use crate::failure::Cause;
 use crate::http::variable;
@@ -13,8 +12,10 @@ use sha2::{Digest, Sha256};
 use std::fs::{self, File};
 use std::io::{self, BufRead, BufReader, Write};
 use std::path::{Path, PathBuf};
-use sternwheel_kernels::{cache_folder, expand_home, read_cached, write_cached, write_whole};
-use xxhash_rust::xxh3::{Xxh3Default, xxh3_128};
+use sternwheel_kernels::{
+    cache_folder, checksum_of, expand_home, read_cached, write_cached, write_whole,
+};
+use xxhash_rust::xxh3::xxh3_128;
 
 pub struct Cache(PathBuf);
 
@@ -58,10 +59,9 @@ fn etag_of(path: &Path, given: &str) -> io::Result<String> {
 
 /// Where our own cache notes a quick checksum of a blob that was found sound, and what that is now.
 fn voucher(blob: &Path) -> Option<(PathBuf, [u8; 16])> {
-    let (mut sum, file) = (Summed(io::sink(), Xxh3Default::new()), File::open(blob).ok()?);
-    io::copy(&mut BufReader::with_capacity(1 << 16, file), &mut sum).ok()?;
+    let checksum = checksum_of(File::open(blob).ok()?).ok()?;
     let name = format!("{:032x}", xxh3_128(blob.as_os_str().as_encoded_bytes()));
-    Some((cache_folder()?.join("blobs").join(name), sum.1.digest128().to_le_bytes()))
+    Some((cache_folder()?.join("blobs").join(name), checksum.to_le_bytes()))
 }
 
 impl Cache {

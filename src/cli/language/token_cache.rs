@@ -11,7 +11,7 @@ use std::fs::File;
 use std::io::{self, BufReader, Read, Seek};
 use std::path::Path;
 use std::sync::LazyLock;
-use sternwheel_kernels::{map_cached, write_whole};
+use sternwheel_kernels::{checksum_of, map_cached, write_whole};
 use xxhash_rust::xxh3::{Xxh3Default, xxh3_128};
 
 /// Changes with the layout, or with how any file is tokenized.
@@ -19,7 +19,7 @@ const VERSION: u32 = 2;
 
 /// What went wrong, with the data or else with the cache.
 #[derive(Debug, thiserror::Error)]
-pub enum Fault {
+enum Fault {
     #[error(transparent)]
     Data(#[from] Failure),
     #[error(transparent)]
@@ -105,11 +105,10 @@ impl Source<'_> {
     }
 
     fn checksum(&mut self) -> io::Result<u128> {
-        let mut sum = Summed(io::sink(), Xxh3Default::new());
         self.opening.clear();
         self.file.rewind()?;
-        io::copy(&mut BufReader::with_capacity(1 << 16, &self.file), &mut sum)?;
-        self.file.rewind().map(|()| sum.1.digest128())
+        let checksum = checksum_of(&self.file)?;
+        self.file.rewind().map(|()| checksum)
     }
 
     fn tokenize(&self, target: &File, folder: &Path) -> Result<(), Fault> {
