@@ -42,12 +42,14 @@ IN_F32 = (
 )
 IN_BF16 = (
     {
-        "autocast": ["cuda", "--precision=autocast"],
-        "bf16, no masters": ["cuda", "--precision=bf16"],
+        "compiled autocast": ["cuda", "--precision=autocast", "--compile"],
+        "compiled bf16, no masters": ["cuda", "--precision=bf16", "--compile"],
+        "eager autocast": ["cuda", "--precision=autocast"],
     },
     {
         "bf16-mixed": ["train.precision=bf16-mixed"],
         "bf16": [],
+        "bf16, 4 microbatches": ["parallel.microbatches=4"],
         "bf16, 2 stages": ["parallel.stages=2", "parallel.microbatches=4"],
     },
 )
@@ -182,17 +184,20 @@ def compare_on_gpu(args: argparse.Namespace, workload: str, folder: Path) -> Non
     data = [*WORKLOADS[workload](folder), "parallel.device=cuda"]
     times: dict[str, list[float]] = {}
     theirs, ours = IN_BF16 if workload == "gpt2-124m" else IN_F32
+
+    def record(name: str, run: Run) -> None:
+        print(f"{workload}, {name}: {run.step_ms:.3f} ms", file=sys.stderr)
+        times.setdefault(name, []).append(run.step_ms)
+
     for _ in range(args.rounds):
         for name, layout in theirs.items():
-            run = run_peer(workload, [*layout, "--seconds=1"])
-            times.setdefault(f"PyTorch, {name}", []).append(run.step_ms)
+            record(f"PyTorch, {name}", run_peer(workload, [*layout, "--seconds=1"]))
         for name, layout in ours.items():
-            run = run_ours(args.binary, workload, data + layout, folder)
-            times.setdefault(f"sternwheel, {name}", []).append(run.step_ms)
+            record(f"sternwheel, {name}", run_ours(args.binary, workload, data + layout, folder))
     print(workload)
     baseline = min(next(iter(times.values())))
     for name, runs in times.items():
-        print(f"  {name:28} {min(runs):9.3f} ms a step, {baseline / min(runs):.2f}x")
+        print(f"  {name:34} {min(runs):9.3f} ms a step, {baseline / min(runs):.2f}x")
 
 
 def compare_processes(args: argparse.Namespace, workload: str, folder: Path) -> None:

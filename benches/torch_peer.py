@@ -1,7 +1,7 @@
 """Time one workload in one PyTorch layout, and print one JSON line.
 
 Layouts: single2 (one process, two threads, the whole batch at once), dp2 (two replicas) and pp2
-(two pipeline stages) on the CPU, and cuda (eager, on one GPU, the whole batch at once). Everything
+(two pipeline stages) on the CPU, and cuda (one GPU, the whole batch at once). Everything
 is true float32 unless --precision says otherwise, and ranks talk over gloo on loopback.
 
 PyTorch gets its best settings: fused optimizers, fused attention, channels-last convolutions, and
@@ -233,7 +233,7 @@ def replicated(work: Workload, rank: int, world: int) -> Step:
     return step
 
 
-def on_gpu(work: Workload, precision: str) -> Step:
+def on_gpu(work: Workload, precision: str, compiles: bool) -> Step:
     """Batches come from pinned memory, and the host waits once a step, as in sternwheel."""
     torch.backends.cudnn.allow_tf32 = False
     torch.backends.cudnn.benchmark = True
@@ -243,10 +243,13 @@ def on_gpu(work: Workload, precision: str) -> Step:
         model.bfloat16()
     optimizers = work.optimizers(list(model.parameters()))
 
-    def step(x: Tensor, y: Tensor) -> None:
-        x, y = x.cuda(non_blocking=True), y.cuda(non_blocking=True)
+    @torch.compile(disable=not compiles)
+    def forward(x: Tensor, y: Tensor) -> Tensor:
         with torch.autocast("cuda", torch.bfloat16) if precision == "autocast" else nullcontext():
-            loss = mean_loss(model(x), y)
+            return mean_loss(model(x), y)
+
+    def step(x: Tensor, y: Tensor) -> None:
+        loss = forward(x.cuda(non_blocking=True), y.cuda(non_blocking=True))
         loss.backward()
         update(optimizers)
         loss.item()
@@ -299,7 +302,7 @@ def measure(args: argparse.Namespace, rank: int, world: int) -> dict[str, float]
     if args.layout == "pp2":
         step = pipelined(work, rank, args.schedule)
     elif args.layout == "cuda":
-        step = on_gpu(work, args.precision)
+        step = on_gpu(work, args.precision, args.compile)
     else:
         step = replicated(work, rank, world)
     times: list[float] = []
@@ -370,6 +373,7 @@ def main() -> None:
     parser.add_argument("layout", choices=LAYOUTS)
     parser.add_argument("--schedule", default="1f1b", choices=["1f1b", "zbv"])
     parser.add_argument("--precision", default="f32", choices=["f32", "autocast", "bf16"])
+    parser.add_argument("--compile", action="store_true", help="on a GPU, use torch.compile")
     parser.add_argument("--seconds", type=float, default=3.0, help="how long to time")
     parser.add_argument("--rank", type=int, help=argparse.SUPPRESS)
     args = parser.parse_args()
