@@ -4,7 +4,7 @@ use crate::TensorError;
 use std::fmt::{self, Display};
 use std::path::{Path, PathBuf};
 use sternwheel_runtime::Error as Runtime;
-use sternwheel_runtime::checkpoint::{Fault, Trouble};
+use sternwheel_runtime::checkpoint::{Fault, FaultKind};
 
 /// A result whose error is sternwheel's.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -142,10 +142,10 @@ impl Error {
     }
 
     pub(crate) fn from_checkpoint(fault: Fault) -> Self {
-        match fault.trouble {
-            Trouble::Foreign => Self::Mismatch { cause: fault.to_string() },
-            Trouble::Unwritable => Self::Write { path: fault.path.into(), cause: fault.cause },
-            Trouble::Damaged | Trouble::Unreadable => {
+        match fault.kind {
+            FaultKind::Foreign => Self::Mismatch { cause: fault.to_string() },
+            FaultKind::Unwritable => Self::Write { path: fault.path.into(), cause: fault.cause },
+            FaultKind::Damaged | FaultKind::Unreadable => {
                 Self::Read { path: fault.path.into(), cause: fault.cause }
             }
         }

@@ -9,7 +9,7 @@ use crate::terms::Job;
 use crate::{Device, Error, Optimizer, Program, Result, Strategy, plan};
 use std::sync::Arc;
 use sternwheel_runtime::schedule::Schedule;
-use sternwheel_runtime::{Assembly, Layout, World, seat};
+use sternwheel_runtime::{Assembly, Layout, World, assign_devices};
 use sternwheel_stages::{self as stages, Objective, ProgramError, Section, UpdatePlan};
 
 /// The ranks have met, and agree on all of this.
@@ -27,7 +27,8 @@ pub struct Start {
 
 fn check_seat(world: &World, layout: &Layout) -> Result<()> {
     if world.size == 1 && world.stage.is_some() {
-        seat(&[world.stage], layout.stages).map_err(|cause| Error::setting(MANUAL_STAGE, cause))?;
+        assign_devices(&[world.stage], layout.stages)
+            .map_err(|cause| Error::setting(MANUAL_STAGE, cause))?;
     }
     Ok(())
 }

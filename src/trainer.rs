@@ -15,7 +15,7 @@ use std::ops::ControlFlow;
 use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
-use sternwheel_runtime::{Carrier, Error as Runtime, Model, Pipeline, Purpose, Source};
+use sternwheel_runtime::{Error as Runtime, Model, Pipeline, Purpose, Source, Transport};
 
 /// A program running on its stages.
 ///
@@ -81,7 +81,7 @@ impl Trainer {
             let model = Model { objective, plan: &update, schedule, sections, initial };
             Pipeline::start(&model, &devices.hardware, assembly)
         })?;
-        let is_tcp = pipeline.place().is_none_or(|(_, link)| link.carrier == Carrier::Tcp);
+        let is_tcp = pipeline.place().is_none_or(|(_, link)| link.transport == Transport::Tcp);
         if !is_tcp && strategy.planning.link_gb_per_s.is_none() {
             planned.iter_mut().for_each(|words| *words += ", for a link only as fast as TCP");
         }

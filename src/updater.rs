@@ -3,7 +3,7 @@
 use crate::{DType, Error, Gradient, Optimizer, Result, Tensor, Weights};
 use std::collections::BTreeMap;
 use std::fmt;
-use sternwheel_runtime::Solo;
+use sternwheel_runtime::StandaloneOptimizer;
 
 /// An [`Optimizer`] and its loss scaler at work on bare tensors, for callers with their own
 /// autodiff. It is the same code that a [`Trainer`](crate::Trainer) runs, on the caller's thread.
@@ -19,7 +19,7 @@ use sternwheel_runtime::Solo;
 /// # Ok::<(), Box<dyn std::error::Error>>(())
 /// ```
 pub struct Updater {
-    trained: Solo,
+    trained: StandaloneOptimizer,
     frozen: BTreeMap<String, Tensor>,
 }
 
@@ -52,7 +52,10 @@ impl Updater {
         let names: Vec<_> = weights.iter().map(|(name, _)| name).collect();
         let (settings, frozen) = (optimizer.settings(&names, false)?, optimizer.frozen(&names)?);
         let (frozen, trained) = weights.0.into_iter().partition(|(name, _)| frozen.contains(name));
-        Ok(Self { trained: Solo::new(trained, &settings).map_err(Error::from_runtime)?, frozen })
+        Ok(Self {
+            trained: StandaloneOptimizer::new(trained, &settings).map_err(Error::from_runtime)?,
+            frozen,
+        })
     }
 
     /// What to multiply the next loss by; 1 without [`Optimizer::loss_scaling`].

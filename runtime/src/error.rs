@@ -1,8 +1,9 @@
 //! What can go wrong in a run.
 
-use crate::schedule::TableError;
+use crate::action::Action;
 use serde::{Deserialize, Serialize};
 use std::fmt;
+use std::path::Path;
 use std::time::Duration;
 
 /// Names an actor in messages.
@@ -59,7 +60,7 @@ pub enum Error {
     #[error("lost rank {rank} ({actor}): {cause}{}", .waits.iter().map(|wait| format!("; {wait}")).collect::<String>())]
     Lost { rank: usize, actor: Actor, cause: String, waits: Vec<String> },
     #[error("{0}")]
-    Checkpoint(crate::checkpoint::Fault),
+    Checkpoint(Fault),
     #[error("the call was cancelled")]
     Cancelled,
     // Last, because it never crosses between ranks and so has no number on the wire.
@@ -115,5 +116,50 @@ impl From<sternwheel_kernels::DeviceError> for Halt {
 impl From<sternwheel_kernels::TensorError> for Halt {
     fn from(error: sternwheel_kernels::TensorError) -> Self {
         Self::failed(error)
+    }
+}
+
+/// What is wrong with a table.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[allow(missing_docs, reason = "the messages say it")]
+pub enum TableError {
+    #[error("{0} is missing")]
+    Missing(Action),
+    #[error("{action} has no place in the row of stage {stage}")]
+    Stray { action: Action, stage: usize },
+    #[error("{action} in the row of stage {stage} is repeated")]
+    Repeated { action: Action, stage: usize },
+    #[error("{action} in the row of stage {stage} must come after {after}")]
+    OutOfOrder { action: Action, stage: usize, after: Action },
+    #[error("it deadlocks: {0}")]
+    Deadlock(String),
+}
+
+/// What kind of thing is wrong with a checkpoint.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub enum FaultKind {
+    /// Its files are not as they were written, so an earlier one may do.
+    Damaged,
+    /// It may be sound, but cannot be read.
+    Unreadable,
+    /// It is of another model, optimizer or job.
+    Foreign,
+    /// It could not be written. The earlier ones are as they were.
+    Unwritable,
+}
+
+/// A failure to read or write a checkpoint.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, thiserror::Error)]
+#[error("{path}: {cause}")]
+#[allow(missing_docs, reason = "the names say it")]
+pub struct Fault {
+    pub kind: FaultKind,
+    pub path: String,
+    pub cause: String,
+}
+
+impl FaultKind {
+    pub(crate) fn at(self, path: &Path, cause: impl fmt::Display) -> Fault {
+        Fault { kind: self, path: path.display().to_string(), cause: cause.to_string() }
     }
 }

@@ -3,8 +3,8 @@
 //! Each actor keeps its own notes, and hands them in as a page when it has finished a step.
 
 use crate::Actor;
+use crate::action::Action;
 use crate::error::Halt;
-use crate::schedule::Action;
 use crossbeam_channel::Sender;
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};

@@ -11,46 +11,45 @@
 //! Actors share no mutable state: tensors move between them over bounded channels. Every wait goes
 //! through the supervisor's watch, so a failure or a stall ends the job with its cause.
 //! [`Pipeline`] is the handle on all of them.
+//!
+//! A module may import only those to its right. The loose files are the plain types.
+//!
+//! ```text
+//! pipeline, standalone > actors > checkpoint, cluster > link > schedule > plain types
+//! ```
 
 // A library leaves the terminal and the process to its caller.
 #![cfg_attr(not(test), deny(clippy::print_stdout, clippy::print_stderr, clippy::exit))]
 
-mod assembly;
+mod action;
+mod actors;
 mod batch;
 pub mod checkpoint;
 mod cluster;
 mod error;
-mod feeder;
-mod given_gradient;
-mod gradient;
+mod event;
 mod hardware;
-mod inference;
 mod journal;
 mod layout;
 mod link;
 mod pipeline;
 pub mod schedule;
-mod solo;
-mod stage;
-mod stages;
-mod supervisor;
+mod standalone;
 mod topology;
 mod watch;
-mod wiring;
 
-pub use assembly::Assembly;
+pub use action::Purpose;
+pub use actors::gradient::{BUCKET_ELEMENTS, Decision};
 pub use batch::Batch;
-#[doc(hidden)] // For its fuzzer.
-pub use cluster::frame;
-pub use cluster::{Carrier, Choice, Misread, Terms, Variables, World, environment, seat};
+pub use cluster::{
+    Choice, Misread, Terms, Transport, Variables, World, assign_devices, environment,
+};
 pub use error::{Actor, Error, Role};
-pub use feeder::Purpose;
-pub use given_gradient::{Gradient, fit_gradient};
-pub use gradient::{BUCKET_ELEMENTS, Decision};
 pub use hardware::Hardware;
-pub use inference::Inference;
 pub use journal::{Activity, Record, Sent};
 pub use layout::{Layout, MAX_MICROBATCHES, Microbatches};
 pub use link::LinkRate;
-pub use pipeline::{Model, Outcome, PREFETCH, Pipeline, Source};
-pub use solo::Solo;
+#[doc(hidden)] // For its fuzzer.
+pub use link::tcp::frame;
+pub use pipeline::{Assembly, Model, Outcome, PREFETCH, Pipeline, Source};
+pub use standalone::{Gradient, Inference, StandaloneOptimizer, fit_gradient};

@@ -26,7 +26,7 @@ pub fn back_off(in_vain: Duration) {
 /// An actor's signs of life, on a cache line of their own.
 #[derive(Default)]
 #[repr(align(128))]
-pub struct Pulse {
+pub struct Heartbeat {
     pub beats: AtomicU64,
     pub step: AtomicU64,
     /// What it has been waiting for, once that has taken a while.
@@ -34,15 +34,15 @@ pub struct Pulse {
 }
 
 /// The first step that may not go on. After a failure, earlier steps still finish and are reported.
-pub struct Curfew(AtomicU64);
+pub struct StopStep(AtomicU64);
 
-impl Default for Curfew {
+impl Default for StopStep {
     fn default() -> Self {
         Self(AtomicU64::new(u64::MAX))
     }
 }
 
-impl Curfew {
+impl StopStep {
     pub fn stop_from(&self, step: u64) {
         self.0.fetch_min(step, Relaxed);
     }
@@ -50,26 +50,26 @@ impl Curfew {
 
 #[derive(Clone, Default)]
 pub struct Watch {
-    pub pulse: Arc<Pulse>,
-    pub curfew: Arc<Curfew>,
+    pub heartbeat: Arc<Heartbeat>,
+    pub stop_step: Arc<StopStep>,
     pub polls: bool,
     pub journal: Journal,
 }
 
 impl Watch {
     pub fn begin_step(&self, step: u64) {
-        self.pulse.step.store(step, Relaxed);
+        self.heartbeat.step.store(step, Relaxed);
     }
 
     /// Records progress, and ends the actor if the job has ended.
     pub fn beat(&self) -> Result<(), Halt> {
-        self.pulse.beats.fetch_add(1, Relaxed);
+        self.heartbeat.beats.fetch_add(1, Relaxed);
         self.check()
     }
 
     /// Ends the actor if the job has ended.
     pub fn check(&self) -> Result<(), Halt> {
-        if self.pulse.step.load(Relaxed) >= self.curfew.0.load(Relaxed) {
+        if self.heartbeat.step.load(Relaxed) >= self.stop_step.0.load(Relaxed) {
             Err(Halt::Stopped)
         } else {
             Ok(())
@@ -102,12 +102,12 @@ impl Watch {
         let started = Instant::now();
         loop {
             if let Some(result) = attempt().transpose() {
-                *self.pulse.awaited.lock() = None;
+                *self.heartbeat.awaited.lock() = None;
                 return result;
             }
             if started.elapsed() > GLANCE {
                 self.check()?;
-                self.pulse.awaited.lock().get_or_insert_with(&awaited);
+                self.heartbeat.awaited.lock().get_or_insert_with(&awaited);
             }
             back_off(started.elapsed());
         }
@@ -131,12 +131,12 @@ impl Watch {
             match mailbox.recv_timeout(GLANCE) {
                 Ok(message) => break Ok(message),
                 Err(RecvTimeoutError::Timeout) if self.check().is_ok() => {
-                    self.pulse.awaited.lock().get_or_insert_with(&awaited);
+                    self.heartbeat.awaited.lock().get_or_insert_with(&awaited);
                 }
                 Err(_) => break Err(Halt::Stopped),
             }
         };
-        *self.pulse.awaited.lock() = None;
+        *self.heartbeat.awaited.lock() = None;
         result
     }
 }

@@ -5,7 +5,7 @@ use crate::error::{positive, require};
 use crate::{DType, Device, Error, Precision, Result};
 use std::time::Duration;
 use sternwheel_runtime::schedule::{Schedule as Tables, Table};
-use sternwheel_runtime::{Carrier, Layout, MAX_MICROBATCHES, Microbatches, World, environment};
+use sternwheel_runtime::{Layout, MAX_MICROBATCHES, Microbatches, Transport, World, environment};
 use sternwheel_stages::Reduction;
 
 /// The most devices, which is stages times replicas, and the most threads on them together.
@@ -29,11 +29,11 @@ impl Strategy {
                 self.startup_timeout,
                 world.startup_timeout,
             )?,
-            carrier: match self.link {
+            transport: match self.link {
                 Link::Auto => None,
-                Link::Tcp => Some(Carrier::Tcp),
-                Link::Mpi => Some(Carrier::Mpi),
-                Link::Nccl => Some(Carrier::Nccl),
+                Link::Tcp => Some(Transport::Tcp),
+                Link::Mpi => Some(Transport::Mpi),
+                Link::Nccl => Some(Transport::Nccl),
             },
             ..world
         })

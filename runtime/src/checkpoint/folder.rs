@@ -4,7 +4,7 @@
 
 use super::manifest::{MANIFEST, Manifest, is_own_file};
 use super::part::write_file;
-use super::{Fault, Trouble, write_fault};
+use super::{Fault, FaultKind, write_fault};
 use crate::watch::Watch;
 use same_file::Handle;
 use std::fs::{self, File, TryLockError};
@@ -40,9 +40,9 @@ fn names(folder: &Path) -> io::Result<Vec<String>> {
 /// Newest first.
 pub fn steps(folder: &Path) -> Result<Vec<u64>, Fault> {
     if folder.is_file() {
-        return Err(Trouble::Unreadable.at(folder, "it is a file, and checkpoints are folders"));
+        return Err(FaultKind::Unreadable.at(folder, "it is a file, and checkpoints are folders"));
     }
-    let names = names(folder).map_err(|cause| Trouble::Unreadable.at(folder, cause))?;
+    let names = names(folder).map_err(|cause| FaultKind::Unreadable.at(folder, cause))?;
     let mut steps = Vec::from_iter(names.iter().filter_map(|name| step_of(Path::new(name))));
     steps.sort_by_key(|&step| std::cmp::Reverse(step));
     Ok(steps)
@@ -62,7 +62,7 @@ fn sync(folder: &Path) -> io::Result<()> {
 pub fn lock(folder: &Path) -> Result<Handle, Fault> {
     if step_of(folder).is_some() && folder.join(MANIFEST).exists() {
         let cause = "it is one checkpoint, and not a folder of them; name the folder above it";
-        return Err(Trouble::Unwritable.at(folder, cause));
+        return Err(FaultKind::Unwritable.at(folder, cause));
     }
     let attempt = || {
         fs::create_dir_all(folder)?;
@@ -88,7 +88,7 @@ pub fn lock(folder: &Path) -> Result<Handle, Fault> {
 pub fn check_lock(folder: &Path, lock: &Handle) -> Result<(), Fault> {
     match Handle::from_path(folder.join(LOCK)) {
         Ok(found) if found == *lock => Ok(()),
-        _ => Err(Trouble::Unwritable
+        _ => Err(FaultKind::Unwritable
             .at(folder, format!("its {LOCK} is no longer the one that this job took"))),
     }
 }
@@ -119,7 +119,7 @@ pub fn commit(
     write_file(&draft.join(MANIFEST), [manifest.text().as_bytes()], watch)?;
     let target = folder.join(name(manifest.step));
     if target.symlink_metadata().is_ok() {
-        return Err(Trouble::Unwritable.at(&target, "it exists already"));
+        return Err(FaultKind::Unwritable.at(&target, "it exists already"));
     }
     sync(draft)
         .and_then(|()| fs::rename(draft, &target))

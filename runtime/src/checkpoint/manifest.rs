@@ -1,6 +1,6 @@
 //! `manifest.json`: what a checkpoint is of, and the checksum of each of its files and of itself.
 
-use super::{Fault, Trouble, read_fault};
+use super::{Fault, FaultKind, read_fault};
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 use std::collections::BTreeMap;
@@ -92,13 +92,13 @@ impl Manifest {
         let read = File::open(&path)
             .and_then(|file| file.take(MAX_MANIFEST_BYTES).read_to_end(&mut bytes));
         read.map_err(read_fault(&path))?;
-        let damaged = |cause: &dyn std::fmt::Display| Trouble::Damaged.at(&path, cause);
+        let damaged = |cause: &dyn std::fmt::Display| FaultKind::Damaged.at(&path, cause);
         let Version { format } = serde_json::from_slice(&bytes).map_err(|cause| damaged(&cause))?;
         if format > FORMAT {
             let cause = format!(
                 "it is of format {format}, and this release reads up to {FORMAT}; upgrade sternwheel"
             );
-            return Err(Trouble::Unreadable.at(&path, cause));
+            return Err(FaultKind::Unreadable.at(&path, cause));
         }
         let envelope: Envelope = serde_json::from_slice(&bytes).map_err(|cause| damaged(&cause))?;
         let this: Self =

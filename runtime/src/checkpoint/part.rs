@@ -1,7 +1,7 @@
 //! A checkpoint's files. A part is a safetensors file of flat slices, named `KIND/START/PARAMETER`.
 
 use super::manifest::{Seal, hex};
-use super::{Fault, Snapshot, Trouble, read_fault, write_fault};
+use super::{Fault, FaultKind, Snapshot, read_fault, write_fault};
 use crate::watch::Watch;
 use parking_lot::Mutex;
 use safetensors::Dtype;
@@ -58,7 +58,7 @@ pub fn write(path: &Path, snapshot: &Snapshot, watch: &Watch) -> Result<Seal, Fa
         // It must not push a sound checkpoint out.
         if is_spoilt {
             return Err(
-                Trouble::Unwritable.at(path, format!("the {kind} of `{name}` is not finite"))
+                FaultKind::Unwritable.at(path, format!("the {kind} of `{name}` is not finite"))
             );
         }
         let data_offsets = (end, end + tensor.as_bytes().len());
@@ -102,7 +102,7 @@ impl Opened {
         let about = path.metadata().map_err(read_fault(&path))?;
         if !about.is_file() || about.len() != seal.bytes {
             let cause = format!("it has {} bytes, but {} were written", about.len(), seal.bytes);
-            return Err(Trouble::Damaged.at(&path, cause));
+            return Err(FaultKind::Damaged.at(&path, cause));
         }
         let file = File::open(&path).map_err(read_fault(&path))?.into();
         Ok(Self { path, file, seal })
@@ -121,19 +121,19 @@ impl Opened {
             let stretch = &mut buffer[..(self.seal.bytes - offset).min(STRETCH as u64) as usize];
             self.read(offset, stretch)?;
             checksum.update(stretch);
-            watch.beat().map_err(|_| Trouble::Unreadable.at(&self.path, "the job has ended"))?;
+            watch.beat().map_err(|_| FaultKind::Unreadable.at(&self.path, "the job has ended"))?;
         }
         let is_sound = hex(checksum.digest128()) == self.seal.xxh3_128;
         if is_sound {
             Ok(())
         } else {
-            Err(Trouble::Damaged.at(&self.path, "it does not match its checksum"))
+            Err(FaultKind::Damaged.at(&self.path, "it does not match its checksum"))
         }
     }
 
     pub fn slices(&self) -> Result<Vec<Slice>, Fault> {
         let damaged = |cause: &dyn std::fmt::Display| {
-            Trouble::Damaged.at(&self.path, format!("its header is spoilt: {cause}"))
+            FaultKind::Damaged.at(&self.path, format!("its header is spoilt: {cause}"))
         };
         let mut len = [0; 8];
         self.read(0, &mut len)?;

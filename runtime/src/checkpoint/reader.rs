@@ -2,7 +2,7 @@
 
 use super::manifest::{ATTACHED, MANIFEST, Manifest, Progress, is_part};
 use super::part::{Opened, Slice};
-use super::{Contents, Fault, Trouble, WEIGHT, folder, state_names};
+use super::{Contents, Fault, FaultKind, WEIGHT, folder, state_names};
 use crate::watch::Watch;
 use std::collections::BTreeMap;
 use std::ops::Range;
@@ -30,12 +30,12 @@ pub(super) fn first_sound<E>(
     for &step in steps {
         match attempt(&folder.join(folder::name(step)))? {
             Ok(own) if own.step() != step => passed_over
-                .push(Trouble::Damaged.at(&own.path, format!("it holds step {}", own.step()))),
-            Err(fault) if fault.trouble == Trouble::Damaged => passed_over.push(fault),
+                .push(FaultKind::Damaged.at(&own.path, format!("it holds step {}", own.step()))),
+            Err(fault) if fault.kind == FaultKind::Damaged => passed_over.push(fault),
             result => return Ok(result.map(|own| Checkpoint { passed_over, ..own })),
         }
     }
-    Ok(Err(Trouble::Damaged.at(
+    Ok(Err(FaultKind::Damaged.at(
         folder,
         match passed_over.first() {
             Some(newest) => format!("none of its checkpoints is sound; of the newest, {newest}"),
@@ -108,7 +108,7 @@ impl Checkpoint {
                 shape.iter().try_fold(1usize, |len, &axis| len.checked_mul(axis))
             });
             if end.is_none() || end != len {
-                return Err(Trouble::Damaged
+                return Err(FaultKind::Damaged
                     .at(path, format!("its slices do not make up the {kind} of {name:?}")));
             }
         }
@@ -148,7 +148,7 @@ impl Checkpoint {
 
     /// A whole parameter in `f32`.
     pub fn weight(&self, name: &str) -> Result<Tensor, Fault> {
-        let missing = || Trouble::Foreign.at(&self.path, format!("it has no parameter `{name}`"));
+        let missing = || FaultKind::Foreign.at(&self.path, format!("it has no parameter `{name}`"));
         let shape = self.shapes().get(name).ok_or_else(missing)?;
         let mut tensor = self.read(WEIGHT, name, 0..shape.iter().product())?;
         tensor.resize(DType::F32, shape).expect("it does not grow");
@@ -167,7 +167,7 @@ impl Checkpoint {
             tensor
                 .resize(dtype, &[len])
                 .map(|()| tensor)
-                .map_err(|cause| Trouble::Unreadable.at(&self.path, cause))
+                .map_err(|cause| FaultKind::Unreadable.at(&self.path, cause))
         };
         let mut result = zeros(DType::F32, range.len())?;
         for (slice, file) in &self.slices[&(kind.into(), name.into())] {
@@ -205,7 +205,7 @@ impl Checkpoint {
         };
         let difference = facts_difference(facts, |name| Some(self.facts().get(name)?))
             .or_else(|| shapes.keys().chain(self.shapes().keys()).find_map(misfit));
-        difference.map_or(Ok(()), |cause| Err(Trouble::Foreign.at(&self.path, cause)))
+        difference.map_or(Ok(()), |cause| Err(FaultKind::Foreign.at(&self.path, cause)))
     }
 
     /// The same, and it must have the state of this optimizer for the same parameters.
@@ -217,7 +217,7 @@ impl Checkpoint {
         self.check_model(&contents.shapes, facts)?;
         let ((rule, kinds), saved) = (state_names(contents.rule), &self.manifest.optimizer);
         if rule != saved {
-            return Err(Trouble::Foreign.at(
+            return Err(FaultKind::Foreign.at(
                 &self.path,
                 format!("it has the state of the optimizer {saved}, but here that is {rule}"),
             ));
@@ -229,7 +229,7 @@ impl Checkpoint {
             if self.slices.contains_key(&(kind.to_string(), name.clone())) != is_trained {
                 let [then, now] =
                     if is_trained { ["frozen", "trained"] } else { ["trained", "frozen"] };
-                return Err(Trouble::Foreign
+                return Err(FaultKind::Foreign
                     .at(&self.path, format!("`{name}` was {then}, but here it is {now}")));
             }
         }

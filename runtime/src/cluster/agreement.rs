@@ -2,13 +2,11 @@
 
 use super::{Cluster, Topic};
 use crate::error::Halt;
-use crate::gradient::Master;
-use crate::link::{Link, Remote};
 use crate::watch::Watch;
 use crate::{Batch, Error, Purpose};
 use serde::{Deserialize, Serialize};
-use std::collections::{BTreeMap, BTreeSet};
-use sternwheel_kernels::{Device, Tensor};
+use std::collections::BTreeMap;
+use sternwheel_kernels::Tensor;
 use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
 
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
@@ -157,69 +155,5 @@ impl Cluster {
             }
             Ok(())
         })
-    }
-
-    /// The names that every rank leaves out. Rank 0 also learns those of each.
-    pub fn unwanted(
-        &self,
-        watch: &Watch,
-        own: &BTreeSet<String>,
-    ) -> Result<(BTreeSet<String>, Vec<BTreeSet<String>>), Halt> {
-        let mut each = Vec::new();
-        let judge = |all: Vec<BTreeSet<String>>| {
-            each = all;
-            own.iter()
-                .filter(|name| each.iter().all(|left_out| left_out.contains(*name)))
-                .cloned()
-                .collect()
-        };
-        let shared = self.decide(
-            watch,
-            Topic::Weights,
-            &|| "to read the weights".into(),
-            own.clone(),
-            judge,
-        )?;
-        Ok((shared, each))
-    }
-
-    /// Sends whole weights, and then parts of masters, which replace parts of them.
-    pub fn send_weights(
-        &self,
-        rank: usize,
-        weights: BTreeMap<String, Tensor>,
-        masters: Vec<Master>,
-    ) {
-        let parts = weights.into_iter().map(|(name, values)| ((name, None), values));
-        let (places, tensors): (Vec<_>, Vec<_>) = parts
-            .chain(masters.into_iter().map(|own| ((own.name, Some(own.start)), own.values)))
-            .unzip();
-        self.send(rank, Topic::Weights, &places);
-        let link = Remote::new(self.way(rank), Topic::Weights as u64);
-        tensors.into_iter().for_each(|tensor| link.give_away(tensor));
-    }
-
-    pub fn receive_weights(
-        &self,
-        watch: &Watch,
-        rank: usize,
-        weights: &mut BTreeMap<String, Tensor>,
-        masters: &mut Vec<Master>,
-    ) -> Result<(), Halt> {
-        let places: Vec<(String, Option<usize>)> =
-            self.receive(watch, rank, Topic::Weights, &|| "to send its weights".into())?;
-        let (link, host) = (
-            Remote::new(self.way(rank), Topic::Weights as u64),
-            &mut Device::cpu(1).map_err(Halt::failed)?,
-        );
-        for (name, start) in places {
-            let (_, values) =
-                link.receive(watch, host, &|| format!("`{name}` from {}", self.name(rank)))?;
-            match start {
-                Some(start) => masters.push(Master { name, start, values }),
-                None => drop(weights.insert(name, values)),
-            }
-        }
-        Ok(())
     }
 }

@@ -2,28 +2,28 @@
 //!
 //! Every call on a pipeline is made by all ranks. Rank 0 hears what each is about to do, and what came
 //! of it, and tells them all the verdict. Tensors go straight between the ranks that trade them.
+//!
+//! It may import `link` and the plain types.
 
 pub mod agreement;
-mod carrier;
-mod door;
-#[allow(missing_docs, reason = "only its fuzzer uses it from outside")]
-pub mod frame;
-pub mod line;
-mod meeting;
-pub mod peer;
+mod handshake;
+mod rendezvous;
+mod transport;
+mod weights;
 mod world;
 
-pub use carrier::{Carrier, Choice};
-pub use meeting::Terms;
-pub use world::{Misread, Variables, World, environment, seat};
+pub use rendezvous::Terms;
+pub use transport::Choice;
+pub use weights::TensorPart;
+pub use world::{Misread, Transport, Variables, World, assign_devices, environment};
 
 use crate::error::Halt;
-use crate::supervisor::{Alarm, Event, Events};
+use crate::event::{Alarm, Event, Events};
+use crate::link::tcp::frame::{Frame, LineId, decode, encode};
+use crate::link::tcp::line::{Arrival, Connection, Parcel};
+use crate::link::tcp::peer::{ALARMS, News, Peer};
 use crate::watch::Watch;
 use crate::{Actor, Error, Layout};
-use frame::{Head, LineId, decode, encode};
-use line::{Arrival, Parcel, Way};
-use peer::{ALARMS, News, Peer};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use std::collections::BTreeMap;
@@ -62,9 +62,12 @@ impl Cluster {
         events: Events,
     ) -> Result<Self, Error> {
         terms.push(("peer_timeout_s".into(), format!("{:?}", world.peer_timeout)));
-        terms.push(("the link".into(), world.carrier.map_or("auto".into(), |own| own.to_string())));
-        let meeting::Met { devices, streams } =
-            meeting::meet(world, layout.stages, terms).map_err(Error::Start)?;
+        terms.push((
+            "the link".into(),
+            world.transport.map_or("auto".into(), |own| own.to_string()),
+        ));
+        let rendezvous::Met { devices, streams } =
+            rendezvous::meet(world, layout.stages, terms).map_err(Error::Start)?;
         let (rank, mut peers) = (world.rank, BTreeMap::new());
         for (other, stream) in streams {
             let (events, actor) = (events.clone(), layout.actor(devices[other]));
@@ -83,13 +86,15 @@ impl Cluster {
                 Peer::start(stream, world.peer_timeout, tell).map_err(Error::start)?,
             );
         }
-        let ways: Vec<_> = peers.iter().map(|(&rank, peer)| (rank, peer.way.clone())).collect();
+        let connections: Vec<_> =
+            peers.iter().map(|(&rank, peer)| (rank, peer.connection.clone())).collect();
         let raise = move |alarm: &Alarm| {
             // Only rank 0 judges whether the job has stalled.
-            for (_, way) in
-                ways.iter().filter(|own| own.0 == 0 || !matches!(alarm, Alarm::Pulse { .. }))
+            for (_, connection) in connections
+                .iter()
+                .filter(|own| own.0 == 0 || !matches!(alarm, Alarm::Heartbeat { .. }))
             {
-                way.post(Parcel::Note(ALARMS, encode(alarm)));
+                connection.post(Parcel::Note(ALARMS, encode(alarm)));
             }
         };
         let _ = events.send(Event::Clustered { is_hub: rank == 0, raise: Box::new(raise) });
@@ -117,8 +122,8 @@ impl Cluster {
     }
 
     /// The connection to a rank.
-    pub fn way(&self, rank: usize) -> &Way {
-        &self.peers[&rank].way
+    pub fn connection(&self, rank: usize) -> &Connection {
+        &self.peers[&rank].connection
     }
 
     /// Those that this one is connected to.
@@ -132,7 +137,7 @@ impl Cluster {
     }
 
     pub fn send(&self, rank: usize, topic: Topic, note: &impl Serialize) {
-        self.way(rank).post(Parcel::Note(topic as LineId, encode(note)));
+        self.connection(rank).post(Parcel::Note(topic as LineId, encode(note)));
     }
 
     /// `purpose` completes "waits for rank 1".
@@ -143,7 +148,7 @@ impl Cluster {
         topic: Topic,
         purpose: &dyn Fn() -> String,
     ) -> Result<T, Halt> {
-        let line = self.way(rank).lines.get(topic as LineId);
+        let line = self.connection(rank).lines.get(topic as LineId);
         let cause =
             match watch.receive(&line.inbox, || format!("{} {}", self.name(rank), purpose()))? {
                 Arrival::Note(bytes) => match decode(&bytes) {
@@ -162,13 +167,13 @@ impl Cluster {
     }
 
     /// Rank 0 judges what all ranks say, in their order, and each gets the verdict.
-    pub fn decide<Own: Serialize + DeserializeOwned, Verdict: Serialize + DeserializeOwned>(
+    pub fn decide<Said: Serialize + DeserializeOwned, Verdict: Serialize + DeserializeOwned>(
         &self,
         watch: &Watch,
         topic: Topic,
         purpose: &dyn Fn() -> String,
-        own: Own,
-        judge: impl FnOnce(Vec<Own>) -> Verdict,
+        own: Said,
+        judge: impl FnOnce(Vec<Said>) -> Verdict,
     ) -> Result<Verdict, Halt> {
         if self.rank != 0 {
             self.send(0, topic, &own);
@@ -185,7 +190,7 @@ impl Cluster {
 impl Drop for Cluster {
     fn drop(&mut self) {
         if !self.is_busy.load(Relaxed) {
-            self.peers.values().for_each(|peer| peer.way.post(Parcel::Bare(Head::Goodbye)));
+            self.peers.values().for_each(|peer| peer.connection.post(Parcel::Bare(Frame::Goodbye)));
             let deadline = Instant::now() + LINGER;
             self.peers.values().for_each(|peer| peer.linger(deadline));
         }

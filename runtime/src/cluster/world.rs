@@ -1,6 +1,7 @@
 //! This process's place in a job of several, as its launcher describes it.
 
-use super::Carrier;
+use serde::{Deserialize, Serialize};
+use std::fmt;
 use std::time::Duration;
 use xxhash_rust::xxh3::xxh3_64;
 
@@ -33,6 +34,21 @@ const MEETING: [&str; 5] = [
 const JOB_NAMES: [&str; 4] =
     ["SLURM_JOB_ID", "SLURM_STEP_ID", "PMIX_NAMESPACE", "OMPI_MCA_ess_base_jobid"];
 
+/// What carries tensors between processes. All else always goes over TCP.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[allow(missing_docs, reason = "the names say it")]
+pub enum Transport {
+    Tcp,
+    Mpi,
+    Nccl,
+}
+
+impl fmt::Display for Transport {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&format!("{self:?}").to_uppercase())
+    }
+}
+
 /// The processes of a job. It has no `Debug`, which would show the secret.
 #[derive(Clone)]
 pub struct World {
@@ -52,7 +68,7 @@ pub struct World {
     /// What each must prove that it knows.
     pub secret: Option<String>,
     /// What carries tensors between them, if not the best that they all have.
-    pub carrier: Option<Carrier>,
+    pub transport: Option<Transport>,
     /// The silence after which another counts as lost.
     pub peer_timeout: Duration,
     /// How long they may take to meet.
@@ -119,7 +135,7 @@ impl World {
             endpoint: None,
             stage: number(variables, MANUAL_STAGE)?,
             secret: variables("STERNWHEEL_SECRET"),
-            carrier: None,
+            transport: None,
             peer_timeout: Duration::from_secs(10),
             startup_timeout: Duration::from_secs(300),
         };
@@ -203,7 +219,7 @@ impl World {
 
 /// The device of each rank, counted by replica and then stage, from the stages that they announce.
 /// The ranks of one stage take its replicas in order.
-pub fn seat(announced: &[Option<usize>], stages: usize) -> Result<Vec<usize>, String> {
+pub fn assign_devices(announced: &[Option<usize>], stages: usize) -> Result<Vec<usize>, String> {
     let (mut taken, mut devices) = (vec![0; stages], Vec::new());
     for (rank, stage) in announced.iter().enumerate() {
         let stage = stage.unwrap_or(rank % stages);
@@ -297,13 +313,15 @@ mod tests {
 
     #[test]
     fn any_complete_assignment_is_seated_and_a_gap_is_named() {
-        assert_eq!(seat(&[None; 4], 2), Ok(vec![0, 1, 2, 3]));
-        assert_eq!(seat(&[1, 1, 0, 0].map(Some), 2), Ok(vec![1, 3, 0, 2]));
-        assert!(seat(&[Some(1), None], 2).unwrap_err().ends_with("no rank runs stage 0"));
-        assert!(seat(&[Some(0)], 2).unwrap_err().ends_with("no rank runs stage 1"));
+        assert_eq!(assign_devices(&[None; 4], 2), Ok(vec![0, 1, 2, 3]));
+        assert_eq!(assign_devices(&[1, 1, 0, 0].map(Some), 2), Ok(vec![1, 3, 0, 2]));
+        assert!(assign_devices(&[Some(1), None], 2).unwrap_err().ends_with("no rank runs stage 0"));
+        assert!(assign_devices(&[Some(0)], 2).unwrap_err().ends_with("no rank runs stage 1"));
         assert!(
-            seat(&[0, 0, 0, 1].map(Some), 2).unwrap_err().ends_with("stage 1 has 1 of its 2 ranks")
+            assign_devices(&[0, 0, 0, 1].map(Some), 2)
+                .unwrap_err()
+                .ends_with("stage 1 has 1 of its 2 ranks")
         );
-        assert!(seat(&[Some(2), None], 2).unwrap_err().contains("is 2 on rank 0"));
+        assert!(assign_devices(&[Some(2), None], 2).unwrap_err().contains("is 2 on rank 0"));
     }
 }

@@ -1,9 +1,9 @@
 //! What every link must do. Both ends run the same checks, on two threads or in two processes.
 
-use super::nccl::{Counts, Courier, Dispatch, Heading, Launch, Membership};
+use super::nccl::{Counts, Heading, Launch, Membership, NcclActor, StepHandle};
 use super::*;
-use crate::cluster::peer::Peer;
 use crate::error::Role;
+use crate::link::tcp::peer::Peer;
 use std::net::{TcpListener, TcpStream};
 use std::thread;
 use std::time::Duration;
@@ -14,7 +14,7 @@ struct End<'a> {
     is_near: bool,
     links: [&'a dyn Link; 2],
     device: Device,
-    dispatch: Option<Dispatch>,
+    nccl_steps: Option<StepHandle>,
     watch: Watch,
 }
 
@@ -33,7 +33,7 @@ impl<'a> End<'a> {
             is_near,
             links,
             device: Device::cpu(1).unwrap(),
-            dispatch: None,
+            nccl_steps: None,
             watch: Watch::default(),
         }
     }
@@ -61,11 +61,11 @@ impl<'a> End<'a> {
                 group.iter().map(|&(link, from_near)| (link, heading(from_near))).collect(),
             )
         };
-        self.dispatch
+        self.nccl_steps
             .iter()
             .for_each(|own| own.begin((1, 1, groups.iter().map(launch).collect())).unwrap());
         check(self);
-        self.dispatch.iter().for_each(|own| own.finish_step(&self.watch).unwrap());
+        self.nccl_steps.iter().for_each(|own| own.finish_step(&self.watch).unwrap());
     }
 
     fn conform(mut self) {
@@ -120,7 +120,7 @@ impl<'a> End<'a> {
         }
         self.send(0, tag(1, 0), counting(&[9], 0));
         let ended = Watch::default();
-        ended.curfew.stop_from(0);
+        ended.stop_step.stop_from(0);
         assert!(matches!(
             self.links[0].reclaim(&ended, &mut self.device, &String::new),
             Err(Halt::Stopped)
@@ -178,7 +178,8 @@ fn a_mesh_conforms_although_its_links_share_mailboxes() {
 #[test]
 fn tcp_conforms() {
     on_two_threads(connected().each_ref(), |is_near, peer| {
-        End::on_cpu(is_near, [&Remote::new(&peer.way, 7), &Remote::new(&peer.way, 8)]).conform()
+        End::on_cpu(is_near, [&Remote::new(&peer.connection, 7), &Remote::new(&peer.connection, 8)])
+            .conform()
     });
 }
 
@@ -190,19 +191,17 @@ fn on_two_gpus_nccl_conforms() {
     on_two_threads(connected().each_ref(), |is_near, peer| {
         let member = usize::from(!is_near);
         let membership = Membership { invitation: invitation.clone(), member, size: 2 };
-        let mut courier = Courier::new(&gpus[member], [Some(membership), None]).unwrap();
+        let mut nccl = NcclActor::new(&gpus[member], [Some(membership), None]).unwrap();
         let other = Actor { stage: 1 - member, replica: None, role: Role::Stage };
         let [first, second] =
-            [8, 10].map(|id| courier.link(&peer.way, id, "", other, Traffic::Norms, is_near));
-        let (dispatch, device) = (
-            Some(courier.dispatch(Counts::default())),
-            Device::cuda(&gpus[member], false).unwrap(),
-        );
+            [8, 10].map(|id| nccl.link(&peer.connection, id, "", other, Traffic::Norms, is_near));
+        let (nccl_steps, device) =
+            (Some(nccl.nccl_steps(Counts::default())), Device::cuda(&gpus[member], false).unwrap());
         thread::scope(|scope| {
             scope.spawn(move || {
-                courier.run(&Watch::default(), &crossbeam_channel::bounded(1).0).unwrap()
+                nccl.run(&Watch::default(), &crossbeam_channel::bounded(1).0).unwrap()
             });
-            End { device, dispatch, ..End::on_cpu(is_near, [&first, &second]) }.conform();
+            End { device, nccl_steps, ..End::on_cpu(is_near, [&first, &second]) }.conform();
         });
     });
 }
@@ -213,11 +212,11 @@ fn on_two_gpus_nccl_conforms() {
 fn under_mpirun_mpi_conforms() {
     let world = crate::World::read(&crate::environment).unwrap();
     let (other, watch) = (1 - world.rank, Watch::default());
-    let mut post = mpi::Post::new(world.rank, 2, [other].into_iter());
-    let [first, second] = [7, 8].map(|id| Remote::new(post.way(other), id));
+    let mut post = mpi::MpiActor::new(world.rank, 2, [other].into_iter());
+    let [first, second] = [7, 8].map(|id| Remote::new(post.connection(other), id));
     thread::scope(|scope| {
         scope.spawn(|| post.run(&watch, &crossbeam_channel::bounded(1).0).unwrap());
         End::on_cpu(world.rank == 0, [&first, &second]).conform();
-        watch.curfew.stop_from(0);
+        watch.stop_step.stop_from(0);
     });
 }

@@ -2,23 +2,23 @@
 //!
 //! Messages arrive in order, and a send never blocks. A link has only as many buffers as its
 //! actors made, and each that goes out comes back, or is replaced by a spare.
+//!
+//! It may import `schedule` and the plain types.
 
 mod channel;
 #[cfg(test)]
 mod conformance;
-mod engine;
 mod mesh;
 #[cfg(feature = "mpi")]
 pub mod mpi;
 pub mod nccl;
 mod rate;
-mod remote;
+pub mod tcp;
 
 pub use channel::Channel;
-pub use engine::Engine;
 pub use mesh::Mesh;
 pub use rate::LinkRate;
-pub use remote::Remote;
+pub use tcp::Remote;
 
 use crate::Actor;
 use crate::error::Halt;

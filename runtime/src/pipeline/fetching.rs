@@ -1,10 +1,10 @@
 //! A pipeline's call that brings one value of a forward pass to the caller.
 
 use super::Pipeline;
+use crate::actors::stage::Command;
 use crate::cluster::Cluster;
+use crate::cluster::TensorPart;
 use crate::error::Halt;
-use crate::gradient::Master as Piece;
-use crate::stage::Command;
 use crate::watch::Watch;
 use crate::{Batch, Error, Outcome, Purpose};
 use std::collections::BTreeMap;
@@ -17,7 +17,7 @@ impl Pipeline {
         let outcome = self.run_keeping(Purpose::Evaluate, batch, Some(name))?;
         let value = self.call(|Self { stages, cluster, .. }| {
             let own = stages.ask_all("to hand over a value", Command::TakeFetched)?;
-            let piece = |(start, values)| Piece { name: name.into(), start, values };
+            let piece = |(start, values)| TensorPart { name: name.into(), start, values };
             let mut pieces = own.into_iter().flatten().map(piece).collect();
             cluster.iter().try_for_each(|own| share(own, &stages.watch, &mut pieces))?;
             Ok(join(name, pieces, outcome.samples))
@@ -27,7 +27,7 @@ impl Pipeline {
 }
 
 /// They travel as parts of weights do, through rank 0.
-fn share(cluster: &Cluster, watch: &Watch, pieces: &mut Vec<Piece>) -> Result<(), Halt> {
+fn share(cluster: &Cluster, watch: &Watch, pieces: &mut Vec<TensorPart>) -> Result<(), Halt> {
     let no_weights = BTreeMap::new;
     if cluster.rank != 0 {
         cluster.send_weights(0, no_weights(), std::mem::take(pieces));
@@ -42,10 +42,10 @@ fn share(cluster: &Cluster, watch: &Watch, pieces: &mut Vec<Piece>) -> Result<()
     Ok(())
 }
 
-fn join(name: &str, mut pieces: Vec<Piece>, samples: usize) -> Result<Tensor, Error> {
+fn join(name: &str, mut pieces: Vec<TensorPart>, samples: usize) -> Result<Tensor, Error> {
     pieces.sort_by_key(|piece| piece.start);
     let ends = pieces.iter().skip(1).map(|next| next.start).chain([samples]);
-    for (Piece { start, values, .. }, end) in pieces.iter().zip(ends) {
+    for (TensorPart { start, values, .. }, end) in pieces.iter().zip(ends) {
         let (shape, count) = (values.shape(), end - start);
         if shape.first() != Some(&count) {
             return Err(Error::Batch(format!(

@@ -1,12 +1,11 @@
 //! A pipeline's calls that save and load checkpoints.
 
-use super::{Pipeline, go_on};
+use super::Pipeline;
 use crate::Error;
+use crate::actors::stage::Command;
 use crate::checkpoint::{Checkpoint, Fault, Saved, Store};
 use crate::cluster::agreement::Intent;
 use crate::error::Halt;
-use crate::stage::Command;
-use crate::stages::agree;
 use std::path::Path;
 use std::sync::Arc;
 use std::time::Instant;
@@ -15,38 +14,40 @@ impl Pipeline {
     /// Copies the job's state, and writes it in the background. It first waits for the save before.
     pub fn save(&mut self, store: &Store) -> Result<(), Error> {
         self.keep(Intent::Save, |this| {
-            match this.keeper.prepare(store, this.feeder.steps)? {
+            match this.checkpointer.prepare(store, this.feeder.steps)? {
                 Ok(true) => {}
                 other => return Ok(other.map(drop)),
             }
             let paused = Instant::now();
             this.take_snapshots(false)?;
-            Ok(this.keeper.start_writing(store, this.feeder.steps, paused))
+            Ok(this.checkpointer.start_writing(store, this.feeder.steps, paused))
         })
     }
 
     /// Waits for the checkpoint that is being written, if there is one.
     pub fn finish_saving(&mut self) -> Result<Option<Saved>, Error> {
-        self.call(|this| Ok(this.keeper.finish(&this.stages.watch)?.map_err(Error::Checkpoint)))
+        self.call(|this| {
+            Ok(this.checkpointer.finish(&this.stages.watch)?.map_err(Error::Checkpoint))
+        })
     }
 
     /// Takes a folder for this job alone, and goes on from its newest sound checkpoint, if it has any.
     pub fn resume(&mut self, store: &Store) -> Result<Option<Arc<Checkpoint>>, Error> {
         self.keep(Intent::Load, |this| {
-            let found = match this.keeper.resume(store)? {
+            let found = match this.checkpointer.resume(store)? {
                 Ok(found) => found.map(|own| this.restore(own)).transpose()?,
                 Err(fault) => return Ok(Err(fault)),
             };
             this.take_snapshots(true)?;
-            Ok(this.keeper.start_making_room(store).map(|()| found))
+            Ok(this.checkpointer.start_making_room(store).map(|()| found))
         })
     }
 
     /// Goes on from one checkpoint, or from the newest sound one of a folder, and writes nothing there.
     pub fn load(&mut self, path: &Path) -> Result<Arc<Checkpoint>, Error> {
-        self.keep(Intent::Load, |this| match this.keeper.find(path)? {
+        self.keep(Intent::Load, |this| match this.checkpointer.find(path)? {
             Ok(found) => {
-                this.keeper.forget_current();
+                this.checkpointer.forget_current();
                 this.restore(found).map(Ok)
             }
             Err(fault) => Ok(Err(fault)),
@@ -60,28 +61,18 @@ impl Pipeline {
         work: impl FnOnce(&mut Self) -> Result<Result<T, Fault>, Halt>,
     ) -> Result<T, Error> {
         self.finish_saving()?;
-        self.call(|this| {
-            match go_on(agree(
-                this.cluster.as_deref(),
-                &this.stages.watch,
-                this.feeder.steps,
-                || intent,
-            )?) {
-                Ok(()) => Ok(work(this)?.map_err(Error::Checkpoint)),
-                Err(error) => Ok(Err(error)),
-            }
-        })
+        self.call_agreed(|| intent, |this| Ok(work(this)?.map_err(Error::Checkpoint)))
     }
 
     fn take_snapshots(&mut self, is_rehearsal: bool) -> Result<(), Halt> {
-        let Self { keeper, stages, .. } = self;
-        let mut kept = std::mem::take(&mut keeper.snapshots).into_iter();
-        let mut devices = stages.contacts.iter().map(|contact| stages.layout.device(contact.actor));
-        keeper.snapshots = stages.ask_all("to copy its state", |reply| {
+        let Self { checkpointer, stages, .. } = self;
+        let mut kept = std::mem::take(&mut checkpointer.snapshots).into_iter();
+        let mut devices = stages.handles.iter().map(|handle| stages.layout.device(handle.actor));
+        checkpointer.snapshots = stages.ask_all("to copy its state", |reply| {
             let device = devices.next().expect("each stage has one");
             let mut snapshot = kept
                 .next()
-                .unwrap_or_else(|| keeper.contents.empty_snapshot(stages.layout, device));
+                .unwrap_or_else(|| checkpointer.contents.empty_snapshot(stages.layout, device));
             snapshot.rehearsal = is_rehearsal.then(Vec::new);
             Command::Save(snapshot, reply)
         })?;
@@ -99,7 +90,7 @@ impl Pipeline {
     /// Lets a checkpoint of an earlier step finish. Only a lost rank or a stall cuts that short.
     pub(super) fn outlast_saving(&mut self) {
         self.feeding.begin_step(0);
-        let _ = self.keeper.finish(&self.feeding);
+        let _ = self.checkpointer.finish(&self.feeding);
     }
 }
 

@@ -5,23 +5,7 @@
 //! flow one way. It also shows how many buffers suffice: the actors are deterministic and block
 //! only on messages, so if one order of events can finish with that many, every order does.
 
-use super::{Action, Pass, Table};
-
-/// What is wrong with a table.
-#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
-#[allow(missing_docs, reason = "the messages say it")]
-pub enum TableError {
-    #[error("{0} is missing")]
-    Missing(Action),
-    #[error("{action} has no place in the row of stage {stage}")]
-    Stray { action: Action, stage: usize },
-    #[error("{action} in the row of stage {stage} is repeated")]
-    Repeated { action: Action, stage: usize },
-    #[error("{action} in the row of stage {stage} must come after {after}")]
-    OutOfOrder { action: Action, stage: usize, after: Action },
-    #[error("it deadlocks: {0}")]
-    Deadlock(String),
-}
+use super::{Action, Pass, Table, TableError};
 
 /// The tick at which a section did each thing, by microbatch.
 #[derive(Clone, Debug, Default)]

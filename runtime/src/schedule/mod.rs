@@ -2,6 +2,8 @@
 //!
 //! Tables print in PyTorch's notation, where `1F0` is section 1's forward pass of microbatch 0.
 //!
+//! It may import only the plain types.
+//!
 //! ```
 //! use sternwheel_runtime::schedule::Schedule;
 //!
@@ -14,8 +16,10 @@ mod csv;
 mod named;
 mod simulate;
 
+pub use crate::action::{Action, Pass};
+pub use crate::error::TableError;
 use crate::layout::even_piece;
-pub use check::{Checked, TableError};
+pub use check::Checked;
 pub use named::evaluation;
 use serde::{Deserialize, Serialize};
 pub use simulate::{Costs, Play, SectionCosts, StageCosts, Tie, simulate, simulate_each};
@@ -91,45 +95,6 @@ impl fmt::Display for Schedule {
     }
 }
 
-/// What a section can do with a microbatch.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Pass {
-    /// F: the forward pass.
-    Forward,
-    /// B: the whole backward pass.
-    Backward,
-    /// I: the input gradients alone.
-    InputGradient,
-    /// W: the weight gradients that I postponed.
-    WeightGradient,
-}
-
-/// One cell of a table.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[allow(missing_docs, reason = "the names say it")]
-pub struct Action {
-    pub section: usize,
-    pub pass: Pass,
-    pub microbatch: usize,
-}
-
-impl Pass {
-    /// Its letter in PyTorch's notation.
-    pub fn letter(self) -> char {
-        match self {
-            Self::Forward => 'F',
-            Self::Backward => 'B',
-            Self::InputGradient => 'I',
-            Self::WeightGradient => 'W',
-        }
-    }
-
-    /// This pass, by one section on one microbatch.
-    pub fn of(self, section: usize, microbatch: usize) -> Action {
-        Action { section, pass: self, microbatch }
-    }
-}
-
 /// Each stage's actions, in the order in which it runs them.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Table(pub Vec<Vec<Action>>);
@@ -167,12 +132,6 @@ impl Table {
     /// How many microbatches it runs.
     pub fn microbatches(&self) -> usize {
         self.0.iter().flatten().map(|action| action.microbatch + 1).max().unwrap_or(0)
-    }
-}
-
-impl fmt::Display for Action {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}{}{}", self.section, self.pass.letter(), self.microbatch)
     }
 }
 

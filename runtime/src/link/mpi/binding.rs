@@ -5,8 +5,8 @@
 
 #![allow(unsafe_code, reason = "these are bindings")]
 
-use crate::cluster::frame::MAX_HEAD_BYTES;
 use crate::error::Halt;
+use crate::link::tcp::frame::MAX_FRAME_BYTES;
 use crate::watch::Watch;
 use mpi_sys as sys;
 use std::ffi::{CStr, c_int};
@@ -94,13 +94,13 @@ fn start() -> Option<&'static Result<bool, String>> {
 /// Requests, with the memory that they use. That is leaked if they are given up.
 pub struct Pending {
     requests: Vec<sys::MPI_Request>,
-    head: Vec<u8>,
+    frame: Vec<u8>,
     tensor: Tensor,
 }
 
 impl Pending {
-    fn new(head: Vec<u8>, tensor: Tensor) -> Self {
-        Self { requests: Vec::new(), head, tensor }
+    fn new(frame: Vec<u8>, tensor: Tensor) -> Self {
+        Self { requests: Vec::new(), frame, tensor }
     }
 
     /// # Safety
@@ -145,7 +145,7 @@ impl Pending {
 impl Drop for Pending {
     fn drop(&mut self) {
         if !self.requests.is_empty() {
-            mem::forget((mem::take(&mut self.head), mem::take(&mut self.tensor)));
+            mem::forget((mem::take(&mut self.frame), mem::take(&mut self.tensor)));
         }
     }
 }
@@ -186,11 +186,11 @@ impl Communicator {
         UNFINISHED.fetch_sub(1, SeqCst);
     }
 
-    pub fn send(&self, to: usize, head: Vec<u8>, tensor: Tensor) -> Result<Pending, Halt> {
-        let mut pending = Pending::new(head, tensor);
-        let head = ((pending.head.as_mut_ptr(), pending.head.len() as c_int), HEADS);
+    pub fn send(&self, to: usize, frame: Vec<u8>, tensor: Tensor) -> Result<Pending, Halt> {
+        let mut pending = Pending::new(frame, tensor);
+        let frame = ((pending.frame.as_mut_ptr(), pending.frame.len() as c_int), HEADS);
         for ((start, len), tag) in
-            [head].into_iter().chain(pending.messages().map(|own| (own, PAYLOADS)))
+            [frame].into_iter().chain(pending.messages().map(|own| (own, PAYLOADS)))
         {
             // SAFETY: the bytes are on the heap, and `pending` holds them untouched until the request ends.
             unsafe {
@@ -233,7 +233,7 @@ impl Communicator {
     }
 
     /// A head that has arrived, with its rank and perhaps some zeros after it.
-    pub fn next_head(&self) -> Result<Option<(usize, [u8; 2 * MAX_HEAD_BYTES])>, Halt> {
+    pub fn next_head(&self) -> Result<Option<(usize, [u8; 2 * MAX_FRAME_BYTES])>, Halt> {
         // SAFETY: each pointer is to a local, a status is plain data, and MPI is told the buffer's size.
         unsafe {
             let (mut status, mut found): (sys::MPI_Status, _) = (zeroed(), 0);
@@ -242,17 +242,17 @@ impl Communicator {
                 return Ok(None);
             }
             // A head is small enough to have come whole.
-            let (mut head, from) = ([0; 2 * MAX_HEAD_BYTES], status.MPI_SOURCE);
+            let (mut frame, from) = ([0; 2 * MAX_FRAME_BYTES], status.MPI_SOURCE);
             check(sys::MPI_Recv(
-                head.as_mut_ptr().cast(),
-                head.len() as c_int,
+                frame.as_mut_ptr().cast(),
+                frame.len() as c_int,
                 sys::RSMPI_UINT8_T,
                 from,
                 HEADS,
                 self.0,
                 &mut status,
             ))?;
-            Ok(Some((from as usize, head)))
+            Ok(Some((from as usize, frame)))
         }
     }
 }

@@ -1,15 +1,16 @@
 //! The link actor for MPI. It carries the frames of [`Remote`](super::Remote) links in place of TCP.
 //!
 //! MPI cannot wake a thread, and moves data only while it is called, so the actor polls.
+//!
+//! It may import `link::tcp` and the plain types.
 
 mod binding;
 
-pub use binding::abandon;
+pub use binding::{abandon, is_open_mpi};
 
-use crate::cluster::frame::{Form, Head};
-use crate::cluster::line::{Arrival, Line, Parcel, Way};
-use crate::cluster::{Carrier, World, environment};
 use crate::error::Halt;
+use crate::link::tcp::frame::{Form, Frame};
+use crate::link::tcp::line::{Arrival, Connection, Line, Parcel};
 use crate::watch::{GLANCE, Watch, back_off};
 use binding::{Communicator, Pending};
 use crossbeam_channel::{Receiver, Sender};
@@ -17,25 +18,6 @@ use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 use std::time::Instant;
 use sternwheel_kernels::Tensor;
-
-/// Starting MPI under any launcher but its own may end the process, so that is checked first.
-pub fn is_usable(world: &World) -> Result<(), String> {
-    let size = if binding::is_open_mpi() { "OMPI_COMM_WORLD_SIZE" } else { "PMI_SIZE" };
-    let is_counted = environment(size) == Some(world.size.to_string());
-    // Another launcher may run under `mpirun`, and the library may not speak a launcher's PMIx. There it
-    // is for the user to say.
-    let is_nested = ["WORLD_SIZE", "PADDLE_TRAINER_ENDPOINTS"]
-        .into_iter()
-        .any(|name| environment(name).is_some());
-    let is_vouched_for =
-        world.carrier == Some(Carrier::Mpi) && (is_counted || environment("PMIX_RANK").is_some());
-    if is_counted && !is_nested || is_vouched_for {
-        return Ok(());
-    }
-    Err(format!(
-        "the job was not started by the `mpirun` of the MPI that it was built with, which sets {size}"
-    ))
-}
 
 /// What is on its way to and from one rank, oldest first.
 #[derive(Default)]
@@ -49,18 +31,18 @@ enum Coming {
     Bare(Arrival),
 }
 
-pub struct Post {
+pub struct MpiActor {
     rank: usize,
     size: usize,
-    peers: BTreeMap<usize, (Way, Receiver<Parcel>)>,
+    peers: BTreeMap<usize, (Connection, Receiver<Parcel>)>,
 }
 
-impl Post {
+impl MpiActor {
     pub fn new(rank: usize, size: usize, peers: impl Iterator<Item = usize>) -> Self {
-        Self { rank, size, peers: peers.map(|peer| (peer, Way::new())).collect() }
+        Self { rank, size, peers: peers.map(|peer| (peer, Connection::new())).collect() }
     }
 
-    pub fn way(&self, rank: usize) -> &Way {
+    pub fn connection(&self, rank: usize) -> &Connection {
         &self.peers[&rank].0
     }
 
@@ -73,12 +55,13 @@ impl Post {
         // The last credits get a moment to arrive, so that MPI ends with nothing unread.
         while watch.check().is_ok() || last_move.elapsed() < GLANCE {
             let mut moved = false;
-            while let Some((rank, head)) = communicator.next_head()? {
-                let (Some(own), Some((way, _))) = (underway.get_mut(&rank), self.peers.get(&rank))
+            while let Some((rank, frame)) = communicator.next_head()? {
+                let (Some(own), Some((connection, _))) =
+                    (underway.get_mut(&rank), self.peers.get(&rank))
                 else {
                     return Err(Halt::Failed(format!("rank {rank} sent a frame, but is no peer")));
                 };
-                own.expect(&communicator, rank, way, &head)?;
+                own.expect(&communicator, rank, connection, &frame)?;
             }
             for ((&rank, own), (_, parcels)) in underway.iter_mut().zip(self.peers.values()) {
                 for parcel in parcels.try_iter() {
@@ -108,13 +91,13 @@ impl Underway {
         rank: usize,
         parcel: Parcel,
     ) -> Result<(), Halt> {
-        let (head, tensor, line) = match parcel {
-            Parcel::Bare(head) => (head, Tensor::default(), None),
-            Parcel::Tensor(head, tensor, line) => (head, tensor, line),
+        let (frame, tensor, line) = match parcel {
+            Parcel::Bare(frame) => (frame, Tensor::default(), None),
+            Parcel::Tensor(frame, tensor, line) => (frame, tensor, line),
             Parcel::Note(..) => unreachable!("links send no notes"),
         };
         let mut bytes = Vec::new();
-        head.write(&mut bytes, &[]).map_err(Halt::failed)?;
+        frame.write(&mut bytes, &[]).map_err(Halt::failed)?;
         self.leaving.push_back((communicator.send(rank, bytes, tensor)?, line));
         Ok(())
     }
@@ -123,19 +106,19 @@ impl Underway {
         &mut self,
         communicator: &Communicator,
         rank: usize,
-        way: &Way,
-        mut head: &[u8],
+        connection: &Connection,
+        mut frame: &[u8],
     ) -> Result<(), Halt> {
-        let (id, coming) = match Head::read(&mut head).map_err(Halt::failed)? {
-            Head::Credit(id) => (id, Coming::Bare(Arrival::Credit)),
-            Head::Blank(id, form) => (id, Coming::Bare(Arrival::Blank(form))),
-            Head::Tensor(id, form) => {
-                let buffer = way.lines.get(id).buffer(&form).map_err(Halt::failed)?;
+        let (id, coming) = match Frame::read(&mut frame).map_err(Halt::failed)? {
+            Frame::Credit(id) => (id, Coming::Bare(Arrival::Credit)),
+            Frame::Blank(id, form) => (id, Coming::Bare(Arrival::Blank(form))),
+            Frame::Tensor(id, form) => {
+                let buffer = connection.lines.get(id).buffer(&form).map_err(Halt::failed)?;
                 (id, Coming::Tensor(form, communicator.receive(rank, buffer)?))
             }
-            head => return Err(Halt::Failed(format!("rank {rank} sent {head:?} over MPI"))),
+            frame => return Err(Halt::Failed(format!("rank {rank} sent {frame:?} over MPI"))),
         };
-        self.arriving.push_back((way.lines.get(id), coming));
+        self.arriving.push_back((connection.lines.get(id), coming));
         Ok(())
     }
 

@@ -1,25 +1,25 @@
 //! Links between the GPUs of several processes, and what the other actors hold of their link actor.
 //!
 //! NCCL has no tags, its sends block, and it needs one launch order on each device. So actors only hand
-//! their tensors to the [`Courier`], which launches them in a compiled [`order`]. Shapes and credits go
+//! their tensors to the [`NcclActor`], which launches them in a compiled [`order`]. Shapes and credits go
 //! over TCP, ahead of the GPUs.
+//!
+//! It may import `link::tcp`, `schedule` and the plain types.
 
-mod courier;
+mod actor;
 mod order;
 
-pub use courier::Courier;
+pub use actor::{Membership, NcclActor};
 pub use order::Counts;
 #[cfg(test)]
-pub use {
-    courier::Membership,
-    order::{Heading, Launch},
-};
+pub use order::{Heading, Launch};
 
 use super::{Contents, Link, Tag};
-use crate::cluster::frame::Head;
-use crate::cluster::line::{Line, Parcel, Way};
+use crate::Purpose;
 use crate::error::Halt;
-use crate::feeder::Order;
+use crate::link::tcp::frame::Frame;
+use crate::link::tcp::line::{Connection, Line, Parcel};
+use crate::schedule::Checked;
 use crate::watch::Watch;
 use crossbeam_channel::{Receiver, Sender, unbounded};
 use std::mem;
@@ -49,14 +49,14 @@ type Request = (Transfer, Vec<Tensor>, Ready);
 type Assignment = (u64, u64, Vec<order::Launch>);
 
 /// An actor's end of a link.
-pub struct Direct {
-    courier: Duplex<Outgoing, Incoming>,
+pub struct NcclLink {
+    link_actor: Duplex<Outgoing, Incoming>,
     spares: Spares,
     credits: Arc<Line>,
-    way: Way,
+    connection: Connection,
 }
 
-impl Link for Direct {
+impl Link for NcclLink {
     fn send(
         &self,
         device: &mut Device,
@@ -64,7 +64,7 @@ impl Link for Direct {
         tensor: Tensor,
         contents: Contents,
     ) -> Result<(), Halt> {
-        self.courier.send((tag, tensor, contents, device.ready()?))
+        self.link_actor.send((tag, tensor, contents, device.ready()?))
     }
 
     fn receive(
@@ -73,14 +73,14 @@ impl Link for Direct {
         device: &mut Device,
         awaited: &dyn Fn() -> String,
     ) -> Result<(Tag, Tensor), Halt> {
-        let (tag, tensor, ready) = watch.receive(&self.courier.1, awaited)?;
+        let (tag, tensor, ready) = watch.receive(&self.link_actor.1, awaited)?;
         device.follow(&ready)?;
         Ok((tag, tensor))
     }
 
     fn release(&self, device: &mut Device, tensor: Tensor) -> Result<(), Halt> {
         self.spares.send((tensor, device.ready()?))?;
-        self.way.post(Parcel::Bare(Head::Credit(self.credits.id)));
+        self.connection.post(Parcel::Bare(Frame::Credit(self.credits.id)));
         Ok(())
     }
 
@@ -97,7 +97,7 @@ impl Link for Direct {
     }
 }
 
-/// The gradient actor's hold on the courier.
+/// The gradient actor's hold on the link actor.
 pub struct Collectives(Duplex<Request, (Vec<Tensor>, Ready)>);
 
 impl Collectives {
@@ -117,26 +117,31 @@ impl Collectives {
     }
 }
 
-/// The stage's hold on the courier.
-pub struct Dispatch {
+/// The stage's hold on the link actor.
+pub struct StepHandle {
     routes: Vec<order::Route>,
     counts: Counts,
-    courier: Duplex<Assignment, ()>,
+    link_actor: Duplex<Assignment, ()>,
 }
 
-impl Dispatch {
-    pub fn begin_step(&self, Order { header, table, .. }: &Order) -> Result<(), Halt> {
-        let launches = order::compile(&self.routes, self.counts, table, header.purpose);
-        self.begin((header.round, header.step, launches))
+impl StepHandle {
+    pub fn begin_step(
+        &self,
+        round: u64,
+        step: u64,
+        purpose: Purpose,
+        table: &Checked,
+    ) -> Result<(), Halt> {
+        self.begin((round, step, order::compile(&self.routes, self.counts, table, purpose)))
     }
 
     pub(super) fn begin(&self, assignment: Assignment) -> Result<(), Halt> {
-        self.courier.send(assignment)
+        self.link_actor.send(assignment)
     }
 
     /// Nothing that the step computed may be believed before this, because a transfer that is aborted
     /// lets the device go on without its tensor.
     pub fn finish_step(&self, watch: &Watch) -> Result<(), Halt> {
-        watch.receive(&self.courier.1, || "its link actor to finish the step".into())
+        watch.receive(&self.link_actor.1, || "its link actor to finish the step".into())
     }
 }

@@ -5,8 +5,8 @@
 //! group can always finish, even though no send is buffered.
 
 use crate::Purpose;
-use crate::cluster::frame::LineId;
 use crate::link::Traffic;
+use crate::link::tcp::frame::LineId;
 use crate::schedule::Checked;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
