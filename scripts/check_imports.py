@@ -13,7 +13,7 @@ FLOORS = {
     "src": "cli > job > language > train > plan > compile > section builder data > observe",
     "runtime/src": "pipeline standalone > actors > checkpoint cluster > link > schedule",
     "stages/src": "lower > passes > ir",
-    "kernels/src": "device > cpu cuda naive",
+    "kernels/src": "device > cpu cuda naive > kernel",
 }
 
 Module = tuple[str, ...]

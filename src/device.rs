@@ -7,8 +7,9 @@ use sternwheel_kernels::{DeviceError, Gpu, InstructionSet};
 use sternwheel_runtime::{Hardware, Layout};
 
 /// What the stages run on.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 #[non_exhaustive]
+#[serde(rename_all = "lowercase")]
 pub enum Device {
     /// GPUs if there are any and their libraries are installed, or else the CPU.
     /// A [`Trainer`](crate::Trainer)'s `Display` says which it took, and why if it passed a GPU over.

@@ -5,17 +5,21 @@ use crate::{DType, Result};
 use sternwheel_stages::{self as stages, Level};
 
 /// The types that a program computes and stores in. Gradients always accumulate in `f32`.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 #[non_exhaustive]
+#[serde(rename_all = "lowercase")]
 pub enum Precision {
     /// The types that the program declares.
     #[default]
     F32,
     /// Paddle's O1: products in `f16`, weights as declared, and loss scaling.
+    #[serde(rename = "fp16-mixed")]
     F16Mixed,
     /// O1 in `bf16`, which needs no loss scaling.
+    #[serde(rename = "bf16-mixed")]
     BF16Mixed,
     /// Paddle's O2: weights in `f16` too, with `f32` masters, and loss scaling.
+    #[serde(rename = "fp16")]
     F16,
     /// O2 in `bf16`.
     BF16,

@@ -6,6 +6,12 @@
 //! Every kernel gives the same bits for any number of threads: work is divided by output, never
 //! along a sum.
 //!
+//! A module may import only those to its right. An op's file has one name in all three back ends.
+//!
+//! ```text
+//! device > cpu, cuda, naive > kernel > tensor
+//! ```
+//!
 //! ```
 //! use sternwheel_kernels::{Activation, Device, DType, Kernel, Span, Tensor};
 //!
@@ -23,41 +29,25 @@
 #![cfg_attr(not(test), deny(clippy::print_stdout, clippy::print_stderr, clippy::exit))]
 
 mod cpu;
-#[cfg_attr(not(feature = "cuda"), path = "no_cuda.rs")]
+#[cfg_attr(not(feature = "cuda"), path = "cuda/absent.rs")]
 mod cuda;
 mod device;
-mod dtype;
 mod error;
 mod files;
-mod host;
 mod kernel;
-mod meter;
 pub mod naive;
-mod random;
-mod span;
 mod tensor;
-mod transfer;
-mod transformer;
-mod walk;
 
-pub use cpu::InstructionSet;
-pub use cuda::{Communicator, Gpu, Nccl, gpu_report};
+pub use cuda::{Communicator, Gpu, Nccl};
 #[cfg(feature = "cuda")]
 pub use cuda::{Unit, compile_kernels};
-pub use device::{Device, Launch, Ready, Stamp};
-pub use dtype::{DType, Element};
+pub use device::{Device, Ready, Stamp, gpu_report};
 pub use error::{DeviceError, Stray};
 pub use files::{
     cache_folder, checksum_of, expand_home, map_cached, read_cached, write_cached, write_whole,
 };
-pub use host::{HostFunction, OnHost};
-pub use kernel::{
-    Activation, Binary, Conv, Kernel, PANEL, Pool, PoolKind, Product, RightLayout, RowMove, Rows,
-    Rule, Scores, SparseRows, Store, Update, UpdateScalars,
-};
-pub use meter::Meter;
-pub use random::Dropout;
-pub use span::{Span, Spans};
-pub use tensor::{ALIGNMENT, Shape, Tensor, TensorError, host_copy};
-pub use transfer::Transfer;
-pub use transformer::{Attention, Gate, Head, Normalize, Rotary};
+pub use kernel::*;
+pub use tensor::meter::Meter;
+pub use tensor::simd::InstructionSet;
+pub use tensor::span::{Span, Spans};
+pub use tensor::{ALIGNMENT, DType, Element, Shape, Tensor, TensorError, host_copy};

@@ -8,8 +8,6 @@ use rand::{RngExt, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 use sternwheel_kernels::*;
 
-const ACTIVATIONS: [Activation; 3] = [Activation::Relu, Activation::Tanh, Activation::Sigmoid];
-
 #[test]
 fn products() {
     let mut bench = Bench::new();
@@ -17,7 +15,7 @@ fn products() {
     let packs = !is_on_gpu();
     for round in 0..262 {
         let store = bench.pick(&[Store::Set, Store::Set, Store::Add]);
-        let activation = Some(bench.pick(&ACTIVATIONS)).filter(|_| store == Store::Set);
+        let activation = Some(bench.pick(Activation::ALL)).filter(|_| store == Store::Set);
         let product = Product {
             count: bench.pick(&[1, 1, 1, 3]),
             rows: bench.pick(&[0, 1, 2, 5, 6, 7, 13, 20]),
@@ -119,7 +117,7 @@ fn elementwise_functions_and_sums() {
     let mut bench = Bench::new();
     let mut ops = vec![Add, Subtract, Multiply, SquaredError, BinaryCrossEntropy];
     ops.extend([BinaryCrossEntropySlope, BinaryCrossEntropyTargetSlope]);
-    ops.extend(ACTIVATIONS.map(ActivationGradient));
+    ops.extend(Activation::ALL.iter().copied().map(ActivationGradient));
     for op in ops.into_iter().cycle().take(300) {
         let (shape, part) = bench.shapes();
         let mut sides = [shape.clone(), part.clone()];
@@ -130,7 +128,7 @@ fn elementwise_functions_and_sums() {
         bench.check(Kernel::Binary { op, left, right, shape: shape.clone() }, &inputs, len);
 
         let x = [bench.between(len, -6.0, 6.0)];
-        let activation = bench.pick(&ACTIVATIONS);
+        let activation = bench.pick(Activation::ALL);
         bench.check(Kernel::Activate(activation), &x, len);
         bench.check(Kernel::Scale(-0.3), &x, len);
         bench.check(Kernel::Norm, &x, 1);
@@ -253,7 +251,7 @@ fn heads() {
         );
         let label = |_| {
             if bench.rng.random_bool(masked) {
-                Head::MASKED
+                MASKED
             } else {
                 bench.rng.random_range(0..classes as i64)
             }
@@ -291,10 +289,7 @@ fn a_heads_many_unlikely_classes_are_not_rounded_away() {
 #[test]
 fn updates() {
     let mut bench = Bench::new();
-    let momentum = |nesterov| Rule::Momentum { momentum: 0.9, nesterov };
-    let adam = Rule::Adam { betas: [0.9, 0.999], epsilon: 1e-8 };
-    let adagrad = Rule::Adagrad { epsilon: 1e-6, initial: 0.0 };
-    for rule in [Rule::Sgd, momentum(false), momentum(true), adagrad, adam] {
+    for &rule in Rule::EXAMPLES {
         for (width, (l2, decay)) in
             [1, 5, 37, 300, 2].into_iter().zip([(0.05, 0.2), (0.0, 0.0)].into_iter().cycle())
         {
@@ -304,9 +299,7 @@ fn updates() {
             let inputs = [scalars, vector(&ids)];
             for (sparse, rows) in [(None, 11), (Some(SparseRows { width, first: 3 }), ids.len())] {
                 let mut tensors = vec![bench.floats(11 * width), bench.floats(rows * width)];
-                tensors.extend(
-                    rule.initial_state().iter().map(|_| bench.between(11 * width, 0.0, 1.0)),
-                );
+                tensors.extend(rule.state().iter().map(|_| bench.between(11 * width, 0.0, 1.0)));
                 tensors
                     .extend((sparse.is_none() && width > 5).then(|| tensors[0].cast(DType::F16)));
                 let inputs = &inputs[..1 + usize::from(sparse.is_some())];
@@ -419,7 +412,7 @@ fn a_fused_activation_has_the_bits_of_a_separate_one() {
     let inputs = [594, 135, 5].map(|len| bench.floats(len));
     let (output, device) = ([bench.floats(810)], &mut device());
     let plain = Kernel::Conv(conv, None);
-    for activation in ACTIVATIONS {
+    for &activation in Activation::ALL {
         let between = launch(device, &plain, &inputs, &output);
         let separate = launch(device, &Kernel::Activate(activation), &between, &output);
         assert_eq!(

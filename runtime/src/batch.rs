@@ -1,7 +1,7 @@
 //! The samples of one step.
 
 use std::ops::Range;
-use sternwheel_kernels::{Head, Tensor};
+use sternwheel_kernels::{MASKED, Tensor};
 use sternwheel_stages::{Count, Dim, Dims, Feed, Objective};
 
 /// A tensor for each of a model's inputs, all with the sample as their first axis.
@@ -74,7 +74,7 @@ impl Batch {
     }
 }
 
-const _: () = assert!(Batch::MASKED == Head::MASKED);
+const _: () = assert!(Batch::MASKED == MASKED);
 
 /// A batch that fits a model.
 pub(crate) struct Bound<'a> {
@@ -141,7 +141,7 @@ impl<'a> Bound<'a> {
                 });
                 let (feed, labels) = found.expect("a term counts a feed");
                 let (labels, is_scored) =
-                    (labels.as_slice::<i64>(), |label: &&i64| **label != Head::MASKED);
+                    (labels.as_slice::<i64>(), |label: &&i64| **label != MASKED);
                 let count = |batch, sequence| Dims { batch, sequence }.count(&feed.ty.dims);
                 for (sample, &len) in padded {
                     let own = &labels[count(sample, self.whole.sequence)

@@ -9,7 +9,7 @@ use std::time::Duration;
 pub const MAX_MICROBATCHES: usize = 4096;
 
 /// How a replica's share of a batch is divided. The numbers are at least 1.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize)]
 pub enum Microbatches {
     /// Into this many of nearly one size, or one per sample if there are fewer.
     Count(usize),

@@ -1,4 +1,6 @@
 //! Describes a model, one op at a time.
+//!
+//! It may import only the plain types.
 
 mod layers;
 mod mean;

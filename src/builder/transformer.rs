@@ -120,8 +120,13 @@ impl<'a> Value<'a> {
         let builder = self.builder;
         builder.check_owns(weight.builder);
         builder.check_owns(labels.builder);
-        let score = builder
-            .record(|program| program.head([self.id, weight.id, labels.id], builder.guard.get()));
+        let score = builder.record(|program| {
+            ops::LinearCrossEntropy::mean(
+                program,
+                [self.id, weight.id, labels.id],
+                builder.guard.get(),
+            )
+        });
         Mean { builder, score: score.unwrap_or_default() }
     }
 

@@ -128,8 +128,10 @@ impl Job {
             preset.is_none().then_some(job),
             language.as_ref().and_then(LanguageSpec::tokenizer_path),
         ];
-        let (epochs, precision) =
-            (settings.get("train.epochs")?.unwrap_or(1), strategy::precision(&mut settings)?);
+        let (epochs, precision) = (
+            settings.get("train.epochs")?.unwrap_or(1),
+            settings.get("train.precision")?.unwrap_or_default(),
+        );
         let monitors = Monitors::read(&mut settings)?;
         let autosaves = settings.get("output.autosave")?.unwrap_or(true);
         Ok(Self {

@@ -5,50 +5,10 @@ use crate::job::read_text;
 use crate::settings::{Settings, apply};
 use serde::Deserialize;
 use std::time::Duration;
-use sternwheel::{DType, Device, Link, Precision, Recompute, Schedule, Strategy};
+use sternwheel::{DType, Strategy};
 
 pub const SCHEDULE_FILE: &str = "parallel.schedule_file";
 const MAX_TABLE_BYTES: u64 = 16 << 20;
-
-#[derive(Deserialize)]
-#[serde(rename_all = "kebab-case")]
-enum ScheduleName {
-    #[serde(rename = "gpipe", alias = "F-then-B")]
-    GPipe,
-    #[serde(rename = "1f1b", alias = "1F1B")]
-    OneFOneB,
-    Interleaved,
-    ZbH1,
-    ZbV,
-    DualpipeV,
-    Auto,
-}
-
-#[derive(Clone, Copy, Deserialize, clap::ValueEnum)]
-#[serde(rename_all = "lowercase")]
-pub enum DeviceName {
-    Auto,
-    Cpu,
-    Cuda,
-}
-
-impl From<DeviceName> for Device {
-    fn from(name: DeviceName) -> Self {
-        match name {
-            DeviceName::Auto => Self::Auto,
-            DeviceName::Cpu => Self::Cpu,
-            DeviceName::Cuda => Self::Cuda,
-        }
-    }
-}
-
-#[derive(Deserialize)]
-#[serde(rename_all = "lowercase")]
-enum RecomputeName {
-    None,
-    Block,
-    Auto,
-}
 
 #[derive(Deserialize)]
 #[serde(rename_all = "lowercase")]
@@ -58,37 +18,9 @@ enum WireName {
     Bf16,
 }
 
-#[derive(Deserialize)]
-#[serde(rename_all = "kebab-case")]
-enum PrecisionName {
-    F32,
-    Fp16Mixed,
-    Bf16Mixed,
-    Fp16,
-    Bf16,
-}
-
-#[derive(Deserialize)]
-#[serde(rename_all = "lowercase")]
-enum LinkName {
-    Auto,
-    Tcp,
-    Mpi,
-    Nccl,
-}
-
-pub fn precision(settings: &mut Settings) -> Result<Precision, Failure> {
-    Ok(match settings.get("train.precision")? {
-        None | Some(PrecisionName::F32) => Precision::F32,
-        Some(PrecisionName::Fp16Mixed) => Precision::F16Mixed,
-        Some(PrecisionName::Bf16Mixed) => Precision::BF16Mixed,
-        Some(PrecisionName::Fp16) => Precision::F16,
-        Some(PrecisionName::Bf16) => Precision::BF16,
-    })
-}
-
 pub fn read(settings: &mut Settings) -> Result<Strategy, Failure> {
-    let mut strategy = Strategy::new().precision(precision(settings)?);
+    let mut strategy =
+        Strategy::new().precision(settings.get("train.precision")?.unwrap_or_default());
     apply!(settings, strategy,
         "parallel.stages" => Strategy::stages,
         "parallel.replicas" => Strategy::replicas,
@@ -97,32 +29,15 @@ pub fn read(settings: &mut Settings) -> Result<Strategy, Failure> {
         "parallel.microbatches" => Strategy::microbatches,
         "parallel.microbatch_size" => Strategy::microbatch_size,
         "parallel.shard_optimizer" => Strategy::shard_optimizer,
-        "parallel.schedule" => |own: Strategy, name| own.schedule(match name {
-            ScheduleName::GPipe => Schedule::GPipe,
-            ScheduleName::OneFOneB => Schedule::OneFOneB,
-            ScheduleName::Interleaved => Schedule::Interleaved,
-            ScheduleName::ZbH1 => Schedule::ZbH1,
-            ScheduleName::ZbV => Schedule::ZbV,
-            ScheduleName::DualpipeV => Schedule::DualPipeV,
-            ScheduleName::Auto => Schedule::Auto,
-        }),
-        "parallel.device" => |own: Strategy, name: DeviceName| own.device(name.into()),
-        "parallel.recompute" => |own: Strategy, name| own.recompute(match name {
-            RecomputeName::None => Recompute::None,
-            RecomputeName::Block => Recompute::Block,
-            RecomputeName::Auto => Recompute::Auto,
-        }),
+        "parallel.schedule" => Strategy::schedule,
+        "parallel.device" => Strategy::device,
+        "parallel.recompute" => Strategy::recompute,
         "parallel.allreduce" => |own: Strategy, name| own.allreduce(match name {
             WireName::F32 => DType::F32,
             WireName::Fp16 => DType::F16,
             WireName::Bf16 => DType::BF16,
         }),
-        "parallel.link" => |own: Strategy, name| own.link(match name {
-            LinkName::Auto => Link::Auto,
-            LinkName::Tcp => Link::Tcp,
-            LinkName::Mpi => Link::Mpi,
-            LinkName::Nccl => Link::Nccl,
-        }),
+        "parallel.link" => Strategy::link,
         "train.allow_tf32" => Strategy::allow_tf32,
         "parallel.sections_per_stage" => Strategy::sections_per_stage,
         "parallel.memory_limit_gib" => Strategy::memory_limit_gib,

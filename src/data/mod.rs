@@ -1,4 +1,6 @@
 //! Data sets.
+//!
+//! It may import only the plain types.
 
 mod batches;
 mod idx;

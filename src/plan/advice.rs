@@ -5,7 +5,7 @@ use super::machine::Machine;
 use super::search::Candidate;
 use super::{MAX_DEVICES, candidates, whole_batch};
 use crate::compile::Compiled;
-use crate::timeline::{amount, duration};
+use crate::observe::timeline::{amount, duration};
 use crate::{Error, Recompute, Schedule, Strategy};
 
 /// A trial has less effort than a plan, and a shorter round of timing.

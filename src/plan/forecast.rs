@@ -1,8 +1,8 @@
 //! Predicts the time and the memory of one arrangement.
 
 use super::machine::Machine;
+use super::parameters::ParameterSizes;
 use super::profile::{Division, Load, Profile};
-use super::weights::Weights;
 use crate::compile::{Arrangement, Compiled};
 use crate::error::require;
 use crate::{Error, Result};
@@ -55,7 +55,7 @@ pub struct Forecaster<'a> {
     pub machine: &'a Machine,
     pub division: Division,
     pub profile: Profile,
-    weights: Weights<'a>,
+    weights: ParameterSizes<'a>,
 }
 
 impl<'a> Forecaster<'a> {
@@ -66,7 +66,7 @@ impl<'a> Forecaster<'a> {
         whole: Dims,
         seconds: f64,
     ) -> Result<Self> {
-        let (layout, weights) = (compiled.layout, Weights::new(compiled, whole));
+        let (layout, weights) = (compiled.layout, ParameterSizes::new(compiled, whole));
         let samples = whole.batch.div_ceil(layout.replicas);
         let count = layout.microbatches.count(samples);
         require(

@@ -2,17 +2,20 @@
 //!
 //! `timer` prices each launch, on a `bench` where it can, and `profile` sums those by layer. From that
 //! and the simulator, `forecast` predicts one arrangement, and `search` looks for the best.
+//!
+//! It may import `compile` and all that lies below it.
 
 mod advice;
 mod bench;
 mod forecast;
 mod machine;
+mod parameters;
 mod profile;
+mod questions;
 mod report;
 mod room;
 mod search;
 mod timer;
-mod weights;
 
 pub use report::Plan;
 pub use room::{ONE_SAMPLE, spare_bytes};
@@ -78,14 +81,24 @@ fn rank(candidates: Vec<Candidate>) -> Vec<Candidate> {
 /// The best arrangement for each schedule that the job allows, ranked. There is at least one.
 fn candidates(forecaster: &Forecaster, effort: usize) -> Result<Vec<Candidate>> {
     let (compiled, search) = (forecaster.compiled, search(forecaster, effort));
-    let given = compiled.arrangement()?.starts;
+    let given = arrangement(compiled)?.starts;
     let is_free = compiled.strategy.is_auto() && compiled.strategy.cut.is_none();
     let found = compiled.schedules.iter().map(|own| search.best(own, (!is_free).then_some(&given)));
     Ok(rank(found.filter_map(Result::transpose).collect::<Result<_>>()?))
 }
 
+/// The arrangement that needs no measurement. With `auto`, it is only where the planner begins.
+pub fn arrangement(compiled: &Compiled) -> Result<Arrangement> {
+    let (mut even, stages) = (compiled.even_arrangement()?, compiled.layout.stages);
+    // Even sections do not make even stages when one of them, such as a head, is far the largest.
+    if even.starts.len() >= stages && stages > 1 && compiled.strategy.cut.is_none() {
+        even.starts = cut_by_costs(compiled, &even.schedule)?;
+    }
+    Ok(even)
+}
+
 /// The default cut where a stage has several sections. It times nothing, so every rank finds the same.
-pub fn cut_by_costs(compiled: &Compiled, schedule: &Schedule) -> Result<Vec<usize>> {
+fn cut_by_costs(compiled: &Compiled, schedule: &Schedule) -> Result<Vec<usize>> {
     let (count, size) = match compiled.layout.microbatches {
         Microbatches::Count(count) => (count, Dims::TYPICAL.batch),
         Microbatches::Size(size) => {
@@ -148,7 +161,7 @@ pub fn choose(
 
 /// What any job would run, as far as one rank can tell without the others.
 pub fn choose_alone(compiled: &Compiled) -> Result<Arrangement> {
-    let given = compiled.arrangement()?;
+    let given = arrangement(compiled)?;
     if compiled.strategy.needs_plan() {
         choose_on(compiled, &mut lone_machine(compiled)?)
     } else {
@@ -158,7 +171,7 @@ pub fn choose_alone(compiled: &Compiled) -> Result<Arrangement> {
 
 /// The same with its predictions, its rivals and advice.
 pub fn report(compiled: &Compiled) -> Result<Plan> {
-    let (given, _) = (compiled.arrangement()?, whole_batch(compiled)?);
+    let (given, _) = (arrangement(compiled)?, whole_batch(compiled)?);
     if compiled.world.size == 1 {
         return report_on(compiled, &mut lone_machine(compiled)?).map(Plan);
     }

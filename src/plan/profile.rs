@@ -1,8 +1,8 @@
 //! What each layer costs in time and memory, so that any run of layers can be priced at once.
 
 use super::bench::probe;
+use super::parameters::ParameterSizes;
 use super::timer::Timer;
-use super::weights::Weights;
 use crate::Result;
 use crate::compile::Compiled;
 use std::collections::BTreeMap;
@@ -107,7 +107,7 @@ impl Profile {
     /// It spends about twice `seconds` on launches that the timer has not seen.
     pub fn new(
         compiled: &Compiled,
-        weights: &Weights,
+        weights: &ParameterSizes,
         division: Division,
         timer: &mut Timer,
         seconds: f64,
@@ -123,7 +123,7 @@ impl Profile {
             .sum::<usize>()
             .clamp(1, UPDATE_PROBE);
         let update = Update { sparse: None, ..compiled.update.parameters[0].update };
-        let state = vec![(DType::F32, len); 2 + update.rule.initial_state().len()];
+        let state = vec![(DType::F32, len); 2 + update.rule.state().len()];
         let update = probe(Kernel::Update(update), vec![(DType::F32, UpdateScalars::LEN)], state);
         timer.measure([&update].into_iter().chain(surveys.iter().flat_map(launches)), seconds)?;
         let timer = &*timer;

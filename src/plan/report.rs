@@ -3,8 +3,8 @@
 use super::forecast::Forecaster;
 use super::search::Candidate;
 use crate::device::counted;
+use crate::observe::timeline::{Bar, Kind, Timeline, amount, duration};
 use crate::strategy::MAX_DEVICES;
-use crate::timeline::{Bar, Kind, Timeline, amount, duration};
 use serde::{Deserialize, Serialize};
 use std::fmt;
 use std::time::Duration;

@@ -5,7 +5,7 @@ use super::machine::Machine;
 use super::{MAX_DEVICES, advice};
 use crate::compile::Compiled;
 use crate::device::Chosen;
-use crate::timeline::amount;
+use crate::observe::timeline::amount;
 use crate::{Error, Recompute, Result, Strategy};
 use std::path::Path;
 use sternwheel_runtime::Hardware;
@@ -60,7 +60,7 @@ impl Room {
 
 /// The tensors of all of a job's devices.
 fn predicted(compiled: &Compiled, batch: Dims) -> Result<f64> {
-    let (mut machine, arrangement) = (Machine::nominal(), compiled.arrangement()?);
+    let (mut machine, arrangement) = (Machine::nominal(), super::arrangement(compiled)?);
     let forecaster = Forecaster::new(compiled, &mut machine, batch, 0.0)?;
     let stages = forecaster.bytes(&forecaster.frame(&arrangement.schedule)?, &arrangement);
     Ok(stages.iter().sum::<f64>() * compiled.layout.replicas as f64)

@@ -3,7 +3,7 @@
 
 use super::bench::{Bench, Measured, probe, square_product};
 use crate::Result;
-use crate::terms::digest;
+use crate::compile::digest;
 use std::collections::BTreeMap;
 use std::path::PathBuf;
 use sternwheel_kernels::{DType, Head, Kernel, cache_folder, read_cached, write_cached};

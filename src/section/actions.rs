@@ -1,7 +1,7 @@
 //! What a caller's section is lent for one action. Every name and shape is checked here, so that a
 //! mistake ends the job at its source.
 
-use super::host::{Border, ports_of};
+use super::border::{Border, ports_of};
 use crate::{DType, Error, Gradient, Result, Tensor};
 use std::borrow::Cow;
 use std::fmt;

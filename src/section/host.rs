@@ -1,39 +1,12 @@
 //! Presents a caller's section to the runtime. It keeps the stashes, and sees that nothing owed is left out.
 
+use super::Section;
 use super::actions::{Backward, Forward, Loan, Progress};
-use super::{Section, Signature};
-use crate::{BoxError, Error, Result, Tensor};
-use std::collections::{HashMap, VecDeque};
+use super::border::Border;
+use super::border::value_of;
+use crate::{BoxError, Result, Tensor};
+use std::collections::VecDeque;
 use sternwheel_stages::{self as stages, Context, Microbatch};
-
-/// A section's signature, with what follows from those of the others.
-#[derive(Clone, Debug)]
-pub struct Border {
-    pub declared: Signature,
-    /// A gradient's port is named for its value and then, after an `@`, for the section that sends it.
-    /// Any loss is the first of the terms.
-    pub ports: stages::Signature,
-    /// Each one's place among the signature's.
-    pub parameters: HashMap<String, usize>,
-    /// The values of earlier sections, whose prediction needs nothing of this one.
-    pub earlier: Vec<String>,
-}
-
-impl Border {
-    pub fn loss_term(&self) -> Result<usize> {
-        let missing = || Error::Mismatch { cause: "the signature has no loss".into() };
-        self.declared.loss.as_ref().map(|_| self.ports.terms[0]).ok_or_else(missing)
-    }
-}
-
-fn value_of(port: &str) -> &str {
-    port.split_once('@').map_or(port, |(value, _)| value)
-}
-
-/// The ports that carry a value, or its gradient.
-pub fn ports_of(ports: &[String], name: &str) -> impl Iterator<Item = usize> {
-    (0..ports.len()).filter(move |&port| value_of(&ports[port]) == name)
-}
 
 fn unsent<'a>(ports: &'a [String], sends: &[Tensor]) -> Option<&'a str> {
     sends.iter().position(Tensor::is_empty).map(|port| value_of(&ports[port]))

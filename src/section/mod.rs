@@ -2,13 +2,15 @@
 //!
 //! `sections` joins the caller's sections into a program, `actions` is what they are lent, and `host`
 //! presents each to the runtime.
+//!
+//! It may import `builder` and the plain types.
 
 mod actions;
+mod border;
 mod host;
 mod sections;
 
 pub use actions::{Backward, Forward};
-pub(crate) use sections::Hosted;
 pub use sections::Sections;
 
 use crate::{BoxError, Init};

@@ -1,8 +1,10 @@
 //! Joins a caller's sections into a program, and checks that they fit.
 
-use super::host::{Border, Host};
+use super::border::Border;
+use super::host::Host;
 use super::{Count, Section, Signature};
 use crate::builder::at_caller;
+use crate::program::Hosted;
 use crate::{BoxError, DType, Dim, Program, Result};
 use std::collections::{HashMap, HashSet};
 use std::fmt;
@@ -132,7 +134,7 @@ impl Sections {
         if objective.feeds.is_empty() {
             return Err("there is no input".into());
         }
-        let hosted = Some(Arc::new(Hosted { objective, borders, makers: self.makers }));
+        let hosted = Some(Arc::new(Joined { objective, borders, makers: self.makers }) as _);
         Ok(Program { forward: declared, seed: self.seed, hosted })
     }
 }
@@ -252,20 +254,18 @@ impl Joiner {
     }
 }
 
-/// A program's sections, when they are the caller's.
-pub struct Hosted {
-    pub objective: Objective,
+struct Joined {
+    objective: Objective,
     borders: Vec<Border>,
     makers: Vec<Maker>,
 }
 
-impl Hosted {
-    pub fn count(&self) -> usize {
-        self.borders.len()
+impl Hosted for Joined {
+    fn objective(&self) -> &Objective {
+        &self.objective
     }
 
-    /// A fresh copy of each.
-    pub fn sections(&self, frozen: &HashSet<String>) -> Vec<Box<dyn stages::Section>> {
+    fn sections(&self, frozen: &HashSet<String>) -> Vec<Box<dyn stages::Section>> {
         let section = |(make, mut border): (&Maker, Border)| {
             let specs = border.ports.parameters.iter_mut();
             specs.filter(|spec| frozen.contains(&spec.name)).for_each(|spec| spec.uses.clear());
@@ -274,8 +274,7 @@ impl Hosted {
         self.makers.iter().zip(self.borders.iter().cloned()).map(section).collect()
     }
 
-    /// All that is received on the way to a value, if a section sends it.
-    pub fn needed_for(&self, name: &str) -> Option<Vec<String>> {
+    fn needed_for(&self, name: &str) -> Option<Vec<String>> {
         let signatures = self.borders.iter().map(|border| &border.declared);
         let sender =
             signatures.clone().position(|own| own.sends.iter().any(|sent| sent.0 == name))?;
@@ -283,8 +282,7 @@ impl Hosted {
     }
 }
 
-/// Ranks compare this text.
-impl fmt::Debug for Hosted {
+impl fmt::Debug for Joined {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_list().entries(self.borders.iter().map(|border| &border.declared)).finish()
     }

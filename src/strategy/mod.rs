@@ -1,4 +1,6 @@
 //! How a program is spread over devices.
+//!
+//! It is one of the plain types, and may import only those.
 
 mod resolve;
 
@@ -10,13 +12,16 @@ use sternwheel_runtime::Microbatches;
 use sternwheel_stages::Dims;
 
 /// The order in which each stage runs its forward and backward passes.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 #[non_exhaustive]
+#[serde(rename_all = "kebab-case")]
 pub enum Schedule {
     /// All forwards, then all backwards: Paddle's `F-then-B`. Memory grows with the microbatches.
+    #[serde(rename = "gpipe", alias = "F-then-B")]
     GPipe,
     /// A forward and a backward in turn. Memory grows only with the stages.
     #[default]
+    #[serde(rename = "1f1b", alias = "1F1B")]
     OneFOneB,
     /// 1F1B with [several sections](Strategy::sections_per_stage) on each stage, which divides the
     /// idle time by their number and multiplies the traffic.
@@ -26,6 +31,7 @@ pub enum Schedule {
     /// Two sections on each stage, in a V, with weight gradients in nearly every wait.
     ZbV,
     /// DeepSeek's V, which splits backward passes only as it fills and drains.
+    #[serde(rename = "dualpipe-v")]
     DualPipeV,
     /// Whichever the [planner](crate::Program::plan) predicts to be fastest, with the cut that suits it.
     /// It needs [`Strategy::plan_for`].
@@ -33,8 +39,9 @@ pub enum Schedule {
 }
 
 /// What is computed again in the backward pass, so that it need not be kept from the forward one.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 #[non_exhaustive]
+#[serde(rename_all = "lowercase")]
 pub enum Recompute {
     /// Nothing.
     #[default]
@@ -47,8 +54,9 @@ pub enum Recompute {
 }
 
 /// What carries tensors between the processes of a job. Within one process they need no link.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 #[non_exhaustive]
+#[serde(rename_all = "lowercase")]
 pub enum Link {
     /// The first of NCCL, MPI and TCP that every process can use. A [`Trainer`](crate::Trainer)'s
     /// `Display` says which it took.
@@ -100,7 +108,7 @@ pub struct Strategy {
 }
 
 /// What only the planner reads.
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, serde::Serialize)]
 pub(crate) struct Planning {
     /// Of a whole batch.
     pub dims: Option<Dims>,

@@ -5,7 +5,7 @@ use rand_chacha::ChaCha8Rng;
 use sternwheel_kernels::{DType, Tensor, TensorError};
 
 /// How a parameter starts. Fans are read from a shape of `[outputs, inputs, window…]`.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, serde::Serialize)]
 #[non_exhaustive]
 pub enum Init {
     /// This value everywhere.

@@ -14,40 +14,33 @@
 //!
 //! Only the cut depends on the number of sections, and it moves no op relative to another. That is
 //! why every cut gives the same bits.
+//!
+//! A module may import only those to its right. The loose files are the plain types.
+//!
+//! ```text
+//! lower > passes > ir > plain types
+//! ```
 
 // A library leaves the terminal and the process to its caller.
 #![cfg_attr(not(test), deny(clippy::print_stdout, clippy::print_stderr, clippy::exit))]
 
-mod autodiff;
-mod cut;
 mod init;
-mod listing;
+mod ir;
 mod lower;
 mod objective;
-pub mod ops;
 mod optimizer;
-mod precision;
-mod program;
-mod recompute;
+mod passes;
 mod section;
 mod types;
-mod update;
 
-pub use autodiff::differentiate;
-pub use cut::{Border, Cut, CutError, borders, bytes_across, cut, layer_names, starts};
 pub use init::{Init, initial_value};
-pub use listing::{Listed, list};
-pub use lower::{Survey, Work, sections, survey};
+pub use ir::{Listed, Node, Program, ProgramError, Role, Source, Value, ValueId, list, ops};
+pub use lower::{ParameterUpdate, Survey, UpdatePlan, Work, sections, survey};
 pub use objective::{Count, Feed, Objective, Score, Table};
 pub use optimizer::{Curve, Decay, LossScaling, Optimizer, Rate};
-pub use precision::{Level, mix_precision};
-pub use program::{Node, Program, ProgramError, Role, Source, Value, ValueId};
-pub use recompute::recompute_blocks;
+pub use passes::*;
 pub use section::{
-    Context, Microbatch, OnFinished, Parameter, ParameterSpec, Ports, Section, SectionError,
-    Signature, Usage, Weights,
+    Context, Microbatch, OnFinished, Parameter, ParameterSpec, Parameters, Ports, Section,
+    SectionError, Signature, Usage,
 };
 pub use types::{Dim, Dims, Type};
-pub use update::{
-    ParameterUpdate, Reduction, UpdatePlan, add_updates, compress_gradients, drop_lone_reductions,
-};

@@ -4,7 +4,7 @@
 //! scored item weighs the same however the batch is divided.
 
 use crate::{Dim, Dims, Type};
-use sternwheel_kernels::{DType, Head, Tensor};
+use sternwheel_kernels::{DType, MASKED, Tensor};
 
 /// An input that the feeder supplies.
 #[derive(Clone, Debug, PartialEq)]
@@ -24,7 +24,7 @@ impl Feed {
 }
 
 /// What a term's sum is divided by.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, serde::Serialize)]
 pub enum Count {
     /// The elements along these axes.
     Elements(Vec<Dim>),
@@ -43,7 +43,7 @@ pub struct Table {
 }
 
 /// A weighted sum of terms' means.
-#[derive(Clone, Debug, Default, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq, serde::Serialize)]
 pub struct Score {
     /// Each term's number and weight.
     pub parts: Vec<(usize, f64)>,
@@ -98,8 +98,7 @@ impl Objective {
     ) -> Result<(), String> {
         let Some(limit) = *limit else { return Ok(()) };
         let masks = self.terms.iter().any(|term| matches!(term, Count::Labels(own) if own == name));
-        let fits =
-            |index: i64| (0..limit as i64).contains(&index) || masks && index == Head::MASKED;
+        let fits = |index: i64| (0..limit as i64).contains(&index) || masks && index == MASKED;
         let mut indices = tensor.as_slice::<i64>().iter().enumerate();
         let Some((at, index)) = indices.find(|own| !fits(*own.1)) else { return Ok(()) };
         let sample = at / (tensor.len() / tensor.shape()[0]);

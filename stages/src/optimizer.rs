@@ -4,7 +4,7 @@ use std::collections::HashSet;
 use sternwheel_kernels::Rule;
 
 /// How the learning rate moves after its warm-up.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, serde::Serialize)]
 pub enum Curve {
     /// `(steps done, rate from then on)`, ascending.
     Piecewise(Vec<(u64, f64)>),
@@ -15,7 +15,7 @@ pub enum Curve {
 }
 
 /// The learning rate at each step.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, serde::Serialize)]
 pub struct Rate {
     /// The rate at the end of the warm-up.
     pub initial: f64,
@@ -64,7 +64,7 @@ pub enum Decay {
 }
 
 /// The rule of dynamic loss scaling.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, serde::Serialize)]
 #[allow(missing_docs, reason = "the names say it")]
 pub struct LossScaling {
     pub initial: f32,

@@ -12,16 +12,16 @@ use sternwheel_kernels::{DType, Device, DeviceError, Shape, Tensor};
 pub type SectionError = Box<dyn std::error::Error + Send + Sync>;
 
 /// The form of one use's gradient accumulator.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize)]
 pub enum Usage {
     /// The parameter's own shape.
     Dense,
-    /// A row for each of the step's [`Weights::rows`].
+    /// A row for each of the step's [`Parameters::rows`].
     Sparse,
 }
 
 /// A parameter that a section reads. Sections that list the same name share one weight.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, serde::Serialize)]
 #[allow(missing_docs, reason = "the names say it")]
 pub struct ParameterSpec {
     pub name: String,
@@ -32,7 +32,7 @@ pub struct ParameterSpec {
 }
 
 /// The values that cross a section's border in one direction, by name.
-#[derive(Clone, Debug, Default, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq, serde::Serialize)]
 pub struct Ports {
     /// Each is sent by one other section or, going forward, is one of the model's inputs.
     pub receives: Vec<String>,
@@ -41,7 +41,7 @@ pub struct Ports {
 }
 
 /// How a section connects to the rest.
-#[derive(Clone, Debug, Default, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq, serde::Serialize)]
 pub struct Signature {
     /// The weights that it is lent, in this order.
     pub parameters: Vec<ParameterSpec>,
@@ -64,7 +64,7 @@ pub struct Parameter {
 
 /// A section's parameters, in the order of its signature.
 #[derive(Debug, Default)]
-pub struct Weights {
+pub struct Parameters {
     /// The weights, which only the runtime changes.
     pub values: Vec<Tensor>,
     /// Their accumulators: zero when a step starts, and only ever added to.
@@ -74,7 +74,7 @@ pub struct Weights {
     pub rows: Vec<Tensor>,
 }
 
-impl Weights {
+impl Parameters {
     /// Moves one parameter out, leaving it empty.
     pub fn take(&mut self, index: usize) -> Parameter {
         let value = mem::take(&mut self.values[index]);
@@ -117,7 +117,7 @@ pub struct Context<'a> {
     /// Memory for this action alone, shared by the device's sections.
     pub scratch: &'a mut Tensor,
     /// The section's parameters.
-    pub weights: &'a mut Weights,
+    pub weights: &'a mut Parameters,
     /// Changes whenever the weights do, so that copies derived from them can be kept till then.
     pub version: u64,
     /// Whether a backward pass follows the forward one.
@@ -133,7 +133,7 @@ pub struct Context<'a> {
 
 /// What [`Context::finished_with`] calls.
 pub type OnFinished<'a> =
-    dyn FnMut(&mut Device, &mut Weights, usize) -> Result<(), DeviceError> + 'a;
+    dyn FnMut(&mut Device, &mut Parameters, usize) -> Result<(), DeviceError> + 'a;
 
 impl Context<'_> {
     /// The same context, for a shorter while.

@@ -4,7 +4,7 @@ use std::fmt;
 use sternwheel_kernels::{DType, Shape};
 
 /// The length of an axis.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize)]
 #[non_exhaustive]
 pub enum Dim {
     /// The samples of a microbatch.
@@ -16,7 +16,7 @@ pub enum Dim {
 }
 
 /// What the symbolic axes stand for in one microbatch.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, serde::Serialize)]
 pub struct Dims {
     /// The value of [`Dim::Batch`].
     pub batch: usize,

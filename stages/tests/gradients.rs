@@ -88,9 +88,9 @@ impl Case {
             let inputs: Vec<_> = node.inputs.iter().map(|input| values[input].as_slice()).collect();
             let mut output = [vec![0.0; operands.output.iter().product()]];
             naive::run(&node.op.lower(&operands), &inputs, &mut output);
-            values.insert(node.output, output[0].clone());
+            values.insert(node.result(), output[0].clone());
         }
-        values[&program.nodes().last().unwrap().output][0]
+        values[&program.nodes().last().unwrap().result()][0]
     }
 
     fn gradients(&self, program: &Program, split: bool) -> Vec<(String, Vec<f32>)> {
@@ -100,7 +100,7 @@ impl Case {
         let Signature { parameters, forward, .. } = section.signature().clone();
         let zeros =
             |spec: &ParameterSpec| vec![Tensor::zeros(DType::F32, &spec.shape); spec.uses.len()];
-        let mut weights = Weights {
+        let mut weights = Parameters {
             values: parameters.iter().map(|spec| self.given[&spec.name].clone()).collect(),
             gradients: parameters.iter().map(zeros).collect(),
             // With every row listed, a sparse gradient lies as a dense one.
@@ -228,7 +228,7 @@ fn convolutions_and_pools() {
 
 #[test]
 fn elementwise_ops() {
-    for activation in [Activation::Relu, Activation::Tanh, Activation::Sigmoid] {
+    for &activation in Activation::ALL {
         check_both(|| Activate(activation), &[&[7]]);
     }
     check_both(|| Scale(-1.5), &[&[3]]);

@@ -1,12 +1,14 @@
 //! Convolution and its two gradients, as matrix products over bands of unfolded patches.
 
+mod sparse;
+mod unfold;
+
 use super::matrix::{Left, MatrixMut, Multiply, Panels, Right, Start};
-use super::simd::vectorized;
-use super::sparse_conv;
-use super::team::{Team, Workspace, blocks, even_blocks, floats};
-use super::unfold::{Band, Padded, channels_per_block, row_stride, sample_groups};
+use super::threads::{Team, Workspace, blocks, even_blocks, floats};
+use crate::tensor::simd::vectorized;
 use crate::{Activation, Conv, Store, Tensor};
 use std::ops::Range;
+use unfold::{Band, Padded, channels_per_block, row_stride, sample_groups};
 
 pub fn area([height, width]: [usize; 2]) -> usize {
     height * width
@@ -103,11 +105,9 @@ pub fn input_gradient(
     let arch = team.arch();
     let window = area(conv.window);
     share_planes(team, conv, conv.channels, output, |samples, own, mut output, workspace| {
-        if sparse_conv::pays(conv) {
+        if sparse::pays(conv) {
             let gradient = &gradient[samples.start * conv.filters * area(conv.output())..];
-            return sparse_conv::input_gradient(
-                arch, conv, own, gradient, weight, output, workspace,
-            );
+            return sparse::input_gradient(arch, conv, own, gradient, weight, output, workspace);
         }
         for group in sample_groups(conv, samples) {
             let gradient = &gradient[group.start * conv.filters * area(conv.output())..];
@@ -154,8 +154,8 @@ pub fn weight_gradient(
     let taps = conv.channels * window;
     let threads = team.threads_for(work(conv));
     // By channels first, so that threads unfold different patches; or by filters, to search different slopes.
-    let channel_parts = if sparse_conv::pays(conv) { threads / conv.filters } else { threads }
-        .clamp(1, conv.channels);
+    let channel_parts =
+        if sparse::pays(conv) { threads / conv.filters } else { threads }.clamp(1, conv.channels);
     let filter_share = conv.filters.div_ceil(threads / channel_parts);
     let parts = MatrixMut::new(output, conv.filters, taps, taps)
         .split_columns(conv.channels.div_ceil(channel_parts) * window)
@@ -164,11 +164,9 @@ pub fn weight_gradient(
             part.split_rows(filter_share).map(move |(filters, part)| (filters, own.clone(), part))
         });
     team.run(parts, |(filters, own, mut output), workspace| {
-        if sparse_conv::pays(conv) {
+        if sparse::pays(conv) {
             let part = [filters, own];
-            return sparse_conv::weight_gradient(
-                arch, conv, part, gradient, images, output, workspace,
-            );
+            return sparse::weight_gradient(arch, conv, part, gradient, images, output, workspace);
         }
         for group in sample_groups(conv, 0..conv.samples) {
             let gradient = &gradient[group.start * conv.filters * area(conv.output())..];

@@ -1,8 +1,8 @@
 //! Dropout.
 
-use super::simd::vectorized;
-use super::team::{ELEMENT_COST, Team};
+use super::threads::{ELEMENT_COST, Team};
 use crate::Dropout;
+use crate::tensor::simd::vectorized;
 
 /// Thins one line of a sample in place.
 #[inline(always)]

@@ -1,9 +1,9 @@
 //! Functions of one or two elements, the latter with broadcasting.
 
 use super::math;
-use super::simd::vectorized;
-use super::team::{ELEMENT_COST, Team};
-use crate::walk::{Walk, broadcast_strides};
+use super::threads::{ELEMENT_COST, Team};
+use crate::tensor::simd::vectorized;
+use crate::tensor::walk::{Walk, broadcast_strides};
 use crate::{Activation, Binary};
 
 fn map(team: &mut Team, x: &[f32], y: &mut [f32], function: impl Fn(f32) -> f32 + Sync) {
@@ -95,5 +95,21 @@ pub fn binary(team: &mut Team, op: Binary, shape: &[usize], operands: [Operand; 
         Binary::ActivationGradient(Activation::Relu) => with!(|y, g| if y > 0.0 { g } else { 0.0 }),
         Binary::ActivationGradient(Activation::Tanh) => with!(|y, g| g * (1.0 - y * y)),
         Binary::ActivationGradient(Activation::Sigmoid) => with!(|y, g| g * (y * (1.0 - y))),
+    }
+}
+
+#[inline(always)]
+pub fn activate_in_place(activation: Activation, values: &mut [f32]) {
+    macro_rules! apply {
+        ($function:ident) => {
+            for value in values {
+                *value = math::$function(*value);
+            }
+        };
+    }
+    match activation {
+        Activation::Relu => apply!(relu),
+        Activation::Tanh => apply!(tanh),
+        Activation::Sigmoid => apply!(sigmoid),
     }
 }

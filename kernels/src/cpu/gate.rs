@@ -1,9 +1,9 @@
 //! GELU and SiLU, each `x · s(x)`, and with a second factor their gated forms.
 
 use super::math::{exp_of_negative, sigmoid};
-use super::simd::vectorized;
-use super::team::{ELEMENT_COST, Team};
+use super::threads::{ELEMENT_COST, Team};
 use crate::Gate;
+use crate::tensor::simd::vectorized;
 
 /// `s(x)` and its slope. The tail is Abramowitz and Stegun's 26.2.17, within 7.5e-8.
 #[inline(always)]

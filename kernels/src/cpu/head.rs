@@ -6,29 +6,15 @@
 use super::math::exp_of_negative;
 use super::matrix::MatrixMut;
 use super::product;
-use super::simd::vectorized;
-use super::team::{ELEMENT_COST, Team, even_blocks, floats};
-use crate::{Head, PANEL, Product, RightLayout, Store, Stray, Tensor};
+use super::threads::{ELEMENT_COST, HeadBuffers, Team, even_blocks, floats};
+use crate::MASKED;
+use crate::tensor::simd::vectorized;
+use crate::{Head, PANEL, Product, RightLayout, Store, Stray};
 
 const RUN: usize = Head::CPU_RUN;
 /// The classes in each part of the input's gradient. In one long sum, the many unlikely classes would
 /// each be rounded away.
 const PART: usize = 1024;
-
-/// What lasts from one launch to the next, so that none allocates.
-#[derive(Default)]
-pub struct Buffers {
-    scored: Vec<usize>,
-    rows: Tensor,
-    packed: Tensor,
-    logits: Tensor,
-}
-
-impl Buffers {
-    pub fn tensors(&self) -> [&Tensor; 3] {
-        [&self.logits, &self.rows, &self.packed]
-    }
-}
 
 /// Returns the sum. The seed is its gradient, if any other is wanted.
 pub fn run(
@@ -39,9 +25,10 @@ pub fn run(
     seed: Option<f32>,
     [mut of_x, mut of_weight]: [Option<&mut [f32]>; 2],
 ) -> Result<f32, Stray> {
-    let Buffers { mut scored, mut rows, mut packed, mut logits } = std::mem::take(&mut team.head);
+    let HeadBuffers { mut scored, mut rows, mut packed, mut logits } =
+        std::mem::take(&mut team.head);
     scored.clear();
-    for (position, &label) in labels.iter().enumerate().filter(|own| *own.1 != Head::MASKED) {
+    for (position, &label) in labels.iter().enumerate().filter(|own| *own.1 != MASKED) {
         if !(0..classes as i64).contains(&label) {
             return Err(Stray::Label { position, label, classes });
         }
@@ -93,7 +80,7 @@ pub fn run(
             }
         }
     }
-    team.head = Buffers { scored, rows, packed, logits };
+    team.head = HeadBuffers { scored, rows, packed, logits };
     Ok(total as f32)
 }
 

@@ -1,8 +1,8 @@
 //! Kernels that only move elements, of any type.
 
-use super::team::{ELEMENT_COST, Team};
-use crate::span::{Input, Output};
-use crate::walk::Walk;
+use super::threads::{ELEMENT_COST, Team};
+use crate::tensor::span::{Input, Output};
+use crate::tensor::walk::Walk;
 use bytemuck::{Pod, cast_slice, cast_slice_mut};
 
 pub fn gather(

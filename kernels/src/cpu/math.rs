@@ -1,8 +1,6 @@
 //! Functions of single elements, free of branches and library calls so that loops over them
 //! vectorise. A vector lane and a leftover element get the same bits, and NaN stays NaN.
 
-use crate::Activation;
-
 /// `(2ⁿ, eʳ − 1)` such that `eˣ = 2ⁿ eʳ` with `|r| ≤ ln 2 / 2`, for `x` in −87..88. It is one long chain,
 /// so fusing each multiply with its add saves a third of the time.
 #[inline(always)]
@@ -47,22 +45,6 @@ pub fn tanh(x: f32) -> f32 {
 pub fn sigmoid(x: f32) -> f32 {
     let exp = exp_of_negative(-x.abs());
     (if x < 0.0 { exp } else { 1.0 }) / (1.0 + exp)
-}
-
-#[inline(always)]
-pub fn activate_in_place(activation: Activation, values: &mut [f32]) {
-    macro_rules! apply {
-        ($function:ident) => {
-            for value in values {
-                *value = $function(*value);
-            }
-        };
-    }
-    match activation {
-        Activation::Relu => apply!(relu),
-        Activation::Tanh => apply!(tanh),
-        Activation::Sigmoid => apply!(sigmoid),
-    }
 }
 
 /// The sum of `term` over the values, in `f64` and in an order that depends only on their count.

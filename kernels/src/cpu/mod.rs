@@ -1,4 +1,6 @@
 //! The CPU back end: it routes each kernel to its family's file.
+//!
+//! It may import the kernels' descriptions and the other plain types.
 
 mod attention;
 mod cast;
@@ -8,7 +10,6 @@ mod elementwise;
 mod gate;
 mod head;
 mod layout;
-mod lookahead;
 mod math;
 mod matrix;
 mod normalize;
@@ -19,19 +20,14 @@ mod reduce;
 mod rotary;
 mod rows;
 mod scores;
-mod simd;
-mod sparse_conv;
-mod team;
-mod tile;
-mod transpose;
-mod unfold;
+mod threads;
 mod wire;
 
-use crate::span::{Input, Operands, Output};
+use crate::InstructionSet;
+use crate::tensor::span::{Input, Operands, Output};
 use crate::{DType, Kernel, RowMove, Rows, Store, Stray, Tensor};
 use bytemuck::{cast_slice, cast_slice_mut};
-pub use simd::InstructionSet;
-use team::Team;
+use threads::Team;
 
 pub(crate) struct Cpu {
     team: Team,
@@ -41,11 +37,6 @@ pub(crate) struct Cpu {
 
 fn is_narrow(dtype: DType) -> bool {
     dtype.size() == 2
-}
-
-pub(crate) fn cast_on_host(x: &Tensor, y: &mut Tensor) {
-    let (x, dtype) = (Input { dtype: x.dtype(), bytes: x.as_bytes() }, y.dtype());
-    cast::convert(InstructionSet::best().arch(), x, &mut Output { dtype, bytes: y.as_mut_bytes() });
 }
 
 impl Cpu {
@@ -146,7 +137,7 @@ impl Cpu {
 }
 
 fn f32_output(buffer: &mut Tensor, len: usize) -> Output<'_> {
-    Output { dtype: DType::F32, bytes: cast_slice_mut(team::floats(buffer, len)) }
+    Output { dtype: DType::F32, bytes: cast_slice_mut(threads::floats(buffer, len)) }
 }
 
 fn arithmetic(

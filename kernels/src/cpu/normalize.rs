@@ -1,8 +1,8 @@
 //! LayerNorm and RMSNorm.
 
 use super::math::sum_of;
-use super::simd::vectorized;
-use super::team::{ELEMENT_COST, Team};
+use super::threads::{ELEMENT_COST, Team};
+use crate::tensor::simd::vectorized;
 use crate::{Normalize, Store};
 
 /// What to take from a row, and then multiply it by.

@@ -1,9 +1,10 @@
 //! Optimizer updates. One pass over memory clips, decays, updates and clears the gradient.
 
-use super::lookahead::{ROWS_AHEAD, prefetch_row};
-use super::simd::vectorized;
-use super::team::{ELEMENT_COST, Team, blocks, floats};
-use crate::{Rule, SparseRows, Update, UpdateScalars};
+use super::threads::lookahead::{ROWS_AHEAD, prefetch_row};
+use super::threads::{ELEMENT_COST, Team, blocks, floats};
+use crate::kernel::rule::{Descent, Formula, Number};
+use crate::tensor::simd::vectorized;
+use crate::{SparseRows, Update, UpdateScalars};
 
 pub fn gradient_factor(clip_norm: Option<f64>, norms: &[f32], loss_scale: f32) -> f32 {
     let (scale, squares) =
@@ -13,57 +14,58 @@ pub fn gradient_factor(clip_norm: Option<f64>, norms: &[f32], loss_scale: f32) -
     if norm.is_finite() { (clipping / scale) as f32 } else { f32::NAN }
 }
 
-/// `others` are the gradient and then the rule's state. `rows` are a sparse gradient's.
-pub fn update<'a>(
-    team: &mut Team,
-    update: Update,
-    scalars: UpdateScalars,
-    rows: &[i64],
-    weight: &mut [f32],
-    mut others: impl Iterator<Item = &'a mut [f32]>,
-) {
-    let common = Common { update, scalars, rows };
-    let mut next = || others.next().expect("an update needs a gradient and the rule's state");
-    let gradient = next();
-    if scalars.gradient_factor.is_nan() {
-        return gradient.fill(0.0);
+impl Number for f32 {
+    fn of(constant: f64) -> Self {
+        constant as f32
     }
-    match update.rule {
-        Rule::Sgd => common.apply(team, weight, gradient, [], |g, []| (g, [])),
-        Rule::Momentum { momentum, nesterov } => {
-            common.apply(team, weight, gradient, [next()], |g, [velocity]| {
-                let velocity = momentum * velocity + g;
-                (if nesterov { g + momentum * velocity } else { velocity }, [velocity])
-            });
-        }
-        Rule::Adagrad { epsilon, .. } => {
-            common.apply(team, weight, gradient, [next()], |g, [squares]| {
-                let squares = squares + g * g;
-                (g / (squares.sqrt() + epsilon), [squares])
-            });
-        }
-        Rule::Adam { betas, epsilon } => {
-            let (old, new) = (betas.map(|beta| beta as f32), betas.map(|beta| (1.0 - beta) as f32));
-            common.apply(team, weight, gradient, [next(), next()], |g, [mean, square]| {
-                let mean = old[0] * mean + new[0] * g;
-                let square = old[1] * square + new[1] * (g * g);
-                let spread = (square * scalars.corrections[1]).sqrt() + epsilon;
-                (mean * scalars.corrections[0] / spread, [mean, square])
-            });
-        }
+
+    #[inline(always)]
+    fn sqrt(self) -> Self {
+        self.sqrt()
     }
 }
 
-/// Maps a gradient and the old state to the direction of descent and the new state.
-trait Direction<const N: usize>: Fn(f32, [f32; N]) -> (f32, [f32; N]) + Sync + Copy {}
-impl<const N: usize, F: Fn(f32, [f32; N]) -> (f32, [f32; N]) + Sync + Copy> Direction<N> for F {}
+/// `others` are the gradient and then the rule's state. `rows` are a sparse gradient's.
+pub fn update<'a>(
+    team: &'a mut Team,
+    update: Update,
+    scalars: UpdateScalars,
+    rows: &'a [i64],
+    weight: &'a mut [f32],
+    mut others: impl Iterator<Item = &'a mut [f32]>,
+) {
+    let gradient = others.next().expect("an update needs a gradient");
+    if scalars.gradient_factor.is_nan() {
+        return gradient.fill(0.0);
+    }
+    let common = Common { update, scalars, rows };
+    update
+        .rule
+        .descend(scalars.corrections, Operands { common, team, weight, gradient, state: others });
+}
 
-/// What every rule does around its own direction.
+/// What every rule does around its own formula.
 #[derive(Clone, Copy)]
 struct Common<'a> {
     update: Update,
     scalars: UpdateScalars,
     rows: &'a [i64],
+}
+
+struct Operands<'a, State> {
+    common: Common<'a>,
+    team: &'a mut Team,
+    weight: &'a mut [f32],
+    gradient: &'a mut [f32],
+    state: State,
+}
+
+impl<'a, State: Iterator<Item = &'a mut [f32]>> Descent<f32> for Operands<'a, State> {
+    fn along<const N: usize>(mut self, formula: impl Formula<f32, N>) {
+        let state =
+            std::array::from_fn(|_| self.state.next().expect("the rule's state is missing"));
+        self.common.apply(self.team, self.weight, self.gradient, state, formula);
+    }
 }
 
 impl Common<'_> {
@@ -73,7 +75,7 @@ impl Common<'_> {
         weight: &mut [f32],
         mut gradient: &mut [f32],
         state: [&mut [f32]; N],
-        direction: impl Direction<N>,
+        formula: impl Formula<f32, N>,
     ) {
         let (arch, sparse) = (team.arch(), self.update.sparse);
         let SparseRows { width, first } = sparse.unwrap_or(SparseRows { width: 1, first: 0 });
@@ -96,7 +98,7 @@ impl Common<'_> {
             });
         team.run(parts, |(first, rows, weight, gradient, mut state), workspace| {
             if sparse.is_none() {
-                return vectorized!(arch, self.descend(weight, gradient, state, direction));
+                return vectorized!(arch, self.descend(weight, gradient, state, formula));
             }
             let (height, zeros) = (weight.len() / width, floats(&mut workspace.packed, width));
             zeros.fill(0.0);
@@ -109,7 +111,7 @@ impl Common<'_> {
                 }
                 let (weight, state) = (&mut weight[row * width..][..width], state.each_mut());
                 let state = state.map(|state| &mut state[row * width..]);
-                vectorized!(arch, self.descend(weight, gradient, state, direction));
+                vectorized!(arch, self.descend(weight, gradient, state, formula));
             };
             let rows = rows.iter().map(|&id| id as usize - first);
             let mut listed = rows.zip(gradient.chunks_exact_mut(width)).peekable();
@@ -128,14 +130,14 @@ impl Common<'_> {
         weight: &mut [f32],
         gradient: &mut [f32],
         state: [&mut [f32]; N],
-        direction: impl Direction<N>,
+        formula: impl Formula<f32, N>,
     ) {
         let UpdateScalars { rate, gradient_factor, .. } = self.scalars;
         let (len, kept) = (weight.len(), 1.0 - rate * self.update.decay);
         let (gradient, mut state) = (&mut gradient[..len], state.map(|state| &mut state[..len]));
         for at in 0..len {
             let slope = gradient[at] * gradient_factor + self.update.l2 * weight[at];
-            let (step, next) = direction(slope, std::array::from_fn(|n| state[n][at]));
+            let (step, next) = formula(slope, std::array::from_fn(|n| state[n][at]));
             for (state, next) in state.iter_mut().zip(next) {
                 state[at] = next;
             }

@@ -1,7 +1,7 @@
 //! Maximum and average pooling.
 
-use super::simd::vectorized;
-use super::team::{ELEMENT_COST, Team, floats};
+use super::threads::{ELEMENT_COST, Team, floats};
+use crate::tensor::simd::vectorized;
 use crate::{Pool, PoolKind};
 use std::array::from_fn;
 use std::ops::Range;

@@ -1,7 +1,7 @@
 //! Matrix products, shared out among a device's threads by rows or columns of the result.
 
 use super::matrix::{Left, MatrixMut, Multiply, Panels, Right, Start, pack_columns};
-use super::team::{ELEMENT_COST, Team};
+use super::threads::{ELEMENT_COST, Team};
 use crate::{PANEL, Product, RightLayout, Store};
 
 pub fn run(

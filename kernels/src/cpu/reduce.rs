@@ -1,9 +1,9 @@
 //! Sums over axes, and norms. They are bound by memory, and run on one thread.
 
 use super::math::sum_of;
-use super::simd::vectorized;
 use crate::Store;
-use crate::walk::{Walk, broadcast_strides};
+use crate::tensor::simd::vectorized;
+use crate::tensor::walk::{Walk, broadcast_strides};
 use pulp::Arch;
 
 /// Each sum takes its terms in row-major order, a contiguous run of them as one term.

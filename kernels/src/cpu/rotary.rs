@@ -1,8 +1,8 @@
 //! Rotary position embeddings.
 
-use super::simd::vectorized;
-use super::team::{ELEMENT_COST, Team, floats};
+use super::threads::{ELEMENT_COST, Team, floats};
 use crate::Rotary;
+use crate::tensor::simd::vectorized;
 
 pub fn run(team: &mut Team, rotary: &Rotary, x: &[f32], y: &mut [f32]) {
     let (arch, pairs) = (team.arch(), rotary.frequencies.len());

@@ -1,10 +1,10 @@
 //! Moves rows between tables and lists of rows: lookups, their gradients, and sparse updates.
 
 use super::cast;
-use super::lookahead::{ROWS_AHEAD, prefetch_row};
-use super::simd::vectorized;
-use super::team::{ELEMENT_COST, Team};
-use crate::span::{Input, Output};
+use super::threads::lookahead::{ROWS_AHEAD, prefetch_row};
+use super::threads::{ELEMENT_COST, Team};
+use crate::tensor::simd::vectorized;
+use crate::tensor::span::{Input, Output};
 use crate::{DType, RowMove, Rows, Store, Stray};
 use bytemuck::{cast_slice, cast_slice_mut};
 use parking_lot::Mutex;

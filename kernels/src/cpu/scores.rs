@@ -1,8 +1,8 @@
 //! Kernels over rows of class scores: softmax, cross-entropy and accuracy.
 
 use super::math::{exp_of_negative, sum_of};
-use super::simd::vectorized;
-use super::team::{ELEMENT_COST, Team};
+use super::threads::{ELEMENT_COST, Team};
+use crate::tensor::simd::vectorized;
 use crate::{Scores, Stray};
 
 /// An exponential costs about as much as touching a few elements.

@@ -1,8 +1,8 @@
 //! Gradients in 16 bits for the wire. A power of two brings them into range, and rounds nothing.
 
 use super::cast;
-use super::simd::vectorized;
-use crate::span::{Input, Output};
+use crate::tensor::simd::vectorized;
+use crate::tensor::span::{Input, Output};
 use crate::{DType, Store};
 use bytemuck::cast_slice;
 use pulp::Arch;

@@ -2,8 +2,8 @@
 //! each group. A band meets only the keys up to its own end, and the backward pass finds the weights
 //! again.
 
-use super::launch::Words;
 use super::product::{Stack, multiply_stacks};
+use super::stream::launch::Words;
 use super::{Buffer, Cuda, Result, cast, dropout};
 use crate::{Attention, DType, Product, RightLayout, Store};
 use std::ops::Range;

@@ -219,14 +219,3 @@ struct Alarm {
         record[2] = index;
     }
 };
-
-enum Activation : Word { RELU, TANH, SIGMOID, IDENTITY };
-
-__device__ inline float activated(Activation activation, float x) {
-    switch (activation) {
-    case RELU: return x < 0.0f ? 0.0f : x;
-    case TANH: return tanhf(x);
-    case SIGMOID: return 1.0f / (1.0f + expf(-x));
-    default: return x;
-    }
-}

@@ -1,7 +1,7 @@
 //! Convolution and its two gradients, as matrix products over unfolded patches.
 
-use super::launch::slides;
 use super::product::{Pitched, multiply};
+use super::stream::launch::slides;
 use super::{Buffer, Cuda, Result, cast};
 use crate::{Activation, Conv, DType, Product, RightLayout, Store};
 use std::ffi::CStr;

@@ -1,6 +1,6 @@
 //! Dropout.
 
-use super::launch::{Words, packed};
+use super::stream::launch::{Words, packed};
 use super::{Buffer, Cuda, Result};
 use crate::{DType, Dropout};
 

@@ -1,5 +1,26 @@
 // Functions of one or two elements, the latter with broadcasting.
 
+enum Activation : Word { IDENTITY, RELU, TANH, SIGMOID };
+
+__device__ inline float activated(Activation activation, float x) {
+    switch (activation) {
+    case RELU: return x < 0.0f ? 0.0f : x;
+    case TANH: return tanhf(x);
+    case SIGMOID: return 1.0f / (1.0f + expf(-x));
+    default: return x;
+    }
+}
+
+// The slope of an activation whose result is `y`, times `upstream`.
+__device__ inline float activation_gradient(Activation activation, float y, float upstream) {
+    switch (activation) {
+    case RELU: return y > 0.0f ? upstream : 0.0f;
+    case TANH: return upstream * (1.0f - y * y);
+    case SIGMOID: return upstream * (y * (1.0f - y));
+    default: return upstream;
+    }
+}
+
 enum Binary : Word {
     ADD,
     SUBTRACT,
@@ -8,9 +29,8 @@ enum Binary : Word {
     BINARY_CROSS_ENTROPY,
     BINARY_CROSS_ENTROPY_SLOPE,
     BINARY_CROSS_ENTROPY_TARGET_SLOPE,
-    RELU_GRADIENT,
-    TANH_GRADIENT,
-    SIGMOID_GRADIENT,
+    // And one more for each activation.
+    ACTIVATION_GRADIENTS,
 };
 
 // Unlike fmaxf, the comparison keeps the NaN of a probability outside 0..1.
@@ -25,9 +45,7 @@ __device__ inline float combined(Binary op, float a, float b) {
     case BINARY_CROSS_ENTROPY: return -b * floored(logf(a)) - (1.0f - b) * floored(log1pf(-a));
     case BINARY_CROSS_ENTROPY_SLOPE: return (a - b) / fmaxf(a * (1.0f - a), 1e-12f);
     case BINARY_CROSS_ENTROPY_TARGET_SLOPE: return floored(log1pf(-a)) - floored(logf(a));
-    case RELU_GRADIENT: return a > 0.0f ? b : 0.0f;
-    case TANH_GRADIENT: return b * (1.0f - a * a);
-    default: return b * (a * (1.0f - a));
+    default: return activation_gradient(Activation(RELU + op - ACTIVATION_GRADIENTS), a, b);
     }
 }
 

@@ -1,8 +1,8 @@
 //! Functions of one or two elements, the latter with broadcasting.
 
-use super::launch::walk;
+use super::stream::launch::walk;
 use super::{Buffer, Cuda, Result};
-use crate::walk::broadcast_strides;
+use crate::tensor::walk::broadcast_strides;
 use crate::{Activation, Binary};
 
 /// The bias, if there is one, is added to each row first.

@@ -1,6 +1,6 @@
 //! Causal attention in one launch, and its gradient in two, for the usual heads in 16 bits.
 
-use super::launch::Grid;
+use super::stream::launch::Grid;
 use super::{Buffer, Cuda, Result, Unit, dropout};
 use crate::{Attention, DType};
 use std::ffi::CStr;

@@ -1,7 +1,7 @@
 //! A language model's last layer with its loss and both gradients, a run of rows at a time.
 
-use super::launch::Grid;
 use super::product::multiply;
+use super::stream::launch::Grid;
 use super::{Buffer, Cuda, Result};
 use crate::{DType, Head, Product, RightLayout, Store};
 

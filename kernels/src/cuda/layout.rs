@@ -1,6 +1,6 @@
 //! Kernels that only move elements, of any type.
 
-use super::launch::walk;
+use super::stream::launch::walk;
 use super::{Buffer, Cuda, Result, cast};
 
 pub fn gather(

@@ -1,48 +1,42 @@
 //! The CUDA back end: it routes each kernel to its family's file, which launches the `.cu` file of
 //! the same name. No kernel uses a floating-point atomic, so a rerun repeats its bits.
+//!
+//! It may import the kernels' descriptions and the other plain types. Without the `cuda` feature,
+//! `absent.rs` takes its place.
 
 mod attention;
 mod cast;
-mod communicator;
-mod compile;
 mod conv;
 mod dropout;
 mod elementwise;
 mod fused_attention;
 mod gate;
-mod gpu;
 mod head;
-mod launch;
 mod layout;
-mod memory;
 mod normalize;
 mod optimizer;
 mod pool;
 mod product;
 mod reduce;
-mod report;
 mod rotary;
 mod rows;
 mod scores;
-mod selection;
-mod strays;
-mod transfer;
+mod stream;
 mod vendor;
 mod wire;
 
-pub use communicator::Communicator;
-pub use compile::{Unit, compile_kernels};
-pub use gpu::Gpu;
-pub use memory::GpuMemory;
-pub use report::gpu_report;
+pub use stream::communicator::Communicator;
+pub use stream::compile::{Unit, compile_kernels};
+pub use stream::gpu::Gpu;
+pub use stream::report::report;
 pub use vendor::driver::{Event, Timing};
 pub use vendor::nccl::Nccl;
 
 use crate::{DeviceError, Kernel, Launch, Span};
-use launch::Buffer;
 use std::collections::HashMap;
 use std::ffi::CStr;
 use std::time::Duration;
+use stream::launch::Buffer;
 use vendor::driver::{Allocation, Function, Stream};
 
 type Result<T = ()> = std::result::Result<T, DeviceError>;
@@ -56,7 +50,7 @@ pub(crate) struct Cuda {
     products: product::Products,
     /// What a kernel needs between its own launches.
     workspace: Option<Allocation>,
-    pub strays: strays::Strays,
+    pub strays: stream::strays::Strays,
     /// The ends of each stretch of work that was timed since the last wait.
     pub stretches: Vec<[Event; 2]>,
     gpu: Gpu,
@@ -196,7 +190,7 @@ impl Cuda {
         }
     }
 
-    fn buffers(&self, spans: &[Span]) -> crate::span::Operands<Buffer> {
+    fn buffers(&self, spans: &[Span]) -> crate::tensor::span::Operands<Buffer> {
         spans.iter().map(|&span| self.buffer(span)).collect()
     }
 }

@@ -1,6 +1,6 @@
 //! LayerNorm and RMSNorm.
 
-use super::launch::{Argument, packed};
+use super::stream::launch::{Argument, packed};
 use super::{Buffer, Cuda, Result, reduce};
 use crate::{DType, Normalize, Store};
 use std::ffi::CStr;

@@ -1,12 +1,9 @@
 // Optimizer updates. One pass over memory clips, decays, updates and clears the gradient.
 
-enum RuleKind : Word { SGD, MOMENTUM, NESTEROV, ADAGRAD, ADAM };
-
+// Which of the FORMULAS, which `stream/formula.rs` writes, and its numbers.
 struct Rule {
-    RuleKind kind;
-    // For each tensor of state, the weights of its old value and of the new term.
-    Float old[2], fresh[2];
-    Float epsilon;
+    Word kind;
+    Float constants[CONSTANTS];
 };
 
 struct Scalars {
@@ -29,17 +26,9 @@ struct Bucket {
 
 __device__ inline Buffer floats(float* data) { return {(char*)data, F32}; }
 
-__device__ inline float direction(const Rule& rule, Scalars scalars, float g, float& first, float& second) {
-    switch (rule.kind) {
-    case SGD: return g;
-    case MOMENTUM: return first = rule.old[0] * first + g;
-    case NESTEROV: first = rule.old[0] * first + g; return g + rule.old[0] * first;
-    case ADAGRAD: first += g * g; return g / (sqrtf(first) + rule.epsilon);
-    default:
-        first = rule.old[0] * first + rule.fresh[0] * g;
-        second = rule.old[1] * second + rule.fresh[1] * (g * g);
-        return first * scalars.corrections[0] / (sqrtf(second * scalars.corrections[1]) + rule.epsilon);
-    }
+__device__ inline float direction(Word kind, const Float* constants, const float* corrections, float g, float* state) {
+    switch (kind) { FORMULAS }
+    return g;
 }
 
 // Updates up to four elements from `at`. Their gradient is `shift` elements further on in its own
@@ -58,7 +47,9 @@ __device__ inline void descend(const Member& member, const Rule& rule, Scalars s
     float kept = 1.0f - scalars.rate * member.decay;
     FOR_LANES(lane) {
         float slope = gradient.lanes[lane] * scalars.gradient_factor + member.l2 * weight.lanes[lane];
-        float step = direction(rule, scalars, slope, state[0].lanes[lane], state[1].lanes[lane]);
+        float moments[2] = {state[0].lanes[lane], state[1].lanes[lane]};
+        float step = direction(rule.kind, rule.constants, scalars.corrections, slope, moments);
+        state[0].lanes[lane] = moments[0], state[1].lanes[lane] = moments[1];
         weight.lanes[lane] = weight.lanes[lane] * kept - scalars.rate * step;
     }
     store_quad(floats(member.weight), at, end, weight);

@@ -1,6 +1,7 @@
 //! Optimizer updates: one launch for a bucket of dense weights, and one for each sparse table.
 
-use super::launch::{Grid, THREADS, Words, packed};
+use super::stream::formula;
+use super::stream::launch::{Grid, THREADS, Words, packed};
 use super::{Buffer, Cuda, Result, rows};
 use crate::DType::F32;
 use crate::{Kernel, Launch, Rule, Span, SparseRows, Update, UpdateScalars};
@@ -25,22 +26,13 @@ pub fn share_a_launch<'a>(first: &Launch<'a>, second: &Launch<'a>) -> bool {
 }
 
 fn rule(rule: Rule) -> Words {
-    let (kind, old, new, epsilon): (usize, _, _, _) = match rule {
-        Rule::Sgd => (0, [0.0; 2], [0.0; 2], 0.0),
-        Rule::Momentum { momentum, nesterov } => {
-            (1 + usize::from(nesterov), [momentum, 0.0], [0.0; 2], 0.0)
-        }
-        Rule::Adagrad { epsilon, .. } => (3, [0.0; 2], [0.0; 2], epsilon),
-        Rule::Adam { betas, epsilon } => {
-            (4, betas.map(|beta| beta as f32), betas.map(|beta| (1.0 - beta) as f32), epsilon)
-        }
-    };
-    packed(&[&kind, &old, &new, &epsilon])
+    let (kind, constants) = formula::parameters(rule);
+    packed(&[&kind, &constants])
 }
 
 /// A `Member`, from an update's outputs.
 fn member(update: &Update, outputs: &[Buffer], gradient_len: usize, first_block: usize) -> Words {
-    let (len, count) = (outputs[0].len, update.rule.initial_state().len());
+    let (len, count) = (outputs[0].len, update.rule.state().len());
     let state = [0, 1].map(|at| if at < count { outputs[2 + at].pointer(F32, len) } else { 0 });
     let copy = outputs.get(2 + count).map_or(Buffer::NULL, |copy| copy.floats(len));
     let (weight, gradient) = (outputs[0].pointer(F32, len), outputs[1].pointer(F32, gradient_len));

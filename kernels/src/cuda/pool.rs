@@ -1,6 +1,6 @@
 //! Maximum and average pooling.
 
-use super::launch::slides;
+use super::stream::launch::slides;
 use super::{Buffer, Cuda, Result};
 use crate::{Pool, PoolKind};
 

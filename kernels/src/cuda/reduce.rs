@@ -1,8 +1,8 @@
 //! Sums over axes, and norms. How a sum is divided follows from its sizes alone, not from the GPU.
 
-use super::launch::{Grid, THREADS, walk};
+use super::stream::launch::{Grid, THREADS, walk};
 use super::{Buffer, Cuda, Result, cast, elementwise};
-use crate::walk::broadcast_strides;
+use crate::tensor::walk::broadcast_strides;
 use crate::{Binary, DType, Shape, Store};
 
 /// Enough blocks to fill any GPU.

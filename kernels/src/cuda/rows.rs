@@ -1,6 +1,6 @@
 //! Moves rows between tables and lists of rows: lookups, their gradients, and sparse updates.
 
-use super::launch::{Grid, Words, packed};
+use super::stream::launch::{Grid, Words, packed};
 use super::{Buffer, Cuda, Result, cast};
 use crate::{DType, RowMove, Rows, Store};
 

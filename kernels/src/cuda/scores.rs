@@ -1,6 +1,6 @@
 //! Kernels over rows of class scores: softmax, cross-entropy and accuracy.
 
-use super::launch::{Argument, packed};
+use super::stream::launch::{Argument, packed};
 use super::{Buffer, Cuda, Result};
 use crate::{DType, Scores};
 use std::ffi::CStr;

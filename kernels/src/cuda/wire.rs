@@ -1,6 +1,6 @@
 //! Gradients in 16 bits for the wire.
 
-use super::launch::Grid;
+use super::stream::launch::Grid;
 use super::{Buffer, Cuda, Result, reduce};
 use crate::{DType, Store};
 

@@ -1,16 +1,24 @@
 //! Every kernel as its plain definition, in `f64`: the explanation and the test oracle.
 //!
-//! Nothing here is shared with a device's code. Integers are held as floats, and
-//! no conversion rounds.
+//! Integers are held as floats, and no conversion rounds. It shares no code with a device but the
+//! optimizers' formulas and dropout's draws, and may import only `kernel`.
 
+mod attention;
+mod conv;
+mod dropout;
 mod elementwise;
-mod images;
+mod gate;
+mod head;
 mod layout;
+mod normalize;
 mod optimizer;
+mod pool;
 mod product;
+mod reduce;
+mod rotary;
 mod rows;
 mod scores;
-mod transformer;
+mod wire;
 
 use crate::{Kernel, Store};
 
@@ -18,13 +26,8 @@ use crate::{Kernel, Store};
 pub fn run(kernel: &Kernel, inputs: &[&[f64]], outputs: &mut [Vec<f64>]) {
     match kernel {
         Kernel::Update(update) => return optimizer::update(update, inputs, outputs),
-        Kernel::Head(head) => return transformer::head(*head, inputs, outputs),
-        Kernel::Compress => {
-            let top = inputs.get(1).map_or_else(|| largest(inputs[0]), |bound| bound[0]);
-            let scale = (14.0 - top.log2().floor()).min(126.0).exp2();
-            outputs[0] = inputs[0].iter().map(|x| x * scale).collect();
-            return outputs[1][0] = scale;
-        }
+        Kernel::Head(head) => return head::head(*head, inputs, outputs),
+        Kernel::Compress => return wire::compress(inputs, outputs),
         _ => {}
     }
     let y = &mut outputs[0];
@@ -41,21 +44,19 @@ pub fn run(kernel: &Kernel, inputs: &[&[f64]], outputs: &mut [Vec<f64>]) {
         Kernel::Host(_) => unreachable!("a function of the host's is its own definition"),
         Kernel::Product(ref sizes) => product::multiply(sizes, inputs, y),
         Kernel::Pack { depth, columns } => product::pack(depth, columns, inputs[0], y),
-        Kernel::Conv(ref conv, activation) => images::conv(conv, activation, inputs, y),
-        Kernel::ConvInputGradient(ref conv) => images::each_term(conv, |feature, pixel, tap| {
+        Kernel::Conv(ref conv, activation) => conv::conv(conv, activation, inputs, y),
+        Kernel::ConvInputGradient(ref conv) => conv::each_term(conv, |feature, pixel, tap| {
             y[pixel] += inputs[0][feature] * inputs[1][tap];
         }),
-        Kernel::ConvWeightGradient(ref conv, _) => {
-            images::each_term(conv, |feature, pixel, tap| {
-                y[tap] += inputs[0][feature] * inputs[1][pixel];
-            })
-        }
-        Kernel::Pool(ref pool) => images::each_share(pool, inputs[0], |pooled, pixel, share| {
+        Kernel::ConvWeightGradient(ref conv, _) => conv::each_term(conv, |feature, pixel, tap| {
+            y[tap] += inputs[0][feature] * inputs[1][pixel];
+        }),
+        Kernel::Pool(ref pool) => pool::each_share(pool, inputs[0], |pooled, pixel, share| {
             y[pooled] += share * inputs[0][pixel];
         }),
         Kernel::PoolGradient(ref pool) => {
             let image = inputs.get(1).copied().unwrap_or_default();
-            images::each_share(pool, image, |pooled, pixel, share| {
+            pool::each_share(pool, image, |pooled, pixel, share| {
                 y[pixel] += share * inputs[0][pooled];
             });
         }
@@ -70,11 +71,7 @@ pub fn run(kernel: &Kernel, inputs: &[&[f64]], outputs: &mut [Vec<f64>]) {
                 *y = elementwise::binary(op, a, b);
             }
         }
-        Kernel::Sum { ref from, ref to, factor, .. } => {
-            for (at, x) in inputs[0].iter().enumerate() {
-                y[layout::broadcast_source(at, from, to)] += f64::from(factor) * x;
-            }
-        }
+        Kernel::Sum { ref from, ref to, factor, .. } => reduce::sum(from, to, factor, inputs[0], y),
         Kernel::Gather { ref shape, ref strides, offset } => {
             layout::gather(shape, strides, &inputs[0][offset.min(inputs[0].len())..], y);
         }
@@ -97,23 +94,23 @@ pub fn run(kernel: &Kernel, inputs: &[&[f64]], outputs: &mut [Vec<f64>]) {
             scores::cross_entropy_gradient(classes, scores, inputs, y);
         }
         Kernel::Accuracy { classes } => scores::accuracy(classes, inputs, y),
-        Kernel::Normalize(sizes) => transformer::normalize(sizes, inputs, y),
-        Kernel::NormalizeGradient(sizes) => transformer::normalize_gradient(sizes, inputs, y),
+        Kernel::Normalize(sizes) => normalize::normalize(sizes, inputs, y),
+        Kernel::NormalizeGradient(sizes) => normalize::normalize_gradient(sizes, inputs, y),
         Kernel::NormalizeWeightGradient(sizes, _) => {
-            transformer::normalize_weight_gradient(sizes, inputs, y)
+            normalize::normalize_weight_gradient(sizes, inputs, y)
         }
-        Kernel::Gate(gate) => transformer::gate(gate, false, inputs, y),
-        Kernel::GateGradient(gate) => transformer::gate(gate, true, inputs, y),
-        Kernel::Rotate(ref rotary) => transformer::rotate(rotary, inputs[0], y),
+        Kernel::Gate(gate) => gate::gate(gate, false, inputs, y),
+        Kernel::GateGradient(gate) => gate::gate(gate, true, inputs, y),
+        Kernel::Rotate(ref rotary) => rotary::rotate(rotary, inputs[0], y),
         Kernel::Attention(ref sizes) => {
-            transformer::attend(sizes, inputs[0], None, inputs.get(1).copied(), y)
+            attention::attend(sizes, inputs[0], None, inputs.get(1).copied(), y)
         }
         Kernel::AttentionGradient(ref sizes) => {
-            transformer::attend(sizes, inputs[0], Some(inputs[1]), inputs.get(3).copied(), y)
+            attention::attend(sizes, inputs[0], Some(inputs[1]), inputs.get(3).copied(), y)
         }
-        Kernel::Dropout(dropout) => transformer::drop_out(dropout, inputs, y),
-        Kernel::Largest => y[0] = largest(inputs[0]),
-        Kernel::Norm => y[0] = inputs[0].iter().map(|x| x * x).sum::<f64>().sqrt(),
+        Kernel::Dropout(dropout) => dropout::drop_out(dropout, inputs, y),
+        Kernel::Largest => y[0] = wire::largest(inputs[0]),
+        Kernel::Norm => y[0] = reduce::norm(inputs[0]),
         Kernel::GradientFactor { clip_norm } => {
             y[0] = optimizer::gradient_factor(clip_norm, inputs[0], inputs[1][0]);
         }
@@ -128,10 +125,6 @@ pub fn run(kernel: &Kernel, inputs: &[&[f64]], outputs: &mut [Vec<f64>]) {
         }
         Kernel::Update(_) | Kernel::Head(_) | Kernel::Compress => unreachable!("it returned above"),
     }
-}
-
-fn largest(x: &[f64]) -> f64 {
-    x.iter().map(|x| x.abs()).max_by(f64::total_cmp).unwrap_or(0.0)
 }
 
 /// The position along each axis of element `at` in a row-major array.

@@ -1,4 +1,27 @@
-use crate::{Rule, SparseRows, Update};
+use crate::kernel::rule::{Descent, Formula, Number};
+use crate::{SparseRows, Update};
+
+impl Number for f64 {
+    fn of(constant: f64) -> Self {
+        constant
+    }
+
+    fn sqrt(self) -> Self {
+        self.sqrt()
+    }
+}
+
+/// A gradient that becomes a direction, the state, and the position in it.
+struct Element<'a>(&'a mut f64, &'a mut [Vec<f64>], usize);
+
+impl Descent<f64> for Element<'_> {
+    fn along<const S: usize>(self, formula: impl Formula<f64, S>) {
+        let Self(slope, state, at) = self;
+        let (direction, next) = formula(*slope, std::array::from_fn(|n| state[n][at]));
+        state.iter_mut().zip(next).for_each(|(state, next)| state[at] = next);
+        *slope = direction;
+    }
+}
 
 pub fn update(update: &Update, inputs: &[&[f64]], tensors: &mut [Vec<f64>]) {
     let (rule, l2, decay) = (update.rule, f64::from(update.l2), f64::from(update.decay));
@@ -15,27 +38,11 @@ pub fn update(update: &Update, inputs: &[&[f64]], tensors: &mut [Vec<f64>]) {
         return;
     }
     for (at, weight) in weight.iter_mut().enumerate() {
-        let g = dense[at] * gradient_factor + l2 * *weight;
-        let direction = match rule {
-            Rule::Sgd => g,
-            Rule::Momentum { momentum, nesterov } => {
-                state[0][at] = f64::from(momentum) * state[0][at] + g;
-                if nesterov { g + f64::from(momentum) * state[0][at] } else { state[0][at] }
-            }
-            Rule::Adagrad { epsilon, .. } => {
-                state[0][at] += g * g;
-                g / (state[0][at].sqrt() + f64::from(epsilon))
-            }
-            Rule::Adam { betas, epsilon } => {
-                state[0][at] = betas[0] * state[0][at] + (1.0 - betas[0]) * g;
-                state[1][at] = betas[1] * state[1][at] + (1.0 - betas[1]) * g * g;
-                let spread = (state[1][at] * corrections[1]).sqrt() + f64::from(epsilon);
-                state[0][at] * corrections[0] / spread
-            }
-        };
+        let mut direction = dense[at] * gradient_factor + l2 * *weight;
+        rule.descend([corrections[0], corrections[1]], Element(&mut direction, state, at));
         *weight = *weight * (1.0 - rate * decay) - rate * direction;
     }
-    if let Some(copy) = state.get_mut(rule.initial_state().len()) {
+    if let Some(copy) = state.get_mut(rule.state().len()) {
         copy.clone_from(weight);
     }
 }

@@ -4,7 +4,7 @@
 
 use super::manifest::{ATTACHED, Manifest, Seal, is_own_file, part_name};
 use super::reader::first_sound;
-use super::{Checkpoint, Contents, Fault, FaultKind, Snapshot, folder, part, state_names};
+use super::{Checkpoint, Contents, Fault, FaultKind, Snapshot, folder, part};
 use crate::cluster::{Cluster, Topic};
 use crate::error::Halt;
 use crate::watch::Watch;
@@ -294,7 +294,7 @@ impl Checkpointer {
     ) -> Result<(), Fault> {
         let manifest = Manifest {
             step,
-            optimizer: state_names(self.contents.rule).0.into(),
+            optimizer: self.contents.rule.name().into(),
             progress: self.snapshots[0].progress,
             facts: store.facts.clone(),
             parameters: self.contents.shapes.clone(),

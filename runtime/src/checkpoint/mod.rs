@@ -16,7 +16,7 @@ pub use checkpointer::{Saved, Store};
 pub use folder::holds_checkpoints;
 pub(crate) use manifest::{Progress, ScalerState};
 pub use reader::{Checkpoint, facts_difference};
-pub(crate) use snapshot::{Contents, Snapshot, WEIGHT, state_names};
+pub(crate) use snapshot::{Contents, Snapshot, WEIGHT};
 
 pub use crate::error::{Fault, FaultKind};
 

@@ -2,7 +2,7 @@
 
 use super::manifest::{ATTACHED, MANIFEST, Manifest, Progress, is_part};
 use super::part::{Opened, Slice};
-use super::{Contents, Fault, FaultKind, WEIGHT, folder, state_names};
+use super::{Contents, Fault, FaultKind, WEIGHT, folder};
 use crate::watch::Watch;
 use std::collections::BTreeMap;
 use std::ops::Range;
@@ -215,7 +215,8 @@ impl Checkpoint {
         facts: &BTreeMap<String, String>,
     ) -> Result<(), Fault> {
         self.check_model(&contents.shapes, facts)?;
-        let ((rule, kinds), saved) = (state_names(contents.rule), &self.manifest.optimizer);
+        let (rule, kinds, saved) =
+            (contents.rule.name(), contents.rule.state(), &self.manifest.optimizer);
         if rule != saved {
             return Err(FaultKind::Foreign.at(
                 &self.path,
@@ -223,7 +224,7 @@ impl Checkpoint {
             ));
         }
         for (name, kind) in
-            contents.shapes.keys().flat_map(|name| kinds.iter().map(move |kind| (name, kind)))
+            contents.shapes.keys().flat_map(|name| kinds.iter().map(move |(kind, _)| (name, kind)))
         {
             let is_trained = contents.trained.contains(name);
             if self.slices.contains_key(&(kind.to_string(), name.clone())) != is_trained {

@@ -12,16 +12,6 @@ use sternwheel_stages::UpdatePlan;
 /// A parameter's master if it has one, since the parameter is then only that, rounded.
 pub const WEIGHT: &str = "weight";
 
-/// The rule's name, and that of each tensor of its state.
-pub fn state_names(rule: Rule) -> (&'static str, &'static [&'static str]) {
-    match rule {
-        Rule::Sgd => ("sgd", &[]),
-        Rule::Momentum { .. } => ("momentum", &["velocity"]),
-        Rule::Adagrad { .. } => ("adagrad", &["squares"]),
-        Rule::Adam { .. } => ("adam", &["moment1", "moment2"]),
-    }
-}
-
 /// What a job's checkpoints hold.
 pub struct Contents {
     pub shapes: BTreeMap<String, Vec<usize>>,

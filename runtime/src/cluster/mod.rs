@@ -38,7 +38,7 @@ const LINGER: Duration = Duration::from_millis(500);
 pub enum Topic {
     Intents = 1,
     Reports,
-    Weights,
+    Parameters,
     Checkpoints,
     Trials,
 }

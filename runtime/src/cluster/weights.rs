@@ -41,7 +41,7 @@ impl Cluster {
         };
         let shared = self.decide(
             watch,
-            Topic::Weights,
+            Topic::Parameters,
             &|| "to read the weights".into(),
             own.clone(),
             judge,
@@ -60,8 +60,8 @@ impl Cluster {
         let (places, tensors): (Vec<_>, Vec<_>) = parts
             .chain(masters.into_iter().map(|own| ((own.name, Some(own.start)), own.values)))
             .unzip();
-        self.send(rank, Topic::Weights, &places);
-        let link = Remote::new(self.connection(rank), Topic::Weights as u64);
+        self.send(rank, Topic::Parameters, &places);
+        let link = Remote::new(self.connection(rank), Topic::Parameters as u64);
         tensors.into_iter().for_each(|tensor| link.give_away(tensor));
     }
 
@@ -73,9 +73,9 @@ impl Cluster {
         masters: &mut Vec<TensorPart>,
     ) -> Result<(), Halt> {
         let places: Vec<(String, Option<usize>)> =
-            self.receive(watch, rank, Topic::Weights, &|| "to send its weights".into())?;
+            self.receive(watch, rank, Topic::Parameters, &|| "to send its weights".into())?;
         let (link, host) = (
-            Remote::new(self.connection(rank), Topic::Weights as u64),
+            Remote::new(self.connection(rank), Topic::Parameters as u64),
             &mut Device::cpu(1).map_err(Halt::failed)?,
         );
         for (name, start) in places {

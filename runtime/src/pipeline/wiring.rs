@@ -19,7 +19,7 @@ use std::cell::RefMut;
 use std::collections::HashMap;
 use std::sync::Arc;
 use sternwheel_kernels::{DType, Device, Meter, Tensor};
-use sternwheel_stages::{Objective, ParameterSpec, Reduction, Usage, Weights};
+use sternwheel_stages::{Objective, ParameterSpec, Parameters, Reduction, Usage};
 use sternwheel_stages::{Section, SectionError, UpdatePlan};
 
 /// How many batches the feeder may have in the stages' hands, the running one included.
@@ -220,8 +220,8 @@ impl Wiring<'_> {
         Ok(value)
     }
 
-    fn weights(&self, device: &mut Device, section: usize) -> Result<Weights, Error> {
-        let mut weights = Weights::default();
+    fn weights(&self, device: &mut Device, section: usize) -> Result<Parameters, Error> {
+        let mut weights = Parameters::default();
         for spec in &self.topology.signatures[section].parameters {
             let value = self.initial(spec)?;
             let value = if spec.dtype == DType::F32 { value } else { value.cast(spec.dtype) };

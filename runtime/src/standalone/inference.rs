@@ -3,7 +3,7 @@
 use crate::{Batch, Error, Hardware};
 use sternwheel_kernels::{DType, Device, Tensor};
 use sternwheel_stages::{
-    Context, Microbatch, Objective, ParameterSpec, Section, SectionError, Weights,
+    Context, Microbatch, Objective, ParameterSpec, Parameters, Section, SectionError,
 };
 
 /// A section that receives only feeds and sends one value, with its weights.
@@ -11,7 +11,7 @@ pub struct Inference {
     section: Box<dyn Section>,
     objective: Objective,
     device: Device,
-    weights: Weights,
+    weights: Parameters,
     scratch: Tensor,
     microbatch: Microbatch,
     result: Tensor,
@@ -26,7 +26,7 @@ impl Inference {
         hardware: &Hardware,
         threads: usize,
     ) -> Result<Self, Error> {
-        let (mut device, mut weights) = (hardware.device(0, threads)?, Weights::default());
+        let (mut device, mut weights) = (hardware.device(0, threads)?, Parameters::default());
         for spec in &section.signature().parameters {
             let value = initial(spec).map_err(Error::start)?;
             let value = if spec.dtype == DType::F32 { value } else { value.cast(spec.dtype) };
@@ -59,7 +59,7 @@ impl Inference {
                 device.upload(given.as_bytes(), input, given.dtype(), given.shape())?;
             }
             let (seeds, on_finished) =
-                (&Tensor::default(), &mut |_: &mut Device, _: &mut Weights, _| Ok(()));
+                (&Tensor::default(), &mut |_: &mut Device, _: &mut Parameters, _| Ok(()));
             let context = &mut Context {
                 device,
                 scratch,

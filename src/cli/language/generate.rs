@@ -5,7 +5,6 @@ use super::pretrained::{GENERATION_CONFIG, Pretrained};
 use super::{Language, message};
 use crate::failure::{Cause, Failure};
 use crate::note;
-use crate::strategy::DeviceName;
 use rand::{RngExt, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 use std::collections::BTreeMap;
@@ -182,5 +181,22 @@ impl Printer {
             }
         }
         out.flush()
+    }
+}
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+pub enum DeviceName {
+    Auto,
+    Cpu,
+    Cuda,
+}
+
+impl From<DeviceName> for sternwheel::Device {
+    fn from(name: DeviceName) -> Self {
+        match name {
+            DeviceName::Auto => Self::Auto,
+            DeviceName::Cpu => Self::Cpu,
+            DeviceName::Cuda => Self::Cuda,
+        }
     }
 }

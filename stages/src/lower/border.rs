@@ -1,6 +1,6 @@
 //! What each section receives, sends and is lent.
 
-use super::plan::Place;
+use super::place::Place;
 use crate::{ParameterSpec, Program, Role, Signature, Source, Usage, ValueId};
 use foldhash::{HashMap, HashSet, HashSetExt};
 
@@ -21,7 +21,7 @@ pub fn borders(program: &Program) -> Vec<Border> {
     let producers: HashMap<_, _> = program
         .nodes
         .iter()
-        .flat_map(|node| node.outputs().map(move |output| (output, node)))
+        .flat_map(|node| node.outputs.iter().map(move |&output| (output, node)))
         .collect();
     let mut sent = HashSet::new();
     for (index, node) in program.nodes.iter().enumerate() {

@@ -2,16 +2,22 @@
 //!
 //! `border` finds what crosses each section's edge. For each shape of microbatch, `steps` picks and
 //! fuses kernels, `plan` gives every value its place, with `arena` laying out the scratch memory,
-//! and `run` launches the result. `survey` says what it would launch, and keep.
+//! and `run` launches the result. `survey` says what it would launch, and keep. `update` turns the update
+//! ops into the plan that gradient actors follow.
+//!
+//! It may import `passes`, `ir` and the plain types.
 
 mod arena;
 mod border;
+mod place;
 mod plan;
 mod run;
 mod steps;
 mod survey;
+mod update;
 
 pub use survey::{Survey, Work, survey};
+pub use update::{ParameterUpdate, UpdatePlan};
 
 use crate::{Program, Section};
 use std::sync::Arc;

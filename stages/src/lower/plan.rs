@@ -6,45 +6,13 @@
 
 use super::arena::Arena;
 use super::border::Border;
+use super::place::{Place, Region};
 use super::steps::{Step, Steps};
 use crate::{Dims, Program, Role, ValueId};
 use foldhash::{HashMap, HashMapExt, HashSet, HashSetExt};
 use smallvec::{SmallVec, smallvec};
 
 use sternwheel_kernels::{DType, Kernel, PANEL, Product, RightLayout, Shape};
-
-/// A part of an arena.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct Region {
-    pub offset: usize,
-    pub dtype: DType,
-    pub len: usize,
-}
-
-impl Region {
-    fn allocate(arena: &mut Arena, dtype: DType, len: usize) -> Self {
-        Self { offset: arena.allocate(len * dtype.size()), dtype, len }
-    }
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum Place {
-    Input(usize),
-    Gradient(usize),
-    Send(usize),
-    Weight(usize),
-    /// The ids of a parameter's sparse gradients.
-    Rows(usize),
-    /// A parameter, and which of its uses.
-    Accumulator(usize, usize),
-    Seed(usize),
-    Sum(usize),
-    Scratch(Region),
-    Stash(Region),
-    Carry(Region),
-    /// Made from weights alone, once a step.
-    Prepared(Region),
-}
 
 pub struct Launch {
     pub kernel: Kernel,
@@ -113,7 +81,7 @@ impl Plan {
         if let Passes::Fetch(value) = passes {
             return Self::fetching(program, border.clone(), dims, value, packs);
         }
-        let steps = &Steps::new(program, border, dims);
+        let steps = &Steps::new(program, border, dims, passes != Passes::Evaluate);
         let (mut forward, backward): (Vec<_>, Vec<_>) =
             steps.steps.iter().partition(|step| step.role == Role::Forward);
 
@@ -123,8 +91,7 @@ impl Plan {
         let (prepare, prepared_bytes) = planner.prepare(&mut forward, packs);
         let mut plan = Self { prepare, prepared_bytes, ..Self::default() };
         if passes == Passes::Evaluate {
-            let plain: Vec<_> = forward.iter().map(|step| step.without_gradients()).collect();
-            plan.forward = planner.routine(&Vec::from_iter(&plain), &border.forward_sends);
+            plan.forward = planner.routine(&forward, &border.forward_sends);
             return plan;
         }
         plan.stash_bytes = planner.keep(&forward, &backward, &border.backward_sends, Place::Stash);
@@ -148,8 +115,8 @@ impl Plan {
         packs: bool,
     ) -> Self {
         let needed = program.needed_for(value);
-        border.nodes.retain(|&node| needed.contains(&program.nodes[node].output));
-        let is_here = border.nodes.iter().any(|&node| program.nodes[node].output == value);
+        border.nodes.retain(|&node| needed.contains(&program.nodes[node].result()));
+        let is_here = border.nodes.iter().any(|&node| program.nodes[node].result() == value);
         let sends = border.forward_sends.iter().copied().chain(is_here.then_some(value));
         let (ports, sends) = sends.enumerate().filter(|own| needed.contains(&own.1)).unzip();
         border.forward_sends = sends;
@@ -165,11 +132,11 @@ fn split_backward<'a>(
 ) -> (Vec<&'a Step>, Vec<&'a Step>) {
     let mut awaited: HashSet<_> = sends.iter().map(|&value| steps.storage(value)).collect();
     for step in backward.iter().rev() {
-        if step.role == Role::InputGradient || awaited.contains(&step.output) {
-            awaited.extend(step.inputs.iter().chain([&step.output]));
+        if step.role == Role::InputGradient || awaited.contains(&step.outputs[0]) {
+            awaited.extend(step.inputs.iter().chain([&step.outputs[0]]));
         }
     }
-    backward.iter().partition(|step| awaited.contains(&step.output))
+    backward.iter().partition(|step| awaited.contains(&step.outputs[0]))
 }
 
 fn with_finishes(mut routine: Routine) -> Routine {
@@ -208,9 +175,9 @@ impl Planner<'_> {
             };
             match step.kernel {
                 Kernel::Cast => {
-                    let region = self.allocate(&mut arena, step.output);
-                    launch(Kernel::Cast, weight, region, step.output);
-                    self.places.insert(step.output, Place::Prepared(region));
+                    let region = self.allocate(&mut arena, step.outputs[0]);
+                    launch(Kernel::Cast, weight, region, step.outputs[0]);
+                    self.places.insert(step.outputs[0], Place::Prepared(region));
                 }
                 Kernel::Product(Product {
                     count: 1,
@@ -225,7 +192,7 @@ impl Planner<'_> {
                         depth * columns.next_multiple_of(PANEL),
                     );
                     launch(Kernel::Pack { depth, columns }, weight, region, step.inputs[1]);
-                    self.packed.insert(step.output, region);
+                    self.packed.insert(step.outputs[0], region);
                 }
                 _ => {}
             }
@@ -246,8 +213,7 @@ impl Planner<'_> {
         let read: HashSet<_> =
             later.iter().flat_map(|step| &step.inputs).copied().chain(sent).collect();
         let mut arena = Arena::default();
-        for &value in
-            earlier.iter().flat_map(|step| step.outputs()).filter(|own| read.contains(own))
+        for &value in earlier.iter().flat_map(|step| &step.outputs).filter(|own| read.contains(own))
         {
             let region = self.allocate(&mut arena, value);
             self.places.insert(value, place(region));
@@ -273,7 +239,7 @@ impl Planner<'_> {
 
         let mut last_uses = HashMap::new();
         for (index, step) in steps.iter().enumerate() {
-            last_uses.extend(step.inputs.iter().chain(step.outputs()).map(|&value| (value, index)));
+            last_uses.extend(step.inputs.iter().chain(&step.outputs).map(|&value| (value, index)));
         }
         let (mut launches, mut arena) = (Vec::new(), Arena::default());
         for (index, step) in steps.iter().enumerate() {
@@ -284,19 +250,18 @@ impl Planner<'_> {
             };
             let mut launch = Launch {
                 kernel: step.kernel.clone(),
-                outputs: step.outputs().map(place).collect(),
+                outputs: step.outputs.iter().map(place).collect(),
                 inputs: step.inputs.iter().map(|input| places[input]).collect(),
                 value: step.origin,
                 finishes: Vec::new(),
             };
             if let (Kernel::Product(product), Some(&region)) =
-                (&mut launch.kernel, self.packed.get(&step.output))
+                (&mut launch.kernel, self.packed.get(&step.outputs[0]))
             {
                 (product.right, launch.inputs[1]) = (RightLayout::Packed, Place::Prepared(region));
             }
             launches.push(launch);
-            for value in step.inputs.iter().chain(step.outputs()).filter(|v| last_uses[v] == index)
-            {
+            for value in step.inputs.iter().chain(&step.outputs).filter(|v| last_uses[v] == index) {
                 if let Some(&Place::Scratch(region)) = places.get(value) {
                     places.remove(value);
                     arena.free(region.offset, region.len * region.dtype.size());

@@ -1,9 +1,10 @@
 //! The [`Section`] that runs a piece of a program.
 
 use super::border::Border;
-use super::plan::{Passes, Place, Plan, Region, Routine};
+use super::place::{Place, Region};
+use super::plan::{Passes, Plan, Routine};
 use crate::{
-    Context, Dims, Microbatch, Program, Section, SectionError, Signature, ValueId, Weights,
+    Context, Dims, Microbatch, Parameters, Program, Section, SectionError, Signature, ValueId,
 };
 use smallvec::SmallVec;
 use std::collections::{HashMap, VecDeque};
@@ -82,7 +83,7 @@ impl Lowered {
             (Span::write(&mut self.prepared), Span::write(sums), Spans::new(sends));
         for launch in &routine.launches {
             let scratch = Span::write(context.scratch);
-            let Weights { values, gradients, rows } = &mut *context.weights;
+            let Parameters { values, gradients, rows } = &mut *context.weights;
             let span = |place: Place| match place {
                 Place::Input(port) => Span::read(&microbatch.inputs[port]),
                 Place::Gradient(port) => Span::read(&microbatch.gradients[port]),

@@ -2,38 +2,18 @@
 
 use super::border::Border;
 use crate::ops::Operands;
-use crate::{Dims, Program, Role, ValueId};
+use crate::{Dims, Program, Role, Source, ValueId};
 use foldhash::{HashMap, HashMapExt};
+use smallvec::SmallVec;
 use sternwheel_kernels::{Activation, DType, Kernel};
 
-#[derive(Clone)]
 pub struct Step {
     pub kernel: Kernel,
     pub inputs: Vec<ValueId>,
-    pub output: ValueId,
-    /// The result of its own op, which is not the output if an activation has been fused in.
+    pub outputs: SmallVec<[ValueId; 1]>,
+    /// The result of its own op, which is not the first output if an activation has been fused in.
     pub origin: ValueId,
-    pub byproducts: Vec<ValueId>,
     pub role: Role,
-}
-
-impl Step {
-    pub fn outputs(&self) -> impl Iterator<Item = &ValueId> {
-        [&self.output].into_iter().chain(&self.byproducts)
-    }
-
-    /// The same for a pass that no backward one follows.
-    pub fn without_gradients(&self) -> Self {
-        let mut step = self.clone();
-        if let Kernel::Head(head) = &mut step.kernel
-            && !step.byproducts.is_empty()
-        {
-            head.gradients = [false; 2];
-            step.byproducts.clear();
-            step.inputs.pop();
-        }
-        step
-    }
 }
 
 pub struct Steps {
@@ -43,20 +23,25 @@ pub struct Steps {
 }
 
 impl Steps {
-    pub fn new(program: &Program, border: &Border, dims: Dims) -> Self {
+    /// Unless it `trains`, a forward op takes no seed, and finds no gradients on the way.
+    pub fn new(program: &Program, border: &Border, dims: Dims, trains: bool) -> Self {
         let mut this = Self { steps: Vec::new(), aliases: HashMap::new() };
-        for node in border.nodes.iter().map(|&index| &program.nodes[index]) {
+        for mut node in border.nodes.iter().map(|&index| program.nodes[index].clone()) {
+            if !trains && node.role == Role::Forward {
+                node.inputs.retain(|&input| !matches!(program[input].source, Source::Seed(_)));
+                node.outputs.truncate(1);
+            }
             let inputs: Vec<_> = node.inputs.iter().map(|&input| this.storage(input)).collect();
             if node.op.is_alias() {
-                this.aliases.insert(node.output, inputs[0]);
+                this.aliases.insert(node.result(), inputs[0]);
             } else {
-                let kernel = node.op.lower(&Operands::of(program, node, dims));
+                let (kernel, origin) =
+                    (node.op.lower(&Operands::of(program, &node, dims)), node.result());
                 this.steps.push(Step {
                     kernel,
                     inputs,
-                    output: node.output,
-                    origin: node.output,
-                    byproducts: node.byproducts.clone(),
+                    outputs: node.outputs,
+                    origin,
                     role: node.role,
                 });
             }
@@ -80,13 +65,13 @@ impl Steps {
             if let Kernel::Activate(activation) = step.kernel
                 && readers[&step.inputs[0]] == 1
                 // Fusing skips the rounding of a 16-bit input, which only ReLU does not notice.
-                && (program[step.output].ty.dtype == DType::F32 || activation == Activation::Relu)
+                && (program[step.outputs[0]].ty.dtype == DType::F32 || activation == Activation::Relu)
                 && let Some(&index) = producers.get(&step.inputs[0])
                 && let Some(fused) = self.steps[index].kernel.fused_with(activation)
             {
-                (self.steps[index].kernel, self.steps[index].output) = (fused, step.output);
+                (self.steps[index].kernel, self.steps[index].outputs) = (fused, step.outputs);
             } else {
-                producers.insert(step.output, self.steps.len());
+                producers.insert(step.outputs[0], self.steps.len());
                 self.steps.push(step);
             }
         }

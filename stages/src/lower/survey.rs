@@ -1,7 +1,8 @@
 //! What a cut program's sections would launch and keep, read from the plans that they would run.
 
 use super::border::{Border, borders};
-use super::plan::{Launch, Passes, Place, Plan, Routine};
+use super::place::Place;
+use super::plan::{Launch, Passes, Plan, Routine};
 use crate::ops::Operands;
 use crate::{Dims, Program, Role, Signature, ValueId};
 use foldhash::HashMap;
@@ -59,7 +60,7 @@ pub fn survey(program: &Program, dims: Dims, packs: bool) -> Vec<Survey> {
     let mut origins = HashMap::default();
     for node in &program.nodes {
         let cost = node.op.cost(&Operands::of(program, node, dims));
-        origins.insert(node.output, (node.anchor, cost));
+        origins.insert(node.result(), (node.anchor, cost));
         for &input in node.inputs.iter().filter(|_| node.role == Role::Forward) {
             origins.entry(input).or_insert((node.anchor, 0));
         }

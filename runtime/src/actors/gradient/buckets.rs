@@ -2,7 +2,7 @@
 
 use crate::topology::Topology;
 use std::collections::HashMap;
-use sternwheel_stages::{Parameter, Weights};
+use sternwheel_stages::{Parameter, Parameters};
 
 /// Large enough that messages are few, and small enough that reduction starts early.
 pub const BUCKET_ELEMENTS: usize = 1 << 18;
@@ -24,11 +24,11 @@ pub struct Members {
 }
 
 impl Members {
-    pub fn take(&self, weights: &mut Weights) -> Bucket {
+    pub fn take(&self, weights: &mut Parameters) -> Bucket {
         self.parameters.iter().map(|&index| weights.take(index)).collect()
     }
 
-    pub fn put(&self, weights: &mut Weights, bucket: Bucket) {
+    pub fn put(&self, weights: &mut Parameters, bucket: Bucket) {
         for (&index, parameter) in self.parameters.iter().zip(bucket) {
             weights.put(index, parameter);
         }

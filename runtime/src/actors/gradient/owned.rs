@@ -1,7 +1,7 @@
 //! One parameter at the gradient actor that owns it: its state, its master copy and its update.
 
 use super::Call;
-use crate::checkpoint::{Checkpoint, Snapshot, WEIGHT, state_names};
+use crate::checkpoint::{Checkpoint, Snapshot, WEIGHT};
 use crate::cluster::TensorPart;
 use crate::error::Halt;
 use crate::layout::even_piece;
@@ -112,9 +112,9 @@ impl Owned {
             .plan
             .update
             .rule
-            .initial_state()
+            .state()
             .into_iter()
-            .map(|value| filled(device, own, value))
+            .map(|(_, value)| filled(device, own, value))
             .collect::<Result<_, _>>()?;
         this.master = this.plan.has_master.then(|| filled(device, own, 0.0)).transpose()?;
         Ok(this)
@@ -302,7 +302,8 @@ impl Owned {
 
     /// Its master and its state, each with its name in checkpoints.
     fn kept(&mut self) -> impl Iterator<Item = (&'static str, &mut Tensor)> {
-        let state = state_names(self.plan.update.rule).1.iter().copied().zip(&mut self.state);
+        let state =
+            self.plan.update.rule.state().into_iter().map(|(name, _)| name).zip(&mut self.state);
         self.master.iter_mut().map(|master| (WEIGHT, master)).chain(state)
     }
 

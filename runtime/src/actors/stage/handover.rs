@@ -10,7 +10,7 @@ use crate::watch::Watch;
 use crossbeam_channel::{Receiver, Sender, bounded};
 use std::sync::Arc;
 use sternwheel_kernels::{Device, DeviceError};
-use sternwheel_stages::Weights;
+use sternwheel_stages::Parameters;
 
 pub enum Handover {
     /// With no replicas there is nothing to overlap, so the actor borrows the stage's thread.
@@ -29,7 +29,7 @@ pub struct Threaded {
 }
 
 /// The stage's own weights, for an actor on its thread.
-struct NcclLink<'a>(&'a [Members], &'a mut [Weights]);
+struct NcclLink<'a>(&'a [Members], &'a mut [Parameters]);
 
 impl BucketSource for NcclLink<'_> {
     fn take(&mut self, _: &mut Device, index: usize) -> Result<Bucket, Halt> {
@@ -45,7 +45,7 @@ impl BucketSource for NcclLink<'_> {
 impl Handover {
     pub fn threaded(
         buckets: Vec<Members>,
-        weights: &[Weights],
+        weights: &[Parameters],
         outbox: Sender<Mail>,
         inbox: Receiver<Reply>,
     ) -> Self {
@@ -92,7 +92,7 @@ impl Handover {
         &mut self,
         device: &mut Device,
         section: usize,
-        weights: &mut Weights,
+        weights: &mut Parameters,
         parameter: usize,
     ) -> Result<(), DeviceError> {
         let Self::Threaded(this) = self else { return Ok(()) };
@@ -110,7 +110,7 @@ impl Handover {
         &mut self,
         device: &mut Device,
         section: usize,
-        weights: &mut Weights,
+        weights: &mut Parameters,
     ) -> Result<(), DeviceError> {
         (0..weights.values.len())
             .try_for_each(|parameter| self.release(device, section, weights, parameter))
@@ -122,7 +122,7 @@ impl Handover {
         watch: &Watch,
         header: &Header,
         device: &mut Device,
-        weights: &mut [Weights],
+        weights: &mut [Parameters],
     ) -> Result<Update, Halt> {
         // A replica with no samples ran no action, but still takes part in the reduction.
         for (section, weights) in weights.iter_mut().enumerate() {

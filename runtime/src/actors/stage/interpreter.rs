@@ -10,7 +10,7 @@ use crate::schedule::{Action, Pass};
 use crate::watch::Watch;
 use std::time::Instant;
 use sternwheel_kernels::{DType, Device, DeviceError, Tensor};
-use sternwheel_stages::{Context, Microbatch, Score, Usage, Weights};
+use sternwheel_stages::{Context, Microbatch, Parameters, Score, Usage};
 
 /// What a stage reuses from action to action.
 #[derive(Default)]
@@ -171,7 +171,7 @@ impl Stage {
         let is_final =
             training && finishes && microbatch + run.len() == order.buffers.microbatches.len();
         let handover = &mut self.handover;
-        let on_finished = &mut |device: &mut Device, weights: &mut Weights, parameter: usize| {
+        let on_finished = &mut |device: &mut Device, weights: &mut Parameters, parameter: usize| {
             if is_final { handover.release(device, local, weights, parameter) } else { Ok(()) }
         };
         let (weights, version) = (&mut self.weights[local], *version);

@@ -25,7 +25,7 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 use sternwheel_kernels::{DType, Device, Tensor};
-use sternwheel_stages::{Microbatch, Objective, Section, Weights};
+use sternwheel_stages::{Microbatch, Objective, Parameters, Section};
 
 pub enum Command {
     Run(Order),
@@ -83,7 +83,7 @@ pub struct Stage {
     pub device: Device,
     pub hosted: Vec<Hosted>,
     /// For each hosted section.
-    pub weights: Vec<Weights>,
+    pub weights: Vec<Parameters>,
     pub handover: Handover,
     /// If its links are NCCL's.
     pub nccl_steps: Option<StepHandle>,
@@ -176,7 +176,7 @@ impl Stage {
 
 fn named_weights<'a>(
     hosted: &'a [Hosted],
-    weights: &'a mut [Weights],
+    weights: &'a mut [Parameters],
 ) -> impl Iterator<Item = (&'a str, &'a mut Tensor)> {
     hosted.iter().zip(weights).flat_map(|(hosted, weights)| {
         let names = hosted.section.signature().parameters.iter().map(|spec| spec.name.as_str());

@@ -81,7 +81,7 @@ impl Communicators {
         among: usize,
         group: &[(Transfer, Span)],
     ) -> Result<(), Halt> {
-        self.0[among].as_ref().expect("there are peers").launch(device, group)?;
+        device.transfer(self.0[among].as_ref().expect("there are peers"), group)?;
         self.until(watch, || Ok(true), "NCCL to launch a transfer")
     }
 

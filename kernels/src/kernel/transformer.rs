@@ -1,0 +1,105 @@
+//! The attributes of a transformer's kernels.
+
+use crate::Dropout;
+use serde::Serialize;
+use std::sync::Arc;
+
+/// Scales each row of `width` to a mean square of 1.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
+pub struct Normalize {
+    /// The elements of a row.
+    pub width: usize,
+    /// Whether the row's mean is taken away first, as in LayerNorm but not RMSNorm.
+    pub centers: bool,
+    /// Added to the mean square.
+    pub epsilon: f32,
+}
+
+/// A function `x · s(x)`, where `s` rises smoothly from 0 to 1.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+pub enum Gate {
+    /// `s` is the standard normal distribution.
+    Gelu,
+    /// `s` is GPT-2's approximation of it, `(1 + tanh(√(2/π) (x + 0.044715 x³))) / 2`.
+    GeluTanh,
+    /// `s` is the sigmoid.
+    Silu,
+}
+
+/// Turns each head of `[samples, sequence, heads, width]` by its position. As in Llama, element `i`
+/// pairs with element `i + width / 2`.
+#[derive(Clone, Debug, PartialEq, Serialize)]
+#[allow(missing_docs, reason = "the sizes are described above")]
+pub struct Rotary {
+    pub sequence: usize,
+    pub heads: usize,
+    /// For each pair, the radians from one position to the next.
+    pub frequencies: Arc<[f64]>,
+}
+
+impl Rotary {
+    /// The most pairs, all of whose frequencies fit in a GPU launch's parameters.
+    pub const MAX_PAIRS: usize = 256;
+}
+
+/// Causal attention over `[samples, sequence, heads + 2 · groups, width]`: each position has its
+/// queries, then its keys, then its values. Neighbouring heads share a group's keys and values.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
+#[allow(missing_docs, reason = "the sizes are described above")]
+pub struct Attention {
+    pub samples: usize,
+    pub sequence: usize,
+    pub heads: usize,
+    pub groups: usize,
+    pub width: usize,
+    /// Of the attention weights. Its lines are `position · heads + head`.
+    pub dropout: Option<Dropout>,
+}
+
+impl Attention {
+    /// The elements at one position: of the input, and of the result.
+    pub fn pitches(&self) -> [usize; 2] {
+        [(self.heads + 2 * self.groups) * self.width, self.heads * self.width]
+    }
+
+    /// Where a group's keys and its values start, within a position.
+    pub fn keys_and_values(&self, group: usize) -> [usize; 2] {
+        [self.heads, self.heads + self.groups].map(|before| (before + group) * self.width)
+    }
+
+    /// What the scores are multiplied by.
+    pub fn scale(&self) -> f32 {
+        (self.width as f64).sqrt().recip() as f32
+    }
+}
+
+/// A dense layer with no bias, and the summed softmax cross-entropy of its results. It finds its
+/// gradients in the same pass, so that a few rows' logits at a time are enough.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
+pub struct Head {
+    /// The elements of an input row.
+    pub width: usize,
+    /// The rows of the weight.
+    pub classes: usize,
+    /// Whether it finds the input's gradient, and the weight's.
+    pub gradients: [bool; 2],
+}
+
+impl Head {
+    /// The most rows whose logits a CPU holds at once. Each run of rows reads the whole weight three
+    /// times, so it must not be short.
+    pub const CPU_RUN: usize = 256;
+
+    /// The most logits that a GPU holds at once. Each run reads and writes the weight's whole gradient.
+    pub const GPU_LOGIT_BYTES: usize = 512 << 20;
+
+    /// The input's gradient and the weight's, from the outputs after the first.
+    pub(crate) fn gradients_among<T>(self, outputs: impl IntoIterator<Item = T>) -> [Option<T>; 2] {
+        let mut outputs = outputs.into_iter();
+        self.gradients
+            .map(|is_found| is_found.then(|| outputs.next().expect("an output is missing")))
+    }
+}
+
+/// The label of a row that is not scored, as in PyTorch.
+pub const MASKED: i64 = -100;

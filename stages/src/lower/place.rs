@@ -1,0 +1,37 @@
+//! Where an operand lives.
+
+use super::arena::Arena;
+use sternwheel_kernels::DType;
+
+/// A part of an arena.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Region {
+    pub offset: usize,
+    pub dtype: DType,
+    pub len: usize,
+}
+
+impl Region {
+    pub fn allocate(arena: &mut Arena, dtype: DType, len: usize) -> Self {
+        Self { offset: arena.allocate(len * dtype.size()), dtype, len }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Place {
+    Input(usize),
+    Gradient(usize),
+    Send(usize),
+    Weight(usize),
+    /// The ids of a parameter's sparse gradients.
+    Rows(usize),
+    /// A parameter, and which of its uses.
+    Accumulator(usize, usize),
+    Seed(usize),
+    Sum(usize),
+    Scratch(Region),
+    Stash(Region),
+    Carry(Region),
+    /// Made from weights alone, once a step.
+    Prepared(Region),
+}
