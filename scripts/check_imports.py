@@ -10,7 +10,7 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parent.parent
 # From the top. A module that is not listed is a plain type, and lies below them all.
 FLOORS = {
-    "src": "cli > job > language > train > plan > compile > section builder data > observe",
+    "src": "cli > job > language > files > train > plan > compile > section builder data > observe",
     "runtime/src": "pipeline standalone > actors > checkpoint cluster > link > schedule",
     "stages/src": "lower > passes > ir",
     "kernels/src": "device > cpu cuda naive > kernel",

@@ -84,6 +84,12 @@ impl Checkpoint {
         ))
     }
 
+    /// Whether a path is a checkpoint or a folder of them, and not some other kind of weights.
+    #[cfg(feature = "language")]
+    pub(crate) fn is_at(path: &Path) -> bool {
+        path.join("manifest.json").exists() || !Checkpoints::new(path).is_empty()
+    }
+
     pub(crate) fn new(opened: Arc<runtime::Checkpoint>) -> Self {
         opened
             .passed_over

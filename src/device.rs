@@ -57,7 +57,7 @@ impl Device {
                 | DeviceError::Installation(_)
                 | DeviceError::Unsupported(_)),
             ) => Err(Error::setting("device", error)),
-            Err(error) => Err(Error::Start { message: format!("cannot start: {error}") }),
+            Err(error) => Err(Error::start(format!("cannot start: {error}"))),
         }
     }
 }

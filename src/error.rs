@@ -113,6 +113,38 @@ pub enum Error {
     /// A [`Canceller`](crate::Canceller) ended the call, between two batches.
     #[error("the call was cancelled")]
     Cancelled,
+    /// A key of a job file, or of a model's config, is at fault.
+    #[error("{place}: `{key}`: {cause}")]
+    #[non_exhaustive]
+    Key {
+        /// The file, with the line where that is known.
+        place: String,
+        /// The key, such as `optimizer.lr`.
+        key: String,
+        /// What is wrong with it.
+        cause: String,
+    },
+    /// Something else in a job, a model's folder or its data is at fault.
+    #[error("{message}")]
+    #[non_exhaustive]
+    Invalid {
+        /// The place and the cause.
+        message: String,
+    },
+    /// A model or a data set could not be fetched.
+    #[error("{message}")]
+    #[non_exhaustive]
+    Download {
+        /// What was asked for, and the answer.
+        message: String,
+    },
+    /// A job ended before it had saved its result.
+    #[error("{message}")]
+    #[non_exhaustive]
+    Unfinished {
+        /// Why, and what was kept.
+        message: String,
+    },
 }
 
 /// The message, since this is what `unwrap` and a `main` that returns an error print.
@@ -133,6 +165,29 @@ impl From<TensorError> for Error {
 }
 
 impl Error {
+    /// Whether the caller's settings or files are at fault, so that the same call would fail again.
+    /// The command line then exits with status 2, and otherwise with 1.
+    pub fn is_bad_input(&self) -> bool {
+        use Error::*;
+        matches!(
+            self,
+            Model { .. }
+                | Setting { .. }
+                | Mismatch { .. }
+                | Read { .. }
+                | Key { .. }
+                | Invalid { .. }
+        )
+    }
+
+    pub(crate) fn write(path: &Path, cause: impl Display) -> Self {
+        Self::Write { path: path.into(), cause: cause.to_string() }
+    }
+
+    pub(crate) fn start(message: impl Display) -> Self {
+        Self::Start { message: message.to_string() }
+    }
+
     pub(crate) fn setting(name: &'static str, cause: impl Display) -> Self {
         Self::Setting { name, cause: cause.to_string() }
     }
@@ -170,6 +225,27 @@ impl Error {
                 Self::Start { message }
             }
         }
+    }
+}
+
+#[cfg(feature = "language")]
+impl Error {
+    pub(crate) fn invalid(message: impl Display) -> Self {
+        Self::Invalid { message: message.to_string() }
+    }
+
+    pub(crate) fn download(message: impl Display) -> Self {
+        Self::Download { message: message.to_string() }
+    }
+
+    pub(crate) fn unfinished(message: impl Display) -> Self {
+        Self::Unfinished { message: message.to_string() }
+    }
+
+    /// The same for a model that cannot be opened, with a wider place before it.
+    pub(crate) fn within(self, place: impl Display) -> Self {
+        let message = format!("{place}: {self}");
+        if self.is_bad_input() { Self::Invalid { message } } else { Self::Download { message } }
     }
 }
 

@@ -33,7 +33,16 @@ mod checkpoint;
 mod compile;
 mod data;
 mod device;
+mod doctor;
 mod error;
+#[cfg(feature = "language")]
+#[cfg_attr(not(feature = "job"), allow(dead_code, reason = "only jobs call some of it"))]
+mod files;
+#[cfg(feature = "job")]
+pub mod job;
+#[cfg(feature = "language")]
+#[cfg_attr(not(feature = "job"), allow(dead_code, reason = "only jobs call some of it"))]
+pub mod language;
 mod observe;
 mod optimizer;
 mod plan;
@@ -49,6 +58,7 @@ pub use builder::{Attention, Builder, Conv2d, Linear, Mean, Value};
 pub use checkpoint::{Checkpoint, Checkpoints};
 pub use data::{Batches, Dataset};
 pub use device::Device;
+pub use doctor::doctor;
 pub use error::{BoxError, Error, Result};
 pub use observe::{Evaluation, Metrics, Step, Trace};
 pub use optimizer::Optimizer;

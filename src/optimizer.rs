@@ -7,14 +7,33 @@ use sternwheel_kernels::Rule;
 use sternwheel_stages::{self as stages, Curve, Decay, Rate};
 use wildmatch::WildMatch;
 
-#[derive(Clone, Copy, Debug, PartialEq)]
-enum Kind {
+/// As job files name them.
+#[derive(Clone, Copy, Debug, PartialEq, serde::Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub(crate) enum Kind {
     Sgd,
-    Momentum(f64),
+    Momentum,
     Adagrad,
     Adam,
     AdamW,
 }
+
+impl Kind {
+    pub fn is_adam(self) -> bool {
+        matches!(self, Self::Adam | Self::AdamW)
+    }
+
+    pub fn usual_epsilon(self) -> f64 {
+        if self == Self::Adagrad { 1e-6 } else { 1e-8 }
+    }
+
+    pub fn usual_decay(self) -> f64 {
+        if self == Self::AdamW { 0.01 } else { 0.0 }
+    }
+}
+
+pub(crate) const USUAL_MOMENTUM: f64 = 0.9;
+pub(crate) const USUAL_BETAS: [f64; 2] = [0.9, 0.999];
 
 /// An optimizer, with Paddle's rules and defaults.
 ///
@@ -35,6 +54,7 @@ enum Kind {
 pub struct Optimizer {
     kind: Kind,
     rate: Rate,
+    pub(crate) momentum: f64,
     nesterov: bool,
     betas: Option<[f64; 2]>,
     epsilon: Option<f64>,
@@ -49,10 +69,11 @@ pub struct Optimizer {
 }
 
 impl Optimizer {
-    fn new(kind: Kind, rate: f64) -> Self {
+    pub(crate) fn new(kind: Kind, rate: f64) -> Self {
         Self {
             kind,
             rate: Rate::constant(rate),
+            momentum: USUAL_MOMENTUM,
             nesterov: false,
             betas: None,
             epsilon: None,
@@ -73,7 +94,7 @@ impl Optimizer {
 
     /// `v = momentum · v + g`, then `p -= rate · v`.
     pub fn momentum(rate: f64, momentum: f64) -> Self {
-        Self::new(Kind::Momentum(momentum), rate)
+        Self { momentum, ..Self::new(Kind::Momentum, rate) }
     }
 
     /// `h += g²`, then `p -= rate · g / (√h + epsilon)`, with an epsilon of 1e-6.
@@ -186,7 +207,7 @@ impl Optimizer {
         let rule = self.rule()?;
         self.check_rate()?;
         let is_decoupled = self.kind == Kind::AdamW;
-        let decay = self.weight_decay.unwrap_or(if is_decoupled { 0.01 } else { 0.0 });
+        let decay = self.weight_decay.unwrap_or(self.kind.usual_decay());
         not_negative("weight_decay", decay)?;
         self.clip_norm.map_or(Ok(()), |limit| positive("clip_norm", limit))?;
         let scaling = self.loss_scaling.unwrap_or(scales_by_default.then(LossScaling::default));
@@ -227,11 +248,10 @@ impl Optimizer {
         }
     }
 
-    fn rule(&self) -> Result<Rule> {
-        let (is_adam, is_adagrad) =
-            (matches!(self.kind, Kind::Adam | Kind::AdamW), self.kind == Kind::Adagrad);
+    pub(crate) fn rule(&self) -> Result<Rule> {
+        let (is_adam, is_adagrad) = (self.kind.is_adam(), self.kind == Kind::Adagrad);
         let misplaced = [
-            ("nesterov", self.nesterov && !matches!(self.kind, Kind::Momentum(_)), "momentum has"),
+            ("nesterov", self.nesterov && self.kind != Kind::Momentum, "momentum has"),
             ("betas", self.betas.is_some() && !is_adam, "adam and adamw have"),
             (
                 "epsilon",
@@ -247,13 +267,13 @@ impl Optimizer {
         if let Some((name, _, owners)) = misplaced.into_iter().find(|setting| setting.1) {
             return Err(Error::setting(name, format!("only {owners} this setting")));
         }
-        let epsilon = self.epsilon.unwrap_or(if is_adagrad { 1e-6 } else { 1e-8 });
+        let epsilon = self.epsilon.unwrap_or(self.kind.usual_epsilon());
         positive("epsilon", epsilon)?;
         Ok(match self.kind {
             Kind::Sgd => Rule::Sgd,
-            Kind::Momentum(momentum) => {
-                fraction("momentum", momentum)?;
-                Rule::Momentum { momentum: momentum as f32, nesterov: self.nesterov }
+            Kind::Momentum => {
+                fraction("momentum", self.momentum)?;
+                Rule::Momentum { momentum: self.momentum as f32, nesterov: self.nesterov }
             }
             Kind::Adagrad => {
                 let initial = self.initial_accumulator.unwrap_or(0.0);
@@ -261,7 +281,7 @@ impl Optimizer {
                 Rule::Adagrad { epsilon: epsilon as f32, initial: initial as f32 }
             }
             Kind::Adam | Kind::AdamW => {
-                let betas = self.betas.unwrap_or([0.9, 0.999]);
+                let betas = self.betas.unwrap_or(USUAL_BETAS);
                 betas.iter().try_for_each(|&beta| fraction("betas", beta))?;
                 Rule::Adam { betas, epsilon: epsilon as f32 }
             }

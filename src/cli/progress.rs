@@ -1,11 +1,78 @@
 //! Progress on standard error, as a bar on a terminal and as plain lines elsewhere.
 
-use crate::note;
-use indicatif::{HumanDuration, ProgressBar, ProgressFinish, ProgressStyle};
+use crate::signals;
+use crate::terminal::{clear_bar, note, show_bar};
+use indicatif::{HumanDuration, ProgressBar};
+use std::sync::Mutex;
 use std::time::{Duration, Instant};
-use sternwheel::Step;
+use sternwheel::job::Observer;
+use sternwheel::{Evaluation, Step};
 
-pub struct Progress {
+/// Shows a job's steps, and tells it of signals.
+#[derive(Default)]
+pub struct Progress(Mutex<Option<Steps>>);
+
+impl Observer for Progress {
+    fn start(&self, done: u64, total: u64) {
+        signals::begin_work();
+        let bar = show_bar(total, "{wide_bar} {pos}/{len}  {msg}").with_position(done);
+        let (overall, recent, last_loss, peak_bytes) = Default::default();
+        let steps = Steps {
+            bar,
+            total,
+            overall,
+            recent,
+            last_shown: Instant::now(),
+            last_loss,
+            peak_bytes,
+        };
+        *self.0.lock().expect(ALIVE) = Some(steps);
+    }
+
+    fn step(&self, step: &Step) {
+        self.0.lock().expect(ALIVE).iter_mut().for_each(|steps| steps.step(step));
+    }
+
+    fn evaluation(&self, step: u64, evaluation: &Evaluation) {
+        note(format_args!("step {step}: {}", describe(evaluation)));
+    }
+
+    fn end(&self) {
+        signals::begin_ending();
+    }
+
+    fn stopped_by(&self) -> Option<&str> {
+        signals::is_asked_to_stop().then_some("a signal")
+    }
+
+    fn wait_for_log(&self, log: &std::fs::File) -> bool {
+        signals::wait_for_room(log)
+    }
+}
+
+const ALIVE: &str = "a panic ends the process";
+
+impl Progress {
+    /// The lines on speed, and on how busy and how full the stages were.
+    pub fn summary(self) -> Vec<String> {
+        clear_bar();
+        self.0.into_inner().expect(ALIVE).iter().flat_map(Steps::summary).collect()
+    }
+}
+
+pub fn describe(evaluation: &Evaluation) -> String {
+    let accuracy = evaluation.metrics.get("accuracy");
+    let accuracy =
+        accuracy.map_or(String::new(), |share| format!(", accuracy {:.2}%", 100.0 * share));
+    let perplexity =
+        evaluation.perplexity().map_or(String::new(), |own| format!(", perplexity {own:.2}"));
+    format!(
+        "Held-out loss {:.4}{accuracy}{perplexity} on {} samples",
+        evaluation.loss, evaluation.samples
+    )
+}
+
+struct Steps {
     bar: ProgressBar,
     total: u64,
     /// All steps so far, and those since progress was last shown.
@@ -52,26 +119,8 @@ impl Tally {
     }
 }
 
-impl Progress {
-    pub fn new(done: u64, total: u64) -> Self {
-        let style = ProgressStyle::with_template("{wide_bar} {pos}/{len}  {msg}")
-            .expect("it is well formed");
-        let bar =
-            if crate::is_first_rank() { ProgressBar::new(total) } else { ProgressBar::hidden() };
-        let bar = bar.with_position(done).with_style(style).with_finish(ProgressFinish::AndClear);
-        let (overall, recent, peak_bytes) = Default::default();
-        Self {
-            bar,
-            total,
-            overall,
-            recent,
-            last_shown: Instant::now(),
-            last_loss: None,
-            peak_bytes,
-        }
-    }
-
-    pub fn step(&mut self, step: &Step) {
+impl Steps {
+    fn step(&mut self, step: &Step) {
         self.overall.add(step);
         self.recent.add(step);
         self.peak_bytes.clone_from(&step.peak_bytes);
@@ -104,18 +153,7 @@ impl Progress {
         self.last_shown = Instant::now();
     }
 
-    /// Whether the last loss is not finite.
-    pub fn has_diverged(&self) -> bool {
-        self.last_loss.is_some_and(|loss| !loss.is_finite())
-    }
-
-    /// Does work whose lines go above the bar.
-    pub fn aside<T>(&self, work: impl FnOnce() -> T) -> T {
-        self.bar.suspend(work)
-    }
-
-    /// The lines on speed, and on how busy and how full the stages were.
-    pub fn summary(&self) -> Vec<String> {
+    fn summary(&self) -> Vec<String> {
         let Tally { steps, skipped, time, busy, .. } = &self.overall;
         if *steps == 0 {
             return vec!["Trained no steps".into()];

@@ -1,6 +1,5 @@
 //! Signals that would end a job. The first asks it to save and stop, and a second ends it.
 
-use crate::failure::Failure;
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Instant;
@@ -61,33 +60,28 @@ mod unix {
         thread::Builder::new().name("sw-signals".into()).spawn(work).map(drop)
     }
 
-    pub fn catch() -> Result<(), Failure> {
-        let attempt = || {
-            // A file past its size limit is then a write that fails.
-            signal_hook::flag::register(SIGXFSZ, std::sync::Arc::new(AtomicBool::new(false)))?;
-            let mut signals = signal_hook::iterator::Signals::new(fatal())?;
-            spawn(move || signals.forever().for_each(answer))?;
-            let launcher = std::env::var(LAUNCHER).ok().and_then(|id| id.parse().ok());
-            launcher.filter(|&id| id > 0).map_or(Ok(()), |id| spawn(move || keep_informed(id)))
-        };
-        attempt()
-            .map_err(|cause| Failure::Run(format!("cannot start to listen for signals: {cause}")))
+    /// `say` writes a line to the user.
+    pub fn catch(say: fn(&str)) -> io::Result<()> {
+        // A file past its size limit is then a write that fails.
+        signal_hook::flag::register(SIGXFSZ, std::sync::Arc::new(AtomicBool::new(false)))?;
+        let mut signals = signal_hook::iterator::Signals::new(fatal())?;
+        spawn(move || signals.forever().for_each(|signal| answer(signal, say)))?;
+        let launcher = std::env::var(LAUNCHER).ok().and_then(|id| id.parse().ok());
+        launcher.filter(|&id| id > 0).map_or(Ok(()), |id| spawn(move || keep_informed(id)))
     }
 
-    fn answer(signal: i32) {
+    fn answer(signal: i32, say: fn(&str)) {
         match ASKED_TO_STOP.set(Instant::now()) {
             Err(_) if ASKED_TO_STOP.wait().elapsed() > ECHO => system::die_of(signal),
             Err(_) => {}
             // On a thread of its own, so that a standard error that nobody reads delays no second signal.
             Ok(()) if HAS_WORK_TO_LOSE.load(Relaxed) => {
-                let _ = spawn(|| {
-                    crate::say(
-                        "Stopping after the steps under way; another signal ends the job at once",
-                    )
+                let _ = spawn(move || {
+                    say("Stopping after the steps under way; another signal ends the job at once")
                 });
             }
             Ok(()) => {
-                crate::say("error: stopped by a signal before the first step");
+                say("error: stopped by a signal before the first step");
                 signal_hook::low_level::exit(1)
             }
         }
@@ -119,7 +113,7 @@ mod unix {
 }
 
 #[cfg(not(unix))]
-pub fn catch() -> Result<(), Failure> {
+pub fn catch(_: fn(&str)) -> std::io::Result<()> {
     Ok(())
 }
 

@@ -9,7 +9,7 @@ use std::os::fd::{AsRawFd, BorrowedFd};
 use std::os::unix::process::CommandExt;
 use std::process::Command;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use sternwheel_kernels::ALIGNMENT;
+use sternwheel::Tensor;
 
 /// Writes a line without allocating or locking, cut at 512 bytes.
 fn write_line(to: BorrowedFd, line: impl Display) -> io::Result<()> {
@@ -38,7 +38,7 @@ static ALLOCATOR: Allocator = Allocator;
 
 fn granted(memory: *mut u8, layout: Layout, bytes: usize) -> *mut u8 {
     // A large tensor reports its own refusal, with its shape, and the job may still save.
-    if memory.is_null() && (layout.align() != ALIGNMENT || bytes < 1 << 16) {
+    if memory.is_null() && (layout.align() != Tensor::ALIGNMENT || bytes < 1 << 16) {
         fail_at_once(format_args!("not enough memory: the system refused {bytes} more bytes"));
     }
     memory

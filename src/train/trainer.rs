@@ -285,7 +285,7 @@ impl Trainer {
     }
 
     /// Tells the other ranks of a refusal, since they would wait for this one's part in the call.
-    fn refuse_together<T>(&mut self, checked: Result<T>) -> Result<T> {
+    pub(crate) fn refuse_together<T>(&mut self, checked: Result<T>) -> Result<T> {
         checked.inspect_err(|refusal| self.pipeline.refuse(refusal.to_string()))
     }
 }

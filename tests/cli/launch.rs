@@ -50,7 +50,7 @@ fn each_rank_gets_its_variables_and_its_lines_a_label() {
 #[test]
 fn the_first_cause_is_the_last_line_and_its_status_is_passed_on() {
     let script = "case $RANK in
-        0) echo 'error: lost rank 1 (stage 1)' >&2; exit 1;;
+        0) touch $STERNWHEEL_LOSS_MARK; echo 'error: lost rank 1 (stage 1)' >&2; exit 1;;
         1) sleep 0.2; echo 'error: out of coal' >&2; echo 'backtrace' >&2; exit 7;;
         2) trap '' TERM; sleep 600;;
     esac";
@@ -65,7 +65,7 @@ fn the_first_cause_is_the_last_line_and_its_status_is_passed_on() {
 #[test]
 fn an_error_is_shown_once_and_a_running_ranks_is_not_kept_back() {
     let script = "[ $RANK = 0 ] && { echo 'error: no coal' >&2; exit 1; }
-        echo 'error: lost rank 0' >&2; exit 1";
+        touch $STERNWHEEL_LOSS_MARK; echo 'error: lost rank 0' >&2; exit 1";
     let stderr = launch(&Folder::new(), script).finish().stderr;
     assert_eq!(stderr, "[rank 1] error: lost rank 0\nerror: rank 0: no coal\n");
 

@@ -7,6 +7,7 @@ mod checkpoint_faults;
 mod checkpoints;
 mod cluster;
 mod commands;
+mod examples;
 mod gpu;
 mod hub;
 mod identity;

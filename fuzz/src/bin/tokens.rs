@@ -2,7 +2,7 @@
 //! nothing would get past it otherwise.
 #![no_main]
 
-#[path = "../../../src/cli/language/token_file.rs"]
+#[path = "../../../src/language/corpus/token_file.rs"]
 #[allow(dead_code, reason = "only the reader is run")]
 mod token_file;
 

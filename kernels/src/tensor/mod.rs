@@ -116,6 +116,9 @@ pub fn host_copy<T: Element>(tensor: &Tensor) -> &[T] {
 }
 
 impl Tensor {
+    /// Its elements start at a multiple of this many bytes.
+    pub const ALIGNMENT: usize = ALIGNMENT;
+
     /// Copies `values` into a tensor of this shape.
     pub fn new<T: Element>(shape: &[usize], values: &[T]) -> Result<Self, TensorError> {
         if element_count(shape) != Some(values.len()) {

@@ -113,6 +113,12 @@ impl Supervisor {
         if let Some(monitor) = self.monitor.take() {
             let _ = self.events.send(Event::Shutdown);
             self.verdict = monitor.join().expect("the monitor does not panic");
+            // `launch` then knows that this rank's failure is not the first cause.
+            if let (Some(Error::Lost { .. }), Some(mark)) =
+                (&self.verdict, std::env::var_os("STERNWHEEL_LOSS_MARK"))
+            {
+                let _ = std::fs::File::create_new(mark);
+            }
         }
         self.failure()
     }

@@ -1,0 +1,284 @@
+//! A job from its first step to its end. However it ends, it saves what it can first.
+//!
+//! All ranks make the same calls, so whatever only one of them knows is shared before it is acted on.
+
+use super::checkpointing::Checkpointing;
+use super::restart::Receipt;
+use crate::files::export::Export;
+use crate::files::output::{Output, finite_weights};
+use crate::files::place::Staged;
+use crate::job::log::{Event, Log};
+use crate::job::spec::{NonFinite, Spec};
+use crate::job::{Observer, Outcome, ranks};
+use crate::language::Stored;
+use crate::{Batches, Dataset, Error, Evaluation, Result, Trainer};
+use std::num::NonZeroU64;
+use std::ops::ControlFlow;
+use std::path::PathBuf;
+
+/// All that has been found sound, and that the steps need.
+pub struct Steps<'a> {
+    pub job: &'a Spec,
+    pub trainer: &'a mut Trainer,
+    pub training: &'a Dataset,
+    pub batches: Batches<'a>,
+    pub held_out: Option<Batches<'a>>,
+    pub log: Log<'a>,
+    pub checkpointing: Checkpointing<'a>,
+    /// Where frozen weights are saved from.
+    pub base: Option<&'a Stored<'a>>,
+    pub observer: &'a dyn Observer,
+    /// Of the last step that scored anything.
+    pub last_loss: Option<f32>,
+    /// Only rank 0 has any.
+    pub outputs: Vec<Output>,
+    pub receipt: Option<&'a Receipt>,
+}
+
+impl Steps<'_> {
+    pub fn take(mut self) -> Result<Outcome> {
+        let total = self.job.steps(self.training);
+        let trained = self.train(total);
+        self.observer.end();
+        let mut staged = Vec::new();
+        let ended = match self.trainer.steps() < total {
+            true => Err(self.save_unfinished(trained.expect_err("nothing else ends it early"))),
+            false => self.finish(trained, &mut staged),
+        };
+        // A failed job's trace is the one that is most wanted.
+        let is_first = self.trainer.rank() == 0;
+        let untraced =
+            is_first.then(|| self.job.output.write_traces(self.trainer.trace()).err()).flatten();
+        let finished = ended.and_then(|outcome| {
+            ranks::first_error(self.trainer, untraced)?;
+            Ok(Outcome { set_aside: self.install(&mut staged)?, ..outcome })
+        });
+        for Staged { place, spare } in staged {
+            tracing::info!(
+                "The job failed, so {:?} is not replaced; its weights are in {spare:?}",
+                place.path()
+            );
+        }
+        finished
+    }
+
+    /// Takes the steps, with the checkpoints and evaluations between them, unless there is a reason to stop.
+    fn train(&mut self, total: u64) -> Result<()> {
+        let next = |every: Option<NonZeroU64>, done: u64| {
+            every.map_or(total, |every| total.min((done / every + 1).saturating_mul(every.get())))
+        };
+        let mut next_eval = next(self.job.train.eval_every, self.trainer.steps());
+        loop {
+            let Self { trainer, log, checkpointing, observer, last_loss, .. } = self;
+            let next_save = next(self.job.checkpoint.every(), trainer.steps());
+            let steps = trainer.steps()..next_eval.min(next_save);
+            trainer.train(self.batches.clone().steps(steps), |step| {
+                observer.step(step);
+                *last_loss = Some(step.loss).filter(|_| step.tokens != Some(0)).or(*last_loss);
+                log.write(&Event::step(step));
+                match log.failure.is_some()
+                    || observer.stopped_by().is_some()
+                    || checkpointing.is_due(step.number)
+                {
+                    true => ControlFlow::Break(()),
+                    false => ControlFlow::Continue(()),
+                }
+            })?;
+            let done = trainer.steps();
+            if done == total {
+                return Ok(());
+            }
+            self.check_for_stop(&format!("after step {done} of {total}"))?;
+            if self.trainer.on_any_rank(self.checkpointing.is_due(done))? || done == next_save {
+                self.checkpointing.save(self.trainer, &mut self.log)?;
+            }
+            if done == next_eval
+                && let Some(evaluation) = self.evaluate(true)?
+            {
+                self.observer.evaluation(done, &evaluation);
+                next_eval = next(self.job.train.eval_every, done);
+            }
+        }
+    }
+
+    /// Fails on every rank if any has been told to stop, or cannot write its log.
+    fn check_for_stop(&mut self, when: &str) -> Result<()> {
+        let stop = self
+            .observer
+            .stopped_by()
+            .map(|cause| Error::unfinished(format!("stopped by {cause} {when}")));
+        ranks::first_error(self.trainer, stop.or(self.log.failure.clone()))
+    }
+
+    /// None if a stop cut it short or, if it `yields`, the time for a checkpoint did.
+    fn evaluate(&mut self, yields: bool) -> Result<Option<Evaluation>> {
+        let Some(batches) = self.held_out.clone() else { return Ok(None) };
+        let (canceller, done, checkpointing) =
+            (self.trainer.canceller(), self.trainer.steps(), &self.checkpointing);
+        let watch = |_: &_| {
+            if self.observer.stopped_by().is_some() || yields && checkpointing.is_due(done) {
+                canceller.cancel();
+            }
+        };
+        let evaluation = self.trainer.evaluate_on(batches.into_iter().inspect(watch));
+        canceller.reset();
+        let evaluation = match evaluation {
+            Err(Error::Cancelled) => return Ok(None),
+            evaluation => evaluation?,
+        };
+        self.log.write(&Event::eval(Some(done), &evaluation));
+        match evaluation.loss.is_finite() {
+            true => Ok(Some(evaluation)),
+            false => Err(self.job.not_finite(self.training, Some(done), NonFinite::HeldOutLoss)),
+        }
+    }
+
+    /// Keeps what a job has learned when it must end without its result, and adds that to the reason.
+    fn save_unfinished(&mut self, reason: Error) -> Error {
+        let and = |sequel: &str| Error::unfinished(format!("{reason}; {sequel}"));
+        // A trainer that has failed can save nothing more.
+        if self.trainer.steps() == 0 || self.trainer.on_any_rank(false).is_err() {
+            return reason;
+        }
+        if self.checkpointing.can_save() {
+            match self.checkpointing.save_now(self.trainer, &mut self.log) {
+                [_, Ok(())] => {
+                    return and(&format!(
+                        "that step is saved; {}",
+                        self.checkpointing.way_to_resume()
+                    ));
+                }
+                [_, Err(failure)] => {
+                    tracing::warn!("no checkpoint is saved: {failure}")
+                }
+            }
+        }
+        if !self.checkpointing.autosaves {
+            return and("`output.autosave` is off, and that step is not saved");
+        }
+        // Rank 0 can save the weights alone where the ranks share no folder, or the named one is full.
+        let folder =
+            (self.trainer.rank() == 0).then(|| self.checkpointing.run_folder().ok()).flatten();
+        let path = folder.map(|own| own.join(format!("step-{}.safetensors", self.trainer.steps())));
+        let output =
+            Vec::from_iter(path.clone().map(|own| Output::file(own, self.job.model.facts())));
+        let staged = stage(self.job, self.trainer, self.base, &output, |_| reason.clone());
+        match staged.into_iter().flatten().flatten().find(|own| own.install(None).is_ok()).and(path)
+        {
+            Some(path) => and(&format!("that step's weights are saved in {path:?}")),
+            None => reason,
+        }
+    }
+
+    /// Saves and evaluates after the last step. A result replaces another only once all has gone well, and
+    /// waits in `staged` until then.
+    fn finish(&mut self, trained: Result<()>, staged: &mut Vec<Staged>) -> Result<Outcome> {
+        let (job, training, total) = (self.job, self.training, self.trainer.steps());
+        let mut failures = Vec::from_iter(trained.err());
+        // Loss scaling lets a run go on through such losses. A restart would find its checkpoint finished.
+        let has_diverged =
+            self.held_out.is_none() && self.last_loss.is_some_and(|loss| !loss.is_finite());
+        let has_result = self.trainer.on_any_rank(!self.outputs.is_empty())?;
+        let is_needed =
+            self.checkpointing.has_saved() || self.checkpointing.is_due(total) || !has_result;
+        let mut is_kept = false;
+        if !has_diverged
+            && self.checkpointing.can_save()
+            && (self.trainer.on_any_rank(is_needed)? || self.checkpointing.is_named())
+        {
+            let saved = self.checkpointing.save_now(self.trainer, &mut self.log);
+            is_kept = saved[1].is_ok();
+            for failure in saved.into_iter().filter_map(Result::err) {
+                match self.checkpointing.is_named() || !has_result {
+                    true => failures.push(failure),
+                    false => tracing::warn!("no checkpoint is saved: {failure}"),
+                }
+            }
+        }
+
+        // Before the last evaluation, so that nothing in it can cost the run its result.
+        let blame = |name: &str| job.not_finite(training, Some(total), NonFinite::Weight(name));
+        let mut unsaved = None;
+        for result in stage(self.job, self.trainer, self.base, &self.outputs, blame)
+            .unwrap_or_else(|own| vec![Err(own)])
+        {
+            let is_done = result.and_then(|own| match own.place.is_taken() {
+                true => Ok(Some(own)),
+                false => own.install(None).map(|_| None),
+            });
+            match is_done {
+                Ok(waiting) => staged.extend(waiting),
+                Err(failure) => unsaved = unsaved.or(Some(failure)),
+            }
+        }
+        let unsaved = match ranks::first_error(self.trainer, unsaved).err() {
+            Some(failure) if !is_kept && !has_diverged => Some(self.save_unfinished(failure)),
+            other => other,
+        };
+        failures.extend(unsaved.into_iter().chain(self.log.failure.clone()));
+        failures.extend(
+            has_diverged.then(|| job.not_finite(training, Some(total), NonFinite::LastLoss)),
+        );
+        ranks::first_error(self.trainer, failures.into_iter().next())?;
+
+        let evaluation = self.evaluate(false)?;
+        if self.held_out.is_some() && evaluation.is_none() {
+            let saved = if has_result { " and saved" } else { "" };
+            self.check_for_stop(&format!(
+                "in the last evaluation; all {total} steps are done{saved}"
+            ))?;
+        }
+        ranks::first_error(self.trainer, self.log.failure.clone())?;
+        let [weights, model_dir, adapter_dir] = [None, Some(Export::Model), Some(Export::Adapter)]
+            .map(|export| {
+                Some(
+                    self.outputs
+                        .iter()
+                        .find(|output| output.export() == export)?
+                        .place
+                        .path()
+                        .into(),
+                )
+            });
+        Ok(Outcome {
+            steps: total,
+            evaluation,
+            weights,
+            model_dir,
+            adapter_dir,
+            ..Outcome::default()
+        })
+    }
+
+    /// Puts results in places that are taken, and says where what was there is now.
+    fn install(&self, staged: &mut Vec<Staged>) -> Result<Vec<(PathBuf, PathBuf)>> {
+        let receipt =
+            |own: &Staged| self.receipt.filter(|receipt| own.place.path() == receipt.place.path());
+        // The job's first weights go last, so that a restart that finds them replaced has nothing left to do.
+        staged.sort_by_key(|own| receipt(own).is_none());
+        let mut set_aside = Vec::new();
+        while let Some(own) = staged.last() {
+            receipt(own).map_or(Ok(()), |receipt| receipt.write(own))?;
+            let aside = own.install(receipt(own).map(|receipt| &receipt.start))?;
+            set_aside.extend(aside.map(|aside| (own.place.path().into(), aside)));
+            staged.pop();
+        }
+        self.receipt.into_iter().for_each(Receipt::close);
+        Ok(set_aside)
+    }
+}
+
+/// Writes each output under a spare name. Every rank must call it, with those that it writes.
+fn stage(
+    job: &Spec,
+    trainer: &mut Trainer,
+    base: Option<&Stored>,
+    outputs: &[Output],
+    blame: impl Fn(&str) -> Error,
+) -> Result<Vec<Result<Staged>>> {
+    if let Some(model) = job.model.language() {
+        return model.stage(trainer, base, outputs, blame);
+    }
+    let weights = finite_weights(trainer, |_| !outputs.is_empty(), blame)?;
+    Ok(outputs.iter().map(|output| output.stage(&weights)).collect())
+}

@@ -1,0 +1,274 @@
+//! A job's settings, read into the library's types.
+
+use super::Job;
+use super::base::Base;
+use super::parse::key_called;
+use super::settings::Settings;
+use super::tables::checkpoint::CheckpointSpec;
+use super::tables::classifier::Classifier;
+use super::tables::data::{DataSpec, Samples};
+use super::tables::model::{Kind, Model};
+use super::tables::optimizer::OptimizerSpec;
+use super::tables::output::OutputSpec;
+use super::tables::train::TrainSpec;
+use super::tables::{language, parallel};
+use crate::files::export::Export;
+use crate::language::spec::Tokens;
+use crate::language::{LanguageSpec, lora};
+use crate::{
+    DType, Dataset, Error, Listing, Op, Optimizer, Plan, Program, Result, Role, Strategy, Tensor,
+    Trainer, Weights,
+};
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+
+/// What is not finite at the end of a run or an evaluation.
+#[derive(Clone, Copy)]
+pub enum NonFinite<'a> {
+    Weight(&'a str),
+    HeldOutLoss,
+    LastLoss,
+}
+
+/// What a command reads of a job's samples.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Reads {
+    Samples,
+    /// A language model then needs no tokenizer and no text.
+    Sizes,
+}
+
+pub struct Spec {
+    pub settings: Settings,
+    /// The preset's, or the file's without its folder and ending.
+    pub name: String,
+    /// The job file, its schedule and its tokenizer, if they are files.
+    pub files: Vec<PathBuf>,
+    pub model: Model,
+    pub initial_weights: Option<PathBuf>,
+    pub data: DataSpec,
+    pub optimizer: OptimizerSpec,
+    strategy: Strategy,
+    pub train: TrainSpec,
+    pub checkpoint: CheckpointSpec,
+    pub output: OutputSpec,
+}
+
+/// Gives an error about a setting the place where the job has it.
+fn explain(settings: &Settings, error: Error) -> Error {
+    match &error {
+        Error::Setting { name, cause } => {
+            key_called(name).map_or(error.clone(), |key| settings.blame(key, cause))
+        }
+        Error::Model { cause, .. } => {
+            settings.blame("model", format!("it cannot be built: {cause}"))
+        }
+        _ => error,
+    }
+}
+
+impl Spec {
+    pub fn read(job: &Job, reads: Reads) -> Result<Self> {
+        let mut settings = job.settings.clone();
+        settings.check_alternatives()?;
+        let mut files = Vec::from_iter(job.file.clone());
+        let initial_weights = settings.path("model.weights")?;
+        let kind = Kind::read(&mut settings)?;
+        let language = match kind {
+            Kind::Language(kind) => Some(language::read(&mut settings, kind)?),
+            Kind::Classifier(_) => None,
+        };
+        let data = DataSpec::read(&mut settings, kind)?;
+        let classifier = match kind {
+            Kind::Classifier(kind) => {
+                Some(Classifier::read(&mut settings, kind, data.usual_classes())?)
+            }
+            Kind::Language(_) => None,
+        };
+        let output = OutputSpec::read(&mut settings)?;
+        if let Some((export, _)) = output.exports.first().filter(|_| language.is_none()) {
+            let cause = "it is for language models; set `output.weights`";
+            return Err(settings.blame(export.key(), cause));
+        }
+        files.extend(settings.path(parallel::SCHEDULE_FILE)?);
+        if let Some(LanguageSpec { tokens: Tokens::File(path), .. }) = &language {
+            files.push(path.clone());
+        }
+        let spec = Self {
+            name: job.name.clone(),
+            files,
+            initial_weights,
+            data,
+            optimizer: OptimizerSpec::read(&mut settings)?,
+            strategy: parallel::read(&mut settings)?.trace(output.is_traced()),
+            train: TrainSpec::read(&mut settings)?,
+            checkpoint: CheckpointSpec::read(&mut settings, output.autosaves)?,
+            output,
+            // Last, so that a mistake in the job costs no download.
+            model: match language {
+                Some(mut spec) => {
+                    spec.reads_text = reads == Reads::Samples;
+                    Model::Language(spec.open().map_err(|error| explain(&settings, error))?.into())
+                }
+                None => Model::Classifier(classifier.expect("it is one or the other")),
+            },
+            settings,
+        };
+        if spec.settings.has("output.adapter_dir") && !spec.has_adapter() {
+            let cause = "an adapter names its base, so `model.pretrained` must be a whole model, with no `model.weights`";
+            return Err(spec.settings.blame("output.adapter_dir", cause));
+        }
+        Ok(spec)
+    }
+
+    pub fn explain(&self, error: Error) -> Error {
+        explain(&self.settings, error)
+    }
+
+    pub fn training(&self) -> Result<Samples> {
+        self.data.training(self.model.language())
+    }
+
+    pub fn held_out(&self) -> Result<Option<Samples>> {
+        self.data.held_out(self.model.language())
+    }
+
+    /// The samples that a model cannot be built without.
+    pub fn shaping_data(&self) -> Result<Option<Dataset>> {
+        self.model.language().is_none().then(|| Ok(self.training()?.dataset)).transpose()
+    }
+
+    /// A classifier takes its input's shape from the samples.
+    pub fn program(&self, data: Option<&Dataset>) -> Result<Program> {
+        let built = match (&self.model, data) {
+            (Model::Language(language), _) => language.program(self.train.seed),
+            (Model::Classifier(classifier), data) => {
+                let data = data.expect("`shaping_data` has a classifier's samples");
+                classifier
+                    .check_fits(data)
+                    .map_err(|cause| self.settings.blame("model.kind", cause))?;
+                classifier.build(data, self.train.seed)
+            }
+        };
+        built.map_err(|error| self.explain(error))
+    }
+
+    fn optimizer(&self, program: &Program, steps: u64) -> Optimizer {
+        let base = self.model.language().into_iter().flat_map(|model| model.frozen(program));
+        self.optimizer
+            .build(steps)
+            .freeze(self.optimizer.frozen.iter().map(String::as_str).chain(base))
+    }
+
+    /// For batches of these samples, if they have been read.
+    fn strategy(&self, data: Option<&Dataset>) -> Strategy {
+        let sequence = self.model.language().map_or(1, |language| language.seq_len);
+        let samples = self.data.batch_size.min(data.map_or(usize::MAX, Dataset::samples));
+        self.strategy.clone().plan_for(samples, sequence)
+    }
+
+    pub fn plan(&self) -> Result<Plan> {
+        let data = self.shaping_data()?;
+        let program = self.program(data.as_ref())?;
+        program
+            .plan(&self.optimizer(&program, 1), &self.strategy(data.as_ref()))
+            .map_err(|error| self.explain(error))
+    }
+
+    /// How many steps the job takes on these samples.
+    pub fn steps(&self, data: &Dataset) -> u64 {
+        self.train.steps(data.batches(self.data.batch_size))
+    }
+
+    pub fn listing(&self, data: Option<&Dataset>) -> Result<Listing> {
+        // The length of the job changes no op.
+        let program = self.program(data)?;
+        program
+            .inspect(&self.optimizer(&program, 1), &self.strategy(data))
+            .map_err(|error| self.explain(error))
+    }
+
+    /// The error for something that is not finite. It names the stage of the forward op that reads the
+    /// weight, or else of the loss.
+    pub fn not_finite(&self, data: &Dataset, step: Option<u64>, what: NonFinite) -> Error {
+        let stage_in = |listing: Listing| {
+            let is_it = |op: &&Op| match what {
+                NonFinite::Weight(name) => {
+                    op.role == Role::Forward && op.inputs.iter().any(|input| input == name)
+                }
+                _ => op.outputs.first() == listing.loss.as_ref(),
+            };
+            listing.ops().iter().find(is_it).map(|op| op.stage)
+        };
+        let stage = self.listing(Some(data)).ok().and_then(stage_in).unwrap_or(0);
+        let what = match what {
+            NonFinite::Weight(weight) => format!("the updated `{weight}`"),
+            NonFinite::HeldOutLoss => "the held-out loss".into(),
+            NonFinite::LastLoss => "the last loss".into(),
+        };
+        let when = step.map_or(String::new(), |step| format!("step {step}, "));
+        let message = format!("{when}stage {stage}: {what} is not finite");
+        Error::NonFinite { step: step.unwrap_or(0), stage, message }
+    }
+
+    /// Whether what it saves rests on the files that it started from: an adapter names them, and frozen
+    /// weights that training rounds are taken from them.
+    pub fn saves_from_base(&self) -> bool {
+        self.output.exports.iter().any(|(export, _)| *export == Export::Adapter)
+            || self.model.language().is_some_and(|own| own.rounds_frozen_weights())
+    }
+
+    /// Whether its result can be an adapter, which has to name its base.
+    pub fn has_adapter(&self) -> bool {
+        self.initial_weights.is_none() && self.model.language().is_some_and(|own| own.has_adapter())
+    }
+
+    /// Refuses a job whose layout is wrong or whose steps on these samples cannot fit the machine, before
+    /// any weight is fetched. Returns the bytes that are left for each rank.
+    pub fn check(&self, program: &Program, data: &Samples, trains: bool) -> Result<u64> {
+        let samples = if trains { self.data.batch_size.min(data.dataset.samples()) } else { 1 };
+        let (optimizer, strategy) =
+            (self.optimizer(program, 1), self.strategy(Some(&data.dataset)));
+        program
+            .check(&optimizer, &strategy, samples, data.usual_len)
+            .map_err(|error| self.explain(error))
+    }
+
+    /// The bytes of the whole model in `f32`, and roughly those of a checkpoint.
+    pub fn copied_bytes(&self, program: &Program) -> [u64; 2] {
+        let has_lora = self.model.language().is_some_and(|own| own.has_lora());
+        let mut totals = [0, 0];
+        for (name, shape) in program.parameters() {
+            let is_trained = self.optimizer.frozen.is_empty() && (!has_lora || lora::is_lora(name));
+            let bytes = 4 * shape.iter().product::<usize>() as u64;
+            totals[0] += bytes;
+            totals[1] += bytes * (1 + u64::from(is_trained) * self.optimizer.states() as u64);
+        }
+        totals
+    }
+
+    /// Starts a trainer for samples like these. With no base it has zeros, for a checkpoint to replace.
+    pub fn start(&self, program: &Program, data: &Dataset, base: Option<&Base>) -> Result<Trainer> {
+        let shapes = BTreeMap::from_iter(program.parameters());
+        let read = |name: &str| match base {
+            None => {
+                let mut zeros = Tensor::default();
+                Ok(zeros.resize(DType::F32, &shapes[name]).map(|()| Some(zeros))?)
+            }
+            Some(Base::Seed | Base::File(..)) => Ok(None),
+            Some(Base::Checkpoint(checkpoint)) => Ok(Some(checkpoint.weight(name)?)),
+            Some(Base::Language(stored)) => stored.read(name),
+        };
+        if let Some(Base::Checkpoint(checkpoint)) = base {
+            tracing::info!("Reading the weights of {:?}", checkpoint.path());
+        }
+        let (optimizer, strategy) =
+            (self.optimizer(program, self.steps(data)), self.strategy(Some(data)));
+        let trainer = Trainer::from_weights(program, &optimizer, &strategy, read);
+        let mut trainer = trainer.map_err(|error| self.explain(error))?;
+        if let Some(Base::File(path, _)) = base {
+            trainer.set_weights(Weights::load(path)?).map_err(|cause| Error::read(path, cause))?;
+        }
+        Ok(trainer)
+    }
+}

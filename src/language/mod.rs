@@ -1,0 +1,216 @@
+//! Language models: GPT-2 and Llama, their files on the Hugging Face Hub, and text and chats as their data.
+//!
+//! [`LanguageModel`] opens a model, reads its data, starts a [`Trainer`] and saves the result. What it has to
+//! say on the way, such as that it is downloading a file, it says in `tracing` events.
+
+// It may import `files`, `train` and all that lies below them.
+
+mod chat;
+pub(crate) mod config;
+pub(crate) mod corpus;
+pub(crate) mod export;
+mod folder;
+mod generate;
+mod hub;
+pub(crate) mod lora;
+mod network;
+mod pretrained;
+mod save;
+pub(crate) mod spec;
+mod stored;
+mod tokenizer;
+
+pub use generate::Prompt;
+pub use lora::Lora;
+pub use spec::LanguageSpec;
+pub(crate) use stored::Stored;
+
+use crate::files::export::{ADAPTER_CONFIG, CONFIG, INDEX, TOKENIZER, WEIGHTS};
+use crate::files::facts::{self, Fact};
+use crate::{Checkpoint, DType, Dataset, Error, Optimizer, Program, Result, Strategy, Trainer};
+use corpus::Corpus;
+use folder::Folder;
+use pretrained::Pretrained;
+use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
+const LORA_SCALE: &str = "model.lora_alpha / model.lora_rank";
+
+/// A model whose config and tokenizer have been read. Its weights are fetched only when they are needed.
+pub struct LanguageModel {
+    config: config::Config,
+    tokenizer: tokenizer::Tokenizer,
+    pretrained: Option<Pretrained>,
+    lora: Option<lora::Lora>,
+    pub(crate) seq_len: usize,
+    /// Of the parameters.
+    dtype: DType,
+    /// Whether [`dataset`](Self::dataset) has read any, so that the saved model must stop at a turn's end.
+    has_chats: AtomicBool,
+}
+
+impl LanguageModel {
+    /// A model's or an adapter's folder, or else an id on the Hugging Face Hub.
+    pub fn pretrained(name: &str) -> LanguageSpec {
+        LanguageSpec::pretrained(name)
+    }
+
+    /// The samples of a text or JSONL file. Of a chat, only the assistant's turns are scored.
+    pub fn dataset(&self, path: impl AsRef<Path>) -> Result<Dataset> {
+        let corpus = Corpus::open(path.as_ref(), None, self)?;
+        self.has_chats.fetch_or(corpus.has_chats(), Relaxed);
+        corpus.into_dataset(self)
+    }
+
+    /// Starts a trainer from the pretrained weights. With LoRA, those are frozen.
+    pub fn trainer(&self, optimizer: &Optimizer, strategy: &Strategy) -> Result<Trainer> {
+        let program = self.program(0)?;
+        let (stored, optimizer) = (self.weights(None, &program)?, optimizer.clone());
+        let read = |name: &str| stored.as_ref().map_or(Ok(None), |stored| stored.read(name));
+        Trainer::from_weights(&program, &optimizer.freeze(self.frozen(&program)), strategy, read)
+    }
+
+    /// Whether it can be prompted with [`Prompt::chat`].
+    pub fn has_chat_template(&self) -> bool {
+        self.tokenizer.templates.chat(Default::default()).is_ok()
+    }
+
+    /// The parameters that LoRA leaves as they are.
+    pub(crate) fn frozen<'a>(&self, program: &'a Program) -> Vec<&'a str> {
+        let names = program.parameters().map(|(name, _)| name);
+        names.filter(|name| self.has_lora() && !lora::is_lora(name)).collect()
+    }
+
+    pub(crate) fn decode(&self, ids: &[u32]) -> Result<String> {
+        self.tokenizer.decode(ids).map_err(Error::invalid)
+    }
+
+    fn network(&self) -> network::Network<'_> {
+        let Self { config, lora, dtype, .. } = self;
+        network::Network {
+            config,
+            lora: lora.as_ref(),
+            dtype: *dtype,
+            trains_table: lora.is_none(),
+        }
+    }
+
+    pub(crate) fn program(&self, seed: u64) -> Result<Program> {
+        self.network().program(seed)
+    }
+
+    /// Whether it has LoRA on a base that an adapter can name.
+    pub(crate) fn has_adapter(&self) -> bool {
+        self.has_lora() && self.pretrained.as_ref().is_some_and(|own| own.adapter.is_none())
+    }
+
+    pub(crate) fn has_lora(&self) -> bool {
+        self.lora.is_some()
+    }
+
+    /// Whether training holds the frozen weights with fewer bits than their files may have.
+    pub(crate) fn rounds_frozen_weights(&self) -> bool {
+        self.dtype != DType::F32
+    }
+
+    /// What tells it from another model whose parameters have the same shapes.
+    pub(crate) fn facts(&self) -> Vec<Fact> {
+        let scale = self.lora_scale().map(|scale| (LORA_SCALE, scale.to_string()));
+        self.config.facts().into_iter().chain(scale).chain([self.tokenizer.fact()]).collect()
+    }
+
+    /// What of its config changes how it is trained, and not what its weights mean.
+    pub(crate) fn training_facts(&self) -> Vec<Fact> {
+        let padding = self.config.padding.map_or("none".into(), |id| id.to_string());
+        vec![("pad_token_id", padding)]
+    }
+
+    /// Its shares, whether the job or the config sets them.
+    pub(crate) fn dropout(&self) -> String {
+        let attention = self.config.attention_dropout;
+        match self.config.family {
+            config::Family::Gpt2 { embedding_dropout, residual_dropout, .. } => {
+                format!("[{embedding_dropout}, {attention}, {residual_dropout}]")
+            }
+            _ => attention.to_string(),
+        }
+    }
+
+    /// Whether the pretrained model's weights are to be had.
+    pub(crate) fn has_weights(&self) -> Result<bool> {
+        let Some(pretrained) = &self.pretrained else { return Ok(true) };
+        Ok(pretrained.base.first_of(&[WEIGHTS, INDEX])?.is_some())
+    }
+
+    /// The weights in a file or a saved folder, or else the pretrained ones, if there are any.
+    pub(crate) fn weights(
+        &self,
+        path: Option<&Path>,
+        program: &Program,
+    ) -> Result<Option<Stored<'_>>> {
+        let stored = match (path, &self.pretrained) {
+            (Some(path), _) if path.is_dir() => self.weights_in_folder(path)?,
+            (Some(path), _) => {
+                if let Some(folder) = path.parent().filter(|_| path.ends_with(WEIGHTS)) {
+                    self.check_folder(&Folder::Local(folder.into()))?;
+                }
+                let stored = Stored::in_file(&self.config, path)?;
+                stored.check(&self.facts()).map(|()| stored)?
+            }
+            (None, Some(pretrained)) => pretrained.weights(&self.config)?,
+            (None, None) => return Ok(None),
+        };
+        stored.fitted_to(program).map(Some)
+    }
+
+    /// As in `peft`, an adapter goes on the base that it is given, and only failing that on the one it names.
+    fn weights_in_folder(&self, path: &Path) -> Result<Stored<'_>> {
+        let folder = Folder::Local(path.into());
+        if let Some((adapter, given)) = folder.json(ADAPTER_CONFIG)?.zip(self.pretrained.as_ref()) {
+            self.check_folder(&folder)?;
+            let base = Stored::in_folder(&self.config, &given.base)?;
+            return base.with_adapter(&folder, lora::stored_scale(&adapter)?);
+        }
+        let saved = Pretrained::open("", path)?;
+        saved.folders().try_for_each(|folder| self.check_folder(folder))?;
+        saved.weights(&self.config)
+    }
+
+    /// Refuses weights from a folder whose config or tokenizer makes another model of them.
+    fn check_folder(&self, folder: &Folder) -> Result<()> {
+        let config = folder.json(CONFIG)?.map(config::Config::read).transpose()?;
+        let mut saved = config.as_ref().map_or(Vec::new(), config::Config::facts);
+        if let Some(path) = folder.file(TOKENIZER)? {
+            saved.push(tokenizer::Tokenizer::read(&path, folder, config.as_ref())?.fact());
+        }
+        let saved = |name: &str| Some(saved.iter().find(|own| own.0 == name)?.1.as_str());
+        facts::difference(&self.facts(), saved)
+            .map_or(Ok(()), |cause| Err(Error::invalid(format!("{folder}: {cause}"))))
+    }
+
+    /// Refuses a checkpoint whose frozen weights did not come from these files, in any precision.
+    pub(crate) fn check_base(&self, base: &Stored, checkpoint: &Checkpoint) -> Result<()> {
+        for name in self.frozen(&self.program(0)?) {
+            let own = base.read(name).map_err(Error::invalid)?;
+            let (own, saved) = (own.unwrap_or_default(), checkpoint.weight(name)?);
+            let is_saved = |dtype| own.cast(dtype).cast(DType::F32) == saved;
+            if ![DType::F32, DType::BF16, DType::F16].into_iter().any(is_saved) {
+                let cause = format!("it was trained on another base model, whose `{name}` differs");
+                return Err(Error::read(checkpoint.path(), cause));
+            }
+        }
+        Ok(())
+    }
+
+    /// The folders that it is read from.
+    pub(crate) fn folders(&self) -> impl Iterator<Item = PathBuf> {
+        self.pretrained
+            .iter()
+            .flat_map(|pretrained| pretrained.folders())
+            .map(|folder| folder.path())
+    }
+
+    pub(crate) fn is_pretrained(&self) -> bool {
+        self.pretrained.is_some()
+    }
+}

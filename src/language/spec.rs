@@ -1,0 +1,154 @@
+//! Which language model to open, and how.
+
+use super::LanguageModel;
+use super::config::{Config, Fresh, Kind, MAX_SIZE};
+use super::folder::Folder;
+use super::lora::Lora;
+use super::pretrained::Pretrained;
+use super::tokenizer::Tokenizer;
+use crate::error::require;
+use crate::{DType, Error, Precision, Result};
+use std::path::{Path, PathBuf};
+use sternwheel_kernels::expand_home;
+
+/// What `seq_len` is at most, unless it is given.
+const USUAL_SEQ_LEN: usize = 1024;
+
+pub(crate) enum Start {
+    Pretrained {
+        /// As it was written, and as a path.
+        name: String,
+        path: PathBuf,
+        /// Where a job wrote it, and the kind that it expects.
+        place: Option<String>,
+        kind: Option<Kind>,
+    },
+    Fresh(Fresh),
+}
+
+pub(crate) enum Tokens {
+    /// The pretrained model's.
+    Usual,
+    Bytes,
+    File(PathBuf),
+}
+
+/// A [`LanguageModel`] that is yet to be opened.
+#[must_use]
+pub struct LanguageSpec {
+    start: Start,
+    pub(crate) tokens: Tokens,
+    pub(crate) seq_len: Option<usize>,
+    pub(crate) dropout: Option<f32>,
+    pub(crate) lora: Option<Lora>,
+    pub(crate) precision: Precision,
+    /// Without text, a pretrained model needs no tokenizer.
+    pub(crate) reads_text: bool,
+}
+
+impl LanguageSpec {
+    pub(crate) fn new(start: Start) -> Self {
+        let (seq_len, dropout, lora, precision) = Default::default();
+        Self { start, tokens: Tokens::Usual, seq_len, dropout, lora, precision, reads_text: true }
+    }
+
+    pub(super) fn pretrained(name: &str) -> Self {
+        let path = expand_home(name.into());
+        Self::new(Start::Pretrained { name: name.into(), path, place: None, kind: None })
+    }
+
+    /// Trains an adapter, and leaves the model's own weights as they are.
+    pub fn lora(self, lora: Lora) -> Self {
+        Self { lora: Some(lora), ..self }
+    }
+
+    /// The most tokens in a sample. The default is 1024, or the model's limit if that is lower.
+    pub fn seq_len(self, tokens: usize) -> Self {
+        Self { seq_len: Some(tokens), ..self }
+    }
+
+    /// Reads the config and the tokenizer, which may take downloads.
+    pub fn open(self) -> Result<LanguageModel> {
+        self.check()?;
+        let (mut config, tokenizer, pretrained) = self.read_files()?;
+        self.dropout.inspect(|&share| config.set_dropout(share));
+        let seq_len = self.seq_len.unwrap_or(config.context.min(USUAL_SEQ_LEN));
+        if seq_len > config.context {
+            let cause = format!("the model sees at most {} tokens", config.context);
+            return Err(Error::setting("seq_len", cause));
+        }
+        let (tokens, rows) = (tokenizer.vocabulary[0], config.vocabulary);
+        if self.reads_text && tokens > rows {
+            let cause = format!("the tokenizer has {tokens} tokens, but the model only {rows}");
+            return Err(Error::setting("tokenizer", cause));
+        }
+        // A frozen weight has no master, so only declaring it in 16 bits keeps it so small.
+        let dtype = match (self.precision, &self.lora) {
+            (Precision::F16, Some(_)) => DType::F16,
+            (Precision::BF16, Some(_)) => DType::BF16,
+            _ => DType::F32,
+        };
+        let (lora, has_chats) = (self.lora.map(|lora| lora.for_kind(config.kind())), false.into());
+        let model =
+            LanguageModel { config, tokenizer, pretrained, lora, seq_len, dtype, has_chats };
+        if let Some(lora) = &model.lora {
+            lora.check_targets(model.config.kind(), &model.program(0)?)?;
+        }
+        Ok(model)
+    }
+
+    /// What can be refused with no download.
+    fn check(&self) -> Result<()> {
+        if let Some(len) = self.seq_len {
+            require("seq_len", len, len > 0, "at least 1")?;
+            if len > MAX_SIZE {
+                return Err(Error::setting("seq_len", format!("the limit is {MAX_SIZE}")));
+            }
+        }
+        if self.dropout.is_some_and(|share| !(0.0..1.0).contains(&share)) {
+            return Err(Error::setting("dropout", "it must be at least 0 and below 1"));
+        }
+        self.lora.as_ref().map_or(Ok(()), Lora::check)
+    }
+
+    fn read_files(&self) -> Result<(Config, Tokenizer, Option<Pretrained>)> {
+        match &self.start {
+            Start::Fresh(fresh) => {
+                let cause = "it is missing; a new model needs `bytes` or a tokenizer.json";
+                let tokenizer =
+                    self.given_tokenizer(None)?.ok_or(Error::setting("tokenizer", cause))?;
+                let (seq_len, dropout) =
+                    (self.seq_len.unwrap_or(USUAL_SEQ_LEN), self.dropout.unwrap_or(0.0));
+                let json = fresh.config(tokenizer.vocabulary[1], seq_len, dropout, tokenizer.end);
+                Ok((Config::read(json)?, tokenizer, None))
+            }
+            Start::Pretrained { name, path, place, kind } => {
+                let locate = |error| place.iter().fold(error, Error::within);
+                let pretrained = Pretrained::open(name, path).map_err(locate)?;
+                let config = pretrained.config()?;
+                if kind.is_some_and(|kind| kind != config.kind()) {
+                    return Err(Error::setting("model.kind", format!("{name} is of another kind")));
+                }
+                let advice = if place.is_some() { "; set `data.tokenizer`" } else { "" };
+                let tokenizer = match self.reads_text {
+                    true => self.given_tokenizer(Some(&config))?,
+                    false => Some(Tokenizer::bytes()),
+                };
+                let tokenizer =
+                    tokenizer.map_or_else(|| pretrained.tokenizer(&config, advice), Ok)?;
+                Ok((config, tokenizer, Some(pretrained)))
+            }
+        }
+    }
+
+    fn given_tokenizer(&self, config: Option<&Config>) -> Result<Option<Tokenizer>> {
+        match &self.tokens {
+            Tokens::Usual => Ok(None),
+            Tokens::Bytes => Ok(Some(Tokenizer::bytes())),
+            Tokens::File(path) => {
+                let folder = Folder::Local(path.parent().unwrap_or(Path::new("")).into());
+                Tokenizer::read(path, &folder, config).map(Some)
+            }
+        }
+    }
+}
