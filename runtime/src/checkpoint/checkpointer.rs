@@ -85,17 +85,17 @@ impl Ranks {
     }
 
     /// If no rank has a fault, rank 0 judges what they all say.
-    fn decide<Owner, Verdict>(
+    fn decide<Report, Verdict>(
         &self,
-        own: Result<Owner, Fault>,
-        judge: impl FnOnce(Vec<Owner>) -> Result<Verdict, Fault>,
+        own: Result<Report, Fault>,
+        judge: impl FnOnce(Vec<Report>) -> Result<Verdict, Fault>,
     ) -> Outcome<Verdict>
     where
-        Owner: Serialize + DeserializeOwned,
+        Report: Serialize + DeserializeOwned,
         Verdict: Serialize + DeserializeOwned,
     {
         // Damage comes first, because it can look like any other trouble to another rank.
-        let judge = |all: Vec<Result<Owner, Fault>>| match all
+        let judge = |all: Vec<Result<Report, Fault>>| match all
             .iter()
             .filter_map(|own| own.as_ref().err())
             .min_by_key(|own| own.kind)
@@ -123,12 +123,12 @@ impl Ranks {
     }
 
     /// Has each rank write into a new draft, and rank 0 finish it. Whatever is left of it is deleted.
-    fn draft<Owner: Serialize + DeserializeOwned>(
+    fn draft<Report: Serialize + DeserializeOwned>(
         &self,
         folder: &Path,
         step: u64,
-        write: impl FnOnce(&Path) -> Result<Owner, Fault>,
-        finish: impl FnOnce(&Path, Vec<Owner>) -> Result<(), Fault>,
+        write: impl FnOnce(&Path) -> Result<Report, Fault>,
+        finish: impl FnOnce(&Path, Vec<Report>) -> Result<(), Fault>,
     ) -> Outcome<()> {
         let draft = folder.join(agreed!(self.on_first(|| folder::begin_draft(folder, step))));
         let own = match draft.is_dir() {

@@ -47,7 +47,7 @@ pub fn write(path: &Path, snapshot: &Snapshot, watch: &Watch) -> Result<Seal, Fa
     for ((kind, start, name), tensor) in &snapshot.pieces {
         let &(_, dtype, exponent) =
             DTYPES.iter().find(|own| own.0 == tensor.dtype()).expect("it is a float");
-        let is_spoilt = match dtype {
+        let is_non_finite = match dtype {
             Dtype::F32 => bytemuck::cast_slice(tensor.as_bytes())
                 .iter()
                 .fold(false, |any, bits: &u32| any | (bits & exponent == exponent)),
@@ -56,7 +56,7 @@ pub fn write(path: &Path, snapshot: &Snapshot, watch: &Watch) -> Result<Seal, Fa
                 .any(|&bits: &u16| u32::from(bits) & exponent == exponent),
         };
         // It must not push a sound checkpoint out.
-        if is_spoilt {
+        if is_non_finite {
             return Err(
                 FaultKind::Unwritable.at(path, format!("the {kind} of `{name}` is not finite"))
             );
@@ -133,7 +133,7 @@ impl Opened {
 
     pub fn slices(&self) -> Result<Vec<Slice>, Fault> {
         let damaged = |cause: &dyn std::fmt::Display| {
-            FaultKind::Damaged.at(&self.path, format!("its header is spoilt: {cause}"))
+            FaultKind::Damaged.at(&self.path, format!("its header is damaged: {cause}"))
         };
         let mut len = [0; 8];
         self.read(0, &mut len)?;

@@ -29,9 +29,9 @@ pub struct Threaded {
 }
 
 /// The stage's own weights, for an actor on its thread.
-struct NcclLink<'a>(&'a [Members], &'a mut [Parameters]);
+struct StageWeights<'a>(&'a [Members], &'a mut [Parameters]);
 
-impl BucketSource for NcclLink<'_> {
+impl BucketSource for StageWeights<'_> {
     fn take(&mut self, _: &mut Device, index: usize) -> Result<Bucket, Halt> {
         Ok(self.0[index].take(&mut self.1[self.0[index].section]))
     }
@@ -132,13 +132,13 @@ impl Handover {
             Self::Inline(actor, buckets) => actor.step(
                 &mut Call { watch, device, tag: header.tag() },
                 header.rate,
-                &mut NcclLink(buckets, weights),
+                &mut StageWeights(buckets, weights),
             ),
             Self::Threaded(this) => loop {
                 match watch.receive(&this.inbox, || "its weights from its gradient actor".into())? {
                     Reply::Bucket(index, bucket, ready) => {
                         device.follow(&ready)?;
-                        NcclLink(&this.buckets, weights).give_back(device, index, bucket)?
+                        StageWeights(&this.buckets, weights).give_back(device, index, bucket)?
                     }
                     Reply::Done(update) => {
                         return Ok(Update { busy: update.busy + device.wait()?, ..update });

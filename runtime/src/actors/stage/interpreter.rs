@@ -68,7 +68,7 @@ impl Stage {
             .transpose()?;
         let busy = update.as_ref().map_or_else(|| self.device.wait(), |update| Ok(update.busy))?;
         self.nccl_steps.iter().try_for_each(|own| own.finish_step(watch))?;
-        // A loss that is not finite is reported ahead of the gradients that it spoilt.
+        // A loss that is not finite is reported ahead of the gradients that it ruined.
         self.memory.sums.settle(finite)?;
         let mut totals = Totals { busy: vec![busy], ..Totals::default() };
         if let Some(update) = update {

@@ -1,4 +1,4 @@
-//! The link to an actor of another process, as one line of the way to its rank, over TCP or MPI.
+//! The link to an actor of another process, as one line of the connection to its rank, over TCP or MPI.
 //!
 //! A tensor that has been written out is kept, for the next one to arrive in. A GPU's tensors go
 //! through the host, so sending one waits for its stream.

@@ -1,7 +1,9 @@
 //! Causal attention and rotary position embeddings, over `[batch, positions, heads · width]`.
 
 use super::dropout::check_share;
-use super::{Autocast, Op, Operands, Site, count, fixed_axis, require, require_same_floats};
+use super::{
+    Autocast, Backward, Op, Operands, Site, count, fixed_axis, require, require_same_floats,
+};
 use crate::{Dim, Type, ValueId};
 use std::sync::Arc;
 use sternwheel_kernels::{self as kernels, Dropout, Kernel, Rotary};
@@ -106,33 +108,19 @@ impl Op for Attention {
     fn gradient(&self, site: &mut Site) -> ValueId {
         let mut inputs = vec![site.input(0), site.upstream, site.output()];
         inputs.extend(self.dropout.map(|_| site.input(1)));
-        site.emit(Gradient(*self), &inputs)
+        let attention = *self;
+        let op = site.backward("causal_attention_grad", move |operands| {
+            Kernel::AttentionGradient(attention.sizes(operands))
+        });
+        // Five products, where the forward pass has two.
+        let cost = |operands: &Operands| {
+            count(&operands.inputs[1]).saturating_mul(operands.output[1]).saturating_mul(5) / 2
+        };
+        site.emit(Backward { cost, ..op }, &inputs)
     }
 
     /// Two products, each over the half that is not masked.
     fn cost(&self, operands: &Operands) -> usize {
         count(&operands.output).saturating_mul(operands.output[1])
-    }
-}
-
-#[derive(Debug)]
-struct Gradient(Attention);
-
-impl Op for Gradient {
-    fn name(&self) -> &'static str {
-        "causal_attention_grad"
-    }
-
-    fn infer(&self, inputs: &[&Type]) -> Result<Type, String> {
-        Ok(inputs[0].clone())
-    }
-
-    fn lower(&self, operands: &Operands) -> Kernel {
-        Kernel::AttentionGradient(self.0.sizes(operands))
-    }
-
-    /// Five such products.
-    fn cost(&self, operands: &Operands) -> usize {
-        count(&operands.inputs[1]).saturating_mul(operands.output[1]).saturating_mul(5) / 2
     }
 }

@@ -1,7 +1,8 @@
 //! Two-dimensional convolution.
 
 use super::{
-    Autocast, Op, Operands, Site, count, image_sizes, require, require_same_floats, window_places,
+    Autocast, Backward, Op, Operands, Site, count, image_sizes, require, require_same_floats,
+    window_places,
 };
 use crate::{Dim, Type, ValueId};
 use sternwheel_kernels::{Conv, Kernel};
@@ -76,97 +77,42 @@ impl Op for Conv2d {
     }
 
     fn gradient(&self, site: &mut Site) -> ValueId {
-        let (conv, result, upstream) = (*self, site.wanted(), site.upstream);
+        let (conv, upstream) = (*self, site.upstream);
         let is_sparse = site.is_mostly_zero(upstream);
         match site.wrt {
-            0 => site.emit(InputGradient { conv, result, is_sparse }, &[upstream, site.input(1)]),
-            1 => site.emit(WeightGradient { conv, result, is_sparse }, &[upstream, site.input(0)]),
-            _ => site.emit(BiasGradient, &[upstream]),
+            0 => {
+                let op = site.backward("conv2d_input_grad", move |operands| {
+                    Kernel::ConvInputGradient(conv.sizes(
+                        &operands.output,
+                        &operands.inputs[1],
+                        is_sparse,
+                    ))
+                });
+                let cost =
+                    |operands: &Operands| multiply_adds(&operands.inputs[0], &operands.inputs[1]);
+                site.emit(Backward { cost, ..op }, &[upstream, site.input(1)])
+            }
+            1 => {
+                let op = site.backward("conv2d_weight_grad", move |operands| {
+                    let sizes = conv.sizes(&operands.inputs[1], &operands.output, is_sparse);
+                    Kernel::ConvWeightGradient(sizes, operands.store)
+                });
+                let cost =
+                    |operands: &Operands| multiply_adds(&operands.inputs[0], &operands.output);
+                site.emit(Backward { cost, accumulates: true, ..op }, &[upstream, site.input(0)])
+            }
+            _ => {
+                let op = site.backward("conv2d_bias_grad", |operands| {
+                    let (from, to) =
+                        (operands.inputs[0].clone(), [operands.output[0], 1, 1][..].into());
+                    Kernel::Sum { from, to, factor: 1.0, store: operands.store }
+                });
+                site.emit(Backward { accumulates: true, ..op }, &[upstream])
+            }
         }
     }
 
     fn cost(&self, operands: &Operands) -> usize {
         multiply_adds(&operands.output, &operands.inputs[1])
-    }
-}
-
-#[derive(Debug)]
-struct InputGradient {
-    conv: Conv2d,
-    result: Type,
-    is_sparse: bool,
-}
-
-impl Op for InputGradient {
-    fn name(&self) -> &'static str {
-        "conv2d_input_grad"
-    }
-
-    fn infer(&self, _: &[&Type]) -> Result<Type, String> {
-        Ok(self.result.clone())
-    }
-
-    fn lower(&self, operands: &Operands) -> Kernel {
-        Kernel::ConvInputGradient(self.conv.sizes(
-            &operands.output,
-            &operands.inputs[1],
-            self.is_sparse,
-        ))
-    }
-
-    fn cost(&self, operands: &Operands) -> usize {
-        multiply_adds(&operands.inputs[0], &operands.inputs[1])
-    }
-}
-
-#[derive(Debug)]
-struct WeightGradient {
-    conv: Conv2d,
-    result: Type,
-    is_sparse: bool,
-}
-
-impl Op for WeightGradient {
-    fn name(&self) -> &'static str {
-        "conv2d_weight_grad"
-    }
-
-    fn infer(&self, _: &[&Type]) -> Result<Type, String> {
-        Ok(self.result.clone())
-    }
-
-    fn lower(&self, operands: &Operands) -> Kernel {
-        let sizes = self.conv.sizes(&operands.inputs[1], &operands.output, self.is_sparse);
-        Kernel::ConvWeightGradient(sizes, operands.store)
-    }
-
-    fn cost(&self, operands: &Operands) -> usize {
-        multiply_adds(&operands.inputs[0], &operands.output)
-    }
-
-    fn accumulates(&self) -> bool {
-        true
-    }
-}
-
-#[derive(Debug)]
-struct BiasGradient;
-
-impl Op for BiasGradient {
-    fn name(&self) -> &'static str {
-        "conv2d_bias_grad"
-    }
-
-    fn infer(&self, inputs: &[&Type]) -> Result<Type, String> {
-        Ok(Type::new(inputs[0].dtype, [inputs[0].dims[1]]))
-    }
-
-    fn lower(&self, operands: &Operands) -> Kernel {
-        let (from, to) = (operands.inputs[0].clone(), [operands.output[0], 1, 1][..].into());
-        Kernel::Sum { from, to, factor: 1.0, store: operands.store }
-    }
-
-    fn accumulates(&self) -> bool {
-        true
     }
 }

@@ -1,6 +1,6 @@
 //! A user's own op, which runs on the host.
 
-use super::{Autocast, Op, Operands, Site, require};
+use super::{Autocast, Backward, Op, Operands, Site, require};
 use crate::{Dim, SectionError as BoxError, Type, ValueId};
 use std::fmt;
 use std::sync::Arc;
@@ -129,37 +129,20 @@ impl Op for Custom {
     }
 
     fn gradient(&self, site: &mut Site) -> ValueId {
+        let (custom, input) = (self.clone(), site.wrt);
+        let op = site.backward("custom_grad", move |operands| {
+            custom.kernel(operands, move |op, operands, gradient| {
+                let (inputs, [result, upstream]) =
+                    operands.split_last_chunk().expect("it has both");
+                op.gradient(input, inputs, result, upstream, gradient)
+            })
+        });
+        let attributes = format!("{}, input {input}", self.name());
         let operands = [site.inputs(), &[site.output(), site.upstream]].concat();
-        site.emit(Gradient(self.clone(), site.wrt), &operands)
+        site.emit(Backward { attributes, ..op }, &operands)
     }
 
     fn autocast(&self) -> Autocast {
         Autocast::Wide
-    }
-}
-
-/// `inputs…, result, its gradient → the gradient of this one of the inputs`
-#[derive(Debug)]
-struct Gradient(Custom, usize);
-
-impl Op for Gradient {
-    fn name(&self) -> &'static str {
-        "custom_grad"
-    }
-
-    fn attributes(&self) -> String {
-        format!("{}, input {}", self.0.name(), self.1)
-    }
-
-    fn infer(&self, inputs: &[&Type]) -> Result<Type, String> {
-        Ok(inputs[self.1].clone())
-    }
-
-    fn lower(&self, operands: &Operands) -> Kernel {
-        let input = self.1;
-        self.0.kernel(operands, move |op, operands, gradient| {
-            let (inputs, [result, upstream]) = operands.split_last_chunk().expect("it has both");
-            op.gradient(input, inputs, result, upstream, gradient)
-        })
     }
 }

@@ -1,6 +1,6 @@
 //! Looks rows up in a table.
 
-use super::{Autocast, ELEMENT_COST, Op, Operands, Site, count, require};
+use super::{Autocast, Backward, ELEMENT_COST, Op, Operands, Site, count, require};
 use crate::{Dim, Type, ValueId};
 use sternwheel_kernels::{DType, Kernel, RowMove, Rows, Store};
 
@@ -36,10 +36,23 @@ impl Op for Embedding {
     }
 
     fn gradient(&self, site: &mut Site) -> ValueId {
-        let (ids, result) = (site.input(1), site.wanted());
-        let inputs: Vec<_> =
-            [site.upstream, ids].into_iter().chain(site.touched_rows(ids)).collect();
-        site.emit(Gradient { result, is_sparse: inputs.len() == 3 }, &inputs)
+        let ids = site.input(1);
+        let rows = site.touched_rows(ids);
+        let (name, to) = match rows {
+            Some(_) => ("embedding_sparse_grad", Rows::Listed),
+            None => ("embedding_grad", Rows::Table { first: 0 }),
+        };
+        let op = site.backward(name, move |operands| {
+            let (height, width, store) = (operands.output[0], operands.output[1], operands.store);
+            match store {
+                Store::Add => Kernel::Rows(RowMove { width, from: Rows::InOrder, to, store }),
+                Store::Set => Kernel::ScatterRows { height, width },
+            }
+        });
+        let cost =
+            |operands: &Operands| count(&operands.inputs[0]).saturating_mul(ROW_ELEMENT_COST);
+        let inputs = Vec::from_iter([site.upstream, ids].into_iter().chain(rows));
+        site.emit(Backward { cost, accumulates: true, ..op }, &inputs)
     }
 
     fn cost(&self, operands: &Operands) -> usize {
@@ -52,40 +65,5 @@ impl Op for Embedding {
 
     fn index_limit(&self, inputs: &[&Type]) -> Option<(usize, usize)> {
         Some((1, inputs[0].fixed_shape()[0]))
-    }
-}
-
-#[derive(Debug)]
-struct Gradient {
-    result: Type,
-    is_sparse: bool,
-}
-
-impl Op for Gradient {
-    fn name(&self) -> &'static str {
-        if self.is_sparse { "embedding_sparse_grad" } else { "embedding_grad" }
-    }
-
-    fn infer(&self, _: &[&Type]) -> Result<Type, String> {
-        Ok(self.result.clone())
-    }
-
-    fn lower(&self, operands: &Operands) -> Kernel {
-        let (height, width) = (operands.output[0], operands.output[1]);
-        let to = if self.is_sparse { Rows::Listed } else { Rows::Table { first: 0 } };
-        match operands.store {
-            Store::Add => {
-                Kernel::Rows(RowMove { width, from: Rows::InOrder, to, store: Store::Add })
-            }
-            Store::Set => Kernel::ScatterRows { height, width },
-        }
-    }
-
-    fn cost(&self, operands: &Operands) -> usize {
-        count(&operands.inputs[0]).saturating_mul(ROW_ELEMENT_COST)
-    }
-
-    fn accumulates(&self) -> bool {
-        true
     }
 }

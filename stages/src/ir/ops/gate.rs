@@ -1,6 +1,6 @@
 //! GELU and SiLU, whose slopes follow from their input and not from their result.
 
-use super::{ELEMENT_COST, Op, Operands, Site, count, require, require_same_floats};
+use super::{Backward, ELEMENT_COST, Op, Operands, Site, count, require, require_same_floats};
 use crate::{Type, ValueId};
 use sternwheel_kernels::{Gate as Function, Kernel};
 
@@ -40,31 +40,17 @@ impl Op for Gate {
             return site.emit(*self, &inputs);
         }
         inputs.extend(self.is_gated.then(|| site.input(1)));
-        site.emit(Gradient(*self), &inputs)
+        let function = self.function;
+        let name = if function == Function::Silu { "silu_grad" } else { "gelu_grad" };
+        let op = site.backward(name, move |_| Kernel::GateGradient(function));
+        site.emit(Backward { cost, ..op }, &inputs)
     }
 
     fn cost(&self, operands: &Operands) -> usize {
-        count(&operands.output).saturating_mul(4 * ELEMENT_COST)
+        cost(operands)
     }
 }
 
-#[derive(Debug)]
-struct Gradient(Gate);
-
-impl Op for Gradient {
-    fn name(&self) -> &'static str {
-        if self.0.function == Function::Silu { "silu_grad" } else { "gelu_grad" }
-    }
-
-    fn infer(&self, inputs: &[&Type]) -> Result<Type, String> {
-        Ok(inputs[0].clone())
-    }
-
-    fn lower(&self, _: &Operands) -> Kernel {
-        Kernel::GateGradient(self.0.function)
-    }
-
-    fn cost(&self, operands: &Operands) -> usize {
-        self.0.cost(operands)
-    }
+fn cost(operands: &Operands) -> usize {
+    count(&operands.output).saturating_mul(4 * ELEMENT_COST)
 }

@@ -141,31 +141,13 @@ impl Op for Slice {
     }
 
     fn gradient(&self, site: &mut Site) -> ValueId {
-        let op = SliceGradient { axis: self.axis, start: self.range.start, result: site.wanted() };
+        let (axis, start) = (self.axis, self.range.start);
+        let op = site.backward("slice_grad", move |operands| {
+            let before = start * count(&operands.output[axis + 1..]);
+            let width = count(&operands.inputs[0][axis..]);
+            Kernel::Pad { before, width, after: count(&operands.output[axis..]) - before - width }
+        });
         site.emit(op, &[site.upstream])
-    }
-}
-
-#[derive(Debug)]
-struct SliceGradient {
-    axis: usize,
-    start: usize,
-    result: Type,
-}
-
-impl Op for SliceGradient {
-    fn name(&self) -> &'static str {
-        "slice_grad"
-    }
-
-    fn infer(&self, _: &[&Type]) -> Result<Type, String> {
-        Ok(self.result.clone())
-    }
-
-    fn lower(&self, operands: &Operands) -> Kernel {
-        let before = self.start * count(&operands.output[self.axis + 1..]);
-        let width = count(&operands.inputs[0][self.axis..]);
-        Kernel::Pad { before, width, after: count(&operands.output[self.axis..]) - before - width }
     }
 }
 

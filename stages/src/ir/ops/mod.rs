@@ -3,6 +3,7 @@
 //! It may import the program's types from `ir`, and the plain types.
 
 mod attention;
+mod backward;
 mod conv;
 mod custom;
 mod dropout;
@@ -35,6 +36,7 @@ pub use scores::{Accuracy, CrossEntropy, Softmax};
 pub use site::Site;
 
 use crate::{Dim, Dims, Type, ValueId};
+use backward::Backward;
 use std::fmt::Debug;
 use sternwheel_kernels::{Kernel, Shape, Store};
 
@@ -109,8 +111,7 @@ pub trait Op: Debug + Send + Sync {
 
     /// The work, in multiply-adds.
     fn cost(&self, operands: &Operands) -> usize {
-        let shapes = operands.inputs.iter().chain([&operands.output]);
-        shapes.map(|shape| count(shape)).max().unwrap_or(0).saturating_mul(ELEMENT_COST)
+        element_cost(operands)
     }
 
     /// What mixed precision does to its inputs.
@@ -147,6 +148,12 @@ pub trait Op: Debug + Send + Sync {
     fn index_limit(&self, _inputs: &[&Type]) -> Option<(usize, usize)> {
         None
     }
+}
+
+/// The cost of touching each element of the largest operand once.
+fn element_cost(operands: &Operands) -> usize {
+    let shapes = operands.inputs.iter().chain([&operands.output]);
+    shapes.map(|shape| count(shape)).max().unwrap_or(0).saturating_mul(ELEMENT_COST)
 }
 
 fn count(shape: &[usize]) -> usize {

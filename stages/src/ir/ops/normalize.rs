@@ -1,6 +1,8 @@
 //! LayerNorm and RMSNorm.
 
-use super::{ELEMENT_COST, Op, Operands, Site, count, fixed_axis, require, require_same_floats};
+use super::{
+    Backward, ELEMENT_COST, Op, Operands, Site, count, fixed_axis, require, require_same_floats,
+};
 use crate::{Type, ValueId};
 use sternwheel_kernels::{self as kernels, Kernel};
 
@@ -46,62 +48,36 @@ impl Op for Normalize {
     }
 
     fn gradient(&self, site: &mut Site) -> ValueId {
-        let (x, upstream) = (site.input(0), site.upstream);
+        let (norm, mut inputs) = (*self, vec![site.input(0), site.upstream]);
         match site.wrt {
-            0 if site.inputs().len() == 1 => site.emit(Gradient(*self), &[x, upstream]),
-            0 => site.emit(Gradient(*self), &[x, upstream, site.input(1)]),
-            1 => site.emit(WeightGradient(*self), &[x, upstream]),
-            _ => site.unbroadcast(upstream),
+            0 => {
+                let name = if self.centers { "layer_norm_grad" } else { "rms_norm_grad" };
+                let op = site.backward(name, move |operands| {
+                    Kernel::NormalizeGradient(norm.sizes(operands))
+                });
+                inputs.extend(site.inputs().get(1));
+                site.emit(
+                    Backward { cost: |operands| cost(operands).saturating_mul(2), ..op },
+                    &inputs,
+                )
+            }
+            1 => {
+                let name =
+                    if self.centers { "layer_norm_weight_grad" } else { "rms_norm_weight_grad" };
+                let op = site.backward(name, move |operands| {
+                    Kernel::NormalizeWeightGradient(norm.sizes(operands), operands.store)
+                });
+                site.emit(Backward { cost, accumulates: true, ..op }, &inputs)
+            }
+            _ => site.unbroadcast(site.upstream),
         }
     }
 
     fn cost(&self, operands: &Operands) -> usize {
-        count(&operands.output).saturating_mul(3 * ELEMENT_COST)
+        cost(operands)
     }
 }
 
-#[derive(Debug)]
-struct Gradient(Normalize);
-
-impl Op for Gradient {
-    fn name(&self) -> &'static str {
-        if self.0.centers { "layer_norm_grad" } else { "rms_norm_grad" }
-    }
-
-    fn infer(&self, inputs: &[&Type]) -> Result<Type, String> {
-        Ok(inputs[0].clone())
-    }
-
-    fn lower(&self, operands: &Operands) -> Kernel {
-        Kernel::NormalizeGradient(self.0.sizes(operands))
-    }
-
-    fn cost(&self, operands: &Operands) -> usize {
-        self.0.cost(operands).saturating_mul(2)
-    }
-}
-
-#[derive(Debug)]
-struct WeightGradient(Normalize);
-
-impl Op for WeightGradient {
-    fn name(&self) -> &'static str {
-        if self.0.centers { "layer_norm_weight_grad" } else { "rms_norm_weight_grad" }
-    }
-
-    fn infer(&self, inputs: &[&Type]) -> Result<Type, String> {
-        Ok(Type::new(inputs[0].dtype, inputs[0].dims.last().copied()))
-    }
-
-    fn lower(&self, operands: &Operands) -> Kernel {
-        Kernel::NormalizeWeightGradient(self.0.sizes(operands), operands.store)
-    }
-
-    fn cost(&self, operands: &Operands) -> usize {
-        count(&operands.inputs[0]).saturating_mul(3 * ELEMENT_COST)
-    }
-
-    fn accumulates(&self) -> bool {
-        true
-    }
+fn cost(operands: &Operands) -> usize {
+    count(&operands.inputs[0]).saturating_mul(3 * ELEMENT_COST)
 }

@@ -1,6 +1,6 @@
 //! Maximum and average pooling.
 
-use super::{Op, Operands, Site, image_sizes, require_same_floats, window_places};
+use super::{Backward, Op, Operands, Site, image_sizes, require_same_floats, window_places};
 use crate::{Type, ValueId};
 use sternwheel_kernels::{Kernel, Pool, PoolKind};
 
@@ -46,39 +46,18 @@ impl Op for Pool2d {
     }
 
     fn gradient(&self, site: &mut Site) -> ValueId {
-        let op = Gradient { pool: *self, result: site.wanted() };
+        let pool = *self;
+        let lower = move |operands: &Operands| Kernel::PoolGradient(pool.sizes(&operands.output));
         match self.kind {
-            PoolKind::Max => site.emit(op, &[site.upstream, site.input(0)]),
-            PoolKind::Average => site.emit(op, &[site.upstream]),
+            PoolKind::Max => {
+                // Each window has one winner.
+                let is_mostly_zero = self.stride[0].saturating_mul(self.stride[1]) >= 4;
+                let op = Backward { is_mostly_zero, ..site.backward("max_pool2d_grad", lower) };
+                site.emit(op, &[site.upstream, site.input(0)])
+            }
+            PoolKind::Average => {
+                site.emit(site.backward("avg_pool2d_grad", lower), &[site.upstream])
+            }
         }
-    }
-}
-
-#[derive(Debug)]
-struct Gradient {
-    pool: Pool2d,
-    result: Type,
-}
-
-impl Op for Gradient {
-    fn name(&self) -> &'static str {
-        match self.pool.kind {
-            PoolKind::Max => "max_pool2d_grad",
-            PoolKind::Average => "avg_pool2d_grad",
-        }
-    }
-
-    fn infer(&self, _: &[&Type]) -> Result<Type, String> {
-        Ok(self.result.clone())
-    }
-
-    fn lower(&self, operands: &Operands) -> Kernel {
-        Kernel::PoolGradient(self.pool.sizes(&operands.output))
-    }
-
-    /// Each window has one winner.
-    fn is_mostly_zero(&self, _: &dyn Fn(usize) -> bool) -> bool {
-        self.pool.kind == PoolKind::Max
-            && self.pool.stride[0].saturating_mul(self.pool.stride[1]) >= 4
     }
 }

@@ -1,6 +1,8 @@
 //! Sums and means over axes.
 
-use super::{Autocast, Expand, Op, Operands, Reshape, Site, require, require_same_floats};
+use super::{
+    Autocast, Backward, Expand, Op, Operands, Reshape, Site, require, require_same_floats,
+};
 use crate::{Dim, Type, ValueId};
 use sternwheel_kernels::Kernel;
 
@@ -72,31 +74,14 @@ impl Op for MeanOver {
         let dims = site.wanted().dims;
         let mut kept = dims.clone();
         let averaged = std::mem::replace(&mut kept[self.0], Dim::Fixed(1));
-        let share = site.emit(DivideBy(averaged), &[site.upstream]);
+        // Not a `Scale`, since the axis may be symbolic.
+        let op = site.backward("scale", move |operands| {
+            Kernel::Scale((operands.dims.len(averaged) as f32).recip())
+        });
+        let (attributes, result) = (format!("by 1/{averaged}"), site.ty(site.upstream).clone());
+        let share = site.emit(Backward { attributes, result, ..op }, &[site.upstream]);
         let share = site.emit(Reshape(kept), &[share]);
         site.emit(Expand(dims), &[share])
-    }
-}
-
-/// Divides by the length of an axis, which may be symbolic.
-#[derive(Debug)]
-struct DivideBy(Dim);
-
-impl Op for DivideBy {
-    fn name(&self) -> &'static str {
-        "scale"
-    }
-
-    fn attributes(&self) -> String {
-        format!("by 1/{}", self.0)
-    }
-
-    fn infer(&self, inputs: &[&Type]) -> Result<Type, String> {
-        Ok(inputs[0].clone())
-    }
-
-    fn lower(&self, operands: &Operands) -> Kernel {
-        Kernel::Scale((operands.dims.len(self.0) as f32).recip())
     }
 }
 

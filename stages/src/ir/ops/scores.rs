@@ -50,24 +50,8 @@ impl Op for Softmax {
     }
 
     fn gradient(&self, site: &mut Site) -> ValueId {
-        site.emit(SoftmaxGradient, &[site.output(), site.upstream])
-    }
-}
-
-#[derive(Debug)]
-struct SoftmaxGradient;
-
-impl Op for SoftmaxGradient {
-    fn name(&self) -> &'static str {
-        "softmax_grad"
-    }
-
-    fn infer(&self, inputs: &[&Type]) -> Result<Type, String> {
-        Ok(inputs[0].clone())
-    }
-
-    fn lower(&self, operands: &Operands) -> Kernel {
-        Kernel::SoftmaxGradient { classes: classes(operands) }
+        let lower = |operands: &Operands| Kernel::SoftmaxGradient { classes: classes(operands) };
+        site.emit(site.backward("softmax_grad", lower), &[site.output(), site.upstream])
     }
 }
 
@@ -96,31 +80,20 @@ impl Op for CrossEntropy {
     }
 
     fn gradient(&self, site: &mut Site) -> ValueId {
-        site.emit(CrossEntropyGradient(self.0), &[site.input(0), site.input(1), site.upstream])
+        let scores = self.0;
+        let name = match scores {
+            Scores::Logits => "softmax_cross_entropy_grad",
+            Scores::Probabilities => "cross_entropy_grad",
+        };
+        let op = site.backward(name, move |operands| Kernel::CrossEntropyGradient {
+            classes: classes(operands),
+            scores,
+        });
+        site.emit(op, &[site.input(0), site.input(1), site.upstream])
     }
 
     fn index_limit(&self, inputs: &[&Type]) -> Option<(usize, usize)> {
         label_limit(inputs[0])
-    }
-}
-
-#[derive(Debug)]
-struct CrossEntropyGradient(Scores);
-
-impl Op for CrossEntropyGradient {
-    fn name(&self) -> &'static str {
-        match self.0 {
-            Scores::Logits => "softmax_cross_entropy_grad",
-            Scores::Probabilities => "cross_entropy_grad",
-        }
-    }
-
-    fn infer(&self, inputs: &[&Type]) -> Result<Type, String> {
-        Ok(inputs[0].clone())
-    }
-
-    fn lower(&self, operands: &Operands) -> Kernel {
-        Kernel::CrossEntropyGradient { classes: classes(operands), scores: self.0 }
     }
 }
 
