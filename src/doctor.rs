@@ -1,18 +1,7 @@
 //! What this machine has for a job to run on.
 
-use sternwheel_kernels::{InstructionSet, gpu_report};
+use sternwheel_kernels::{InstructionSet, LOCAL_RANKS, SELECTED_GPUS, gpu_report};
 use sternwheel_runtime::World;
-
-/// The variables that pick a process's GPUs.
-const GPU_VARIABLES: [&str; 7] = [
-    "CUDA_VISIBLE_DEVICES",
-    "FLAGS_selected_gpus",
-    "LOCAL_RANK",
-    "PADDLE_LOCAL_RANK",
-    "OMPI_COMM_WORLD_LOCAL_RANK",
-    "MPI_LOCALRANKID",
-    "SLURM_LOCALID",
-];
 
 /// The processor, the GPUs, their libraries and any launcher's variables: a subject and a finding for each.
 /// It tries each GPU with a small product.
@@ -28,8 +17,8 @@ pub fn doctor() -> Vec<(String, String)> {
         if cfg!(feature = "mpi") { "built in" } else { "not built in; that is the `mpi` feature" };
     lines.push(("MPI".into(), mpi.into()));
     let shown = |name| Some(format!("{name}={:?}", std::env::var_os(name)?));
-    let set: Vec<_> =
-        GPU_VARIABLES.into_iter().chain(World::variables()).filter_map(shown).collect();
+    let of_gpus = ["CUDA_VISIBLE_DEVICES", SELECTED_GPUS].into_iter().chain(LOCAL_RANKS);
+    let set = Vec::from_iter(of_gpus.chain(World::variables()).filter_map(shown));
     let cluster =
         if set.is_empty() { "no launcher's variables are set".into() } else { set.join(" ") };
     lines.push(("Cluster".into(), cluster));

@@ -184,6 +184,10 @@ impl Error {
         Self::Write { path: path.into(), cause: cause.to_string() }
     }
 
+    pub(crate) fn mismatch(cause: impl Display) -> Self {
+        Self::Mismatch { cause: cause.to_string() }
+    }
+
     pub(crate) fn start(message: impl Display) -> Self {
         Self::Start { message: message.to_string() }
     }

@@ -3,8 +3,7 @@
 use crate::{DType, Element, Error, Result, Tensor};
 use bytemuck::{AnyBitPattern, pod_read_unaligned};
 use safetensors::Dtype;
-use safetensors::tensor::{Metadata, TensorInfo, TensorView};
-use serde_json::json;
+use safetensors::tensor::{TensorInfo, TensorView};
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, HashMap};
 use std::error::Error as StdError;
@@ -14,13 +13,11 @@ use std::path::{Path, PathBuf};
 use std::sync::{Mutex, PoisonError};
 use std::time::SystemTime;
 use sternwheel_kernels::{checksum_of, write_whole};
+use sternwheel_runtime::checkpoint::header;
 
 const _: () = assert!(cfg!(target_endian = "little"), "safetensors files are little-endian");
 
 type Fallible<T> = Result<T, Box<dyn StdError>>;
-
-/// The format's own limit.
-const MAX_HEADER_BYTES: u64 = 100_000_000;
 
 /// A safetensors file whose tensors are read one at a time.
 #[derive(Debug)]
@@ -39,7 +36,7 @@ impl TensorFile {
     pub fn open(path: impl AsRef<Path>) -> Result<Self> {
         let path = path.as_ref();
         let file = File::open(path).map_err(|cause| Error::read(path, cause))?;
-        let (start, header) = read_header(&file).map_err(|cause| {
+        let (start, header) = header::read(&file).map_err(|cause| {
             Error::read(path, format!("it is not a whole safetensors file ({cause})"))
         })?;
         let tensors =
@@ -95,54 +92,35 @@ impl TensorFile {
     }
 }
 
-/// Also returns where it ends.
-fn read_header(mut file: &File) -> Fallible<(u64, Metadata)> {
-    let mut len = [0; 8];
-    file.read_exact(&mut len)?;
-    let (len, whole) = (u64::from_le_bytes(len), file.metadata()?.len());
-    if len > MAX_HEADER_BYTES.min(whole) {
-        return Err(format!("its header claims {len} bytes").into());
-    }
-    let header: Metadata = serde_json::from_reader(std::io::BufReader::new(file.take(len)))?;
-    match u128::from(8 + len) + header.data_len() as u128 {
-        claimed if claimed == u128::from(whole) => Ok((8 + len, header)),
-        claimed => Err(format!("it has {whole} bytes, and its header claims {claimed}").into()),
-    }
-}
-
 pub fn read(path: &Path) -> Result<BTreeMap<String, Tensor>> {
     let file = TensorFile::open(path)?;
     file.shapes().map(|(name, _)| Ok((name.to_owned(), file.read(name)?))).collect()
 }
 
 fn decode(view: &TensorView) -> Fallible<Tensor> {
-    let dtype = match view.dtype() {
-        Dtype::F32 => DType::F32,
-        Dtype::F16 => DType::F16,
-        Dtype::BF16 => DType::BF16,
-        Dtype::I64 => DType::I64,
-        Dtype::F64 => return convert(view, |x: f64| x as f32),
-        Dtype::BOOL | Dtype::U8 => return convert::<u8, _>(view, i64::from),
-        Dtype::I8 => return convert::<i8, _>(view, i64::from),
-        Dtype::I16 => return convert::<i16, _>(view, i64::from),
-        Dtype::U16 => return convert::<u16, _>(view, i64::from),
-        Dtype::I32 => return convert::<i32, _>(view, i64::from),
-        Dtype::U32 => return convert::<u32, _>(view, i64::from),
-        Dtype::U64 => return convert(view, |x: u64| i64::try_from(x).unwrap_or(i64::MAX)),
-        other => return Err(format!("the element type {other} is not supported").into()),
-    };
-    let mut tensor = Tensor::default();
-    tensor.resize(dtype, view.shape())?;
-    tensor.as_mut_bytes().copy_from_slice(view.data());
-    Ok(tensor)
+    if let Some(dtype) = header::dtype(view.dtype()) {
+        let mut tensor = Tensor::try_zeros(dtype, view.shape())?;
+        tensor.as_mut_bytes().copy_from_slice(view.data());
+        return Ok(tensor);
+    }
+    match view.dtype() {
+        Dtype::F64 => convert(view, |x: f64| x as f32),
+        Dtype::BOOL | Dtype::U8 => convert::<u8, _>(view, i64::from),
+        Dtype::I8 => convert::<i8, _>(view, i64::from),
+        Dtype::I16 => convert::<i16, _>(view, i64::from),
+        Dtype::U16 => convert::<u16, _>(view, i64::from),
+        Dtype::I32 => convert::<i32, _>(view, i64::from),
+        Dtype::U32 => convert::<u32, _>(view, i64::from),
+        Dtype::U64 => convert(view, |x: u64| i64::try_from(x).unwrap_or(i64::MAX)),
+        other => Err(format!("the element type {other} is not supported").into()),
+    }
 }
 
 fn convert<From: AnyBitPattern, To: Element>(
     view: &TensorView,
     map: impl Fn(From) -> To,
 ) -> Fallible<Tensor> {
-    let mut tensor = Tensor::default();
-    tensor.resize(To::DTYPE, view.shape())?;
+    let mut tensor = Tensor::try_zeros(To::DTYPE, view.shape())?;
     for (value, bytes) in
         tensor.as_mut_slice().iter_mut().zip(view.data().chunks_exact(size_of::<From>()))
     {
@@ -158,42 +136,27 @@ pub fn write(
     mut metadata: BTreeMap<String, String>,
 ) -> Result<()> {
     metadata.insert("format".into(), "pt".into());
-    let mut header = BTreeMap::from([("__metadata__", json!(metadata))]);
     // The widest first, so that each is aligned.
-    let (mut ordered, mut end) = (Vec::from_iter(tensors), 0);
+    let mut ordered = Vec::from_iter(tensors);
     ordered.sort_by_key(|(_, tensor)| Reverse(tensor.dtype().size()));
-    let written = write_whole(path, |file| -> Fallible<()> {
-        for (name, tensor) in &ordered {
-            let dtype = match tensor.dtype() {
-                DType::F32 => Dtype::F32,
-                DType::F16 => Dtype::F16,
-                DType::BF16 => Dtype::BF16,
-                DType::I64 => Dtype::I64,
-                other => return Err(format!("`{name}` is {other}, which the format lacks").into()),
-            };
-            let data_offsets = (end, end + tensor.as_bytes().len());
-            end = data_offsets.1;
-            header.insert(
-                name,
-                json!(TensorInfo { dtype, shape: tensor.shape().into(), data_offsets }),
-            );
-        }
-        let (mut header, mut file) = (serde_json::to_vec(&header)?, BufWriter::new(file));
-        header.resize(header.len().next_multiple_of(8), b' ');
-        file.write_all(&[&(header.len() as u64).to_le_bytes(), &header[..]].concat())?;
+    let entries =
+        ordered.iter().map(|&(name, tensor)| (name.clone(), tensor.shape().into(), tensor));
+    let header = header::encode(entries, Some(metadata));
+    let written = write_whole(path, |file| {
+        let mut file = BufWriter::new(file);
+        file.write_all(&header)?;
         ordered.iter().try_for_each(|(_, tensor)| file.write_all(tensor.as_bytes()))?;
-        Ok(file.flush()?)
+        file.flush()
     });
     written.map_err(|cause| Error::Write { path: path.into(), cause: cause.to_string() })
 }
 
 /// A tensor of any floating-point type as `f32`, if all of it is finite.
 pub fn finite_f32(name: &str, tensor: Tensor) -> Result<Tensor, String> {
-    let tensor = match tensor.dtype() {
-        DType::F32 => tensor,
-        DType::I64 => return Err(format!("`{name}` holds integers, not floats")),
-        _ => tensor.cast(DType::F32),
-    };
+    if tensor.dtype() == DType::I64 {
+        return Err(format!("`{name}` holds integers, not floats"));
+    }
+    let tensor = tensor.into_dtype(DType::F32);
     let values = tensor.as_slice::<f32>();
     match values.iter().position(|value| !value.is_finite()) {
         Some(at) => {

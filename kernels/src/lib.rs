@@ -37,6 +37,7 @@ mod files;
 mod kernel;
 pub mod naive;
 mod tensor;
+mod variables;
 
 pub use cuda::{Communicator, Gpu, Nccl};
 #[cfg(feature = "cuda")]
@@ -51,3 +52,4 @@ pub use tensor::meter::Meter;
 pub use tensor::simd::InstructionSet;
 pub use tensor::span::{Span, Spans};
 pub use tensor::{ALIGNMENT, DType, Element, Shape, Tensor, TensorError, host_copy};
+pub use variables::{LOCAL_RANKS, SELECTED_GPUS};

@@ -456,8 +456,8 @@ fn casts_between_any_two_types_are_the_hosts() {
     for (from, to) in dtypes.into_iter().flat_map(|from| dtypes.map(|to| (from, to))) {
         let (x, y) = (x.cast(from), Tensor::zeros(to, x.shape()));
         let found = &launch(device, &Kernel::Cast, std::slice::from_ref(&x), &[y])[0];
-        let bits = |own: &Tensor| {
-            Vec::from_iter(own.to_f32().iter().map(|x| (!x.is_nan()).then(|| x.to_bits())))
+        let bits = |tensor: &Tensor| {
+            Vec::from_iter(tensor.to_f32().iter().map(|x| (!x.is_nan()).then(|| x.to_bits())))
         };
         assert_eq!(bits(found), bits(&x.cast(to)), "{from} to {to}");
     }
@@ -545,8 +545,8 @@ fn updates_launched_together_have_the_bits_of_a_cpus() {
     let [found, expected] = [device(), Device::cpu(1).unwrap()].map(|mut device| {
         let scalars =
             device.place(vector(&UpdateScalars::new(rule, 3, 0.1, 0.5).to_array())).unwrap();
-        let place = |own: &Vec<Tensor>| {
-            Vec::from_iter(own.iter().map(|x| device.place(x.clone()).unwrap()))
+        let place = |tensors: &Vec<Tensor>| {
+            Vec::from_iter(tensors.iter().map(|x| device.place(x.clone()).unwrap()))
         };
         let mut weights: Vec<_> = weights.iter().map(place).collect();
         let mut launches = Vec::new();
@@ -557,7 +557,7 @@ fn updates_launched_together_have_the_bits_of_a_cpus() {
         }
         device.launch_together(&launches).unwrap();
         drop(launches);
-        Vec::from_iter(weights.iter().flatten().map(|own| device.fetch(own).unwrap()))
+        Vec::from_iter(weights.iter().flatten().map(|tensor| device.fetch(tensor).unwrap()))
     });
     assert!(found == expected && found != weights.concat());
 }

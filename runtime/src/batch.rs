@@ -60,12 +60,12 @@ impl Batch {
 
     /// One input.
     pub fn get(&self, name: &str) -> Option<&Tensor> {
-        self.iter().find(|(own, _)| *own == name).map(|(_, tensor)| tensor)
+        self.iter().find(|(given, _)| *given == name).map(|(_, tensor)| tensor)
     }
 
     /// One input, for refilling in place.
     pub fn get_mut(&mut self, name: &str) -> Option<&mut Tensor> {
-        self.tensors.iter_mut().find(|(own, _)| own == name).map(|(_, tensor)| tensor)
+        self.tensors.iter_mut().find(|(given, _)| given == name).map(|(_, tensor)| tensor)
     }
 
     /// Each input with its name.
@@ -89,7 +89,7 @@ pub(crate) struct Bound<'a> {
 impl<'a> Bound<'a> {
     pub fn new(batch: &'a Batch, objective: &Objective) -> Result<Self, String> {
         let described: Vec<_> =
-            batch.iter().map(|(name, own)| (name, own.dtype(), own.shape())).collect();
+            batch.iter().map(|(name, tensor)| (name, tensor.dtype(), tensor.shape())).collect();
         let (whole, lengths) = (objective.bind(&described)?, batch.lengths.as_deref());
         let tensor = |feed: &Feed| {
             let checked = |tensor| objective.check_indices(feed, tensor).map(|()| tensor);

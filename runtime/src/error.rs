@@ -60,7 +60,7 @@ pub enum Error {
     #[error("lost rank {rank} ({actor}): {cause}{}", .waits.iter().map(|wait| format!("; {wait}")).collect::<String>())]
     Lost { rank: usize, actor: Actor, cause: String, waits: Vec<String> },
     #[error("{0}")]
-    Checkpoint(Fault),
+    Checkpoint(#[from] Fault),
     #[error("the call was cancelled")]
     Cancelled,
     // Last, because it never crosses between ranks and so has no number on the wire.
@@ -107,6 +107,13 @@ impl Halt {
     }
 }
 
+/// An actor closes its mailbox only when it ends.
+impl<T> From<crossbeam_channel::SendError<T>> for Halt {
+    fn from(_: crossbeam_channel::SendError<T>) -> Self {
+        Self::Stopped
+    }
+}
+
 impl From<sternwheel_kernels::DeviceError> for Halt {
     fn from(error: sternwheel_kernels::DeviceError) -> Self {
         Self::failed(error)
@@ -116,6 +123,33 @@ impl From<sternwheel_kernels::DeviceError> for Halt {
 impl From<sternwheel_kernels::TensorError> for Halt {
     fn from(error: sternwheel_kernels::TensorError) -> Self {
         Self::failed(error)
+    }
+}
+
+/// Why a call on a pipeline did not happen.
+pub enum CallError {
+    /// Every rank refused it, and nothing has changed.
+    Refused(Error),
+    /// The job has ended. The supervisor knows why.
+    Halted,
+}
+
+impl CallError {
+    /// The refusal, or else what ended the job.
+    pub fn or_else(self, cause_of_halt: impl FnOnce() -> Error) -> Error {
+        if let Self::Refused(refusal) = self { refusal } else { cause_of_halt() }
+    }
+}
+
+impl From<Halt> for CallError {
+    fn from(_: Halt) -> Self {
+        Self::Halted
+    }
+}
+
+impl<E: Into<Error>> From<E> for CallError {
+    fn from(refusal: E) -> Self {
+        Self::Refused(refusal.into())
     }
 }
 

@@ -67,8 +67,8 @@ pub struct Page {
 
 impl Page {
     pub fn add_sent(&mut self, more: Sent) {
-        match self.sent.iter_mut().find(|own| (own.from, own.to) == (more.from, more.to)) {
-            Some(own) => own.bytes += more.bytes,
+        match self.sent.iter_mut().find(|sent| (sent.from, sent.to) == (more.from, more.to)) {
+            Some(sent) => sent.bytes += more.bytes,
             None => self.sent.push(more),
         }
     }
@@ -97,30 +97,19 @@ struct Open {
     stretches: Vec<(Activity, [Stamp; 2])>,
 }
 
-/// The start of an activity, if the job is traced.
-#[must_use]
-pub struct Began(Option<Stamp>);
-
 impl Journal {
     pub fn new(actor: Actor, is_traced: bool, pages: Sender<Page>) -> Self {
         Self(Some(Arc::new(Notes { actor, is_traced, open: Mutex::default(), pages })))
     }
 
-    pub fn begin(&self, device: &mut Device) -> Result<Began, Halt> {
-        let traced = self.0.as_ref().filter(|notes| notes.is_traced);
-        Ok(Began(traced.map(|_| device.stamp()).transpose()?))
+    pub fn is_traced(&self) -> bool {
+        self.0.as_ref().is_some_and(|notes| notes.is_traced)
     }
 
-    pub fn end(
-        &self,
-        device: &mut Device,
-        Began(start): Began,
-        activity: impl FnOnce() -> Activity,
-    ) -> Result<(), Halt> {
-        if let Some((notes, start)) = self.0.as_ref().zip(start) {
-            notes.open.lock().stretches.push((activity(), [start, device.stamp()?]));
+    pub fn note(&self, activity: Activity, ends: [Stamp; 2]) {
+        if let Some(notes) = &self.0 {
+            notes.open.lock().stretches.push((activity, ends));
         }
-        Ok(())
     }
 
     /// What stays on a stage, or goes to its replicas, is not counted here.

@@ -43,6 +43,7 @@ pub use actors::gradient::{BUCKET_ELEMENTS, Decision};
 pub use batch::Batch;
 pub use cluster::{
     Choice, Misread, Terms, Transport, Variables, World, assign_devices, environment,
+    first_difference,
 };
 pub use error::{Actor, Error, Role};
 pub use hardware::Hardware;

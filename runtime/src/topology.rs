@@ -111,10 +111,12 @@ fn holders(signatures: &[Signature], plan: &UpdatePlan) -> Result<Vec<Vec<Holder
     let spec = |(section, index): Holder| &signatures[section].parameters[index];
     let mut by_name: HashMap<&str, Vec<Holder>> = HashMap::new();
     for (section, signature) in signatures.iter().enumerate() {
-        for (index, own) in signature.parameters.iter().enumerate() {
-            let holders = by_name.entry(&own.name).or_default();
-            if let Some(&other) = holders.first().filter(|&&other| spec(other).shape != own.shape) {
-                let (name, here, there) = (&own.name, &own.shape, &spec(other).shape);
+        for (index, listed) in signature.parameters.iter().enumerate() {
+            let holders = by_name.entry(&listed.name).or_default();
+            if let Some(&other) =
+                holders.first().filter(|&&other| spec(other).shape != listed.shape)
+            {
+                let (name, here, there) = (&listed.name, &listed.shape, &spec(other).shape);
                 return Err(format!(
                     "`{name}` is {there:?} in section {}, but {here:?} in {section}",
                     other.0

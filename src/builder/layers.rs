@@ -165,9 +165,10 @@ impl Value<'_> {
         }
         let grouped = self.reshape(&[groups, count / groups]);
         let unit = grouped.apply(op, &[]).reshape(&[channels, count / channels]);
-        let own = self.layer_parameters(name, Linear::new(channels).init(Init::Constant(1.0)), &[]);
-        let scaled = unit * own[0].reshape(&[channels, 1]);
-        let result = (scaled + own[1].reshape(&[channels, 1])).apply(ops::Reshape(ty.dims), &[]);
+        let affine =
+            self.layer_parameters(name, Linear::new(channels).init(Init::Constant(1.0)), &[]);
+        let scaled = unit * affine[0].reshape(&[channels, 1]);
+        let result = (scaled + affine[1].reshape(&[channels, 1])).apply(ops::Reshape(ty.dims), &[]);
         self.builder.record(|program| program.name_run(grouped.id, result.id, name));
         result
     }

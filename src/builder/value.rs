@@ -133,19 +133,13 @@ impl<'a> Value<'a> {
     /// The maximum of each square window of `[batch, channels, height, width]`.
     #[track_caller]
     pub fn max_pool2d(self, window: usize, stride: usize) -> Self {
-        self.apply(
-            ops::Pool2d { kind: PoolKind::Max, window: [window; 2], stride: [stride; 2] },
-            &[],
-        )
+        self.apply(square_pool(PoolKind::Max, window, stride), &[])
     }
 
     /// The mean of each square window of `[batch, channels, height, width]`.
     #[track_caller]
     pub fn avg_pool2d(self, window: usize, stride: usize) -> Self {
-        self.apply(
-            ops::Pool2d { kind: PoolKind::Average, window: [window; 2], stride: [stride; 2] },
-            &[],
-        )
+        self.apply(square_pool(PoolKind::Average, window, stride), &[])
     }
 
     /// The axes up to the last symbolic one, and the number of elements in the rest.
@@ -237,6 +231,10 @@ impl<'a> Value<'a> {
         let score = self.builder.record(|program| program.mean(self.id, self.builder.guard.get()));
         Mean { builder: self.builder, score: score.unwrap_or_default() }
     }
+}
+
+fn square_pool(kind: PoolKind, window: usize, stride: usize) -> ops::Pool2d {
+    ops::Pool2d { kind, window: [window; 2], stride: [stride; 2] }
 }
 
 impl fmt::Debug for Value<'_> {

@@ -35,7 +35,7 @@ pub struct Request {
 fn temperature(text: &str) -> Result<f64, &'static str> {
     text.parse()
         .ok()
-        .filter(|own| (0.0..f64::INFINITY).contains(own))
+        .filter(|number| (0.0..f64::INFINITY).contains(number))
         .ok_or("it must be a number of at least 0")
 }
 

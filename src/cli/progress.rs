@@ -50,6 +50,7 @@ impl Observer for Progress {
     }
 }
 
+const MIB: f64 = (1 << 20) as f64;
 const ALIVE: &str = "a panic ends the process";
 
 impl Progress {
@@ -65,7 +66,7 @@ pub fn describe(evaluation: &Evaluation) -> String {
     let accuracy =
         accuracy.map_or(String::new(), |share| format!(", accuracy {:.2}%", 100.0 * share));
     let perplexity =
-        evaluation.perplexity().map_or(String::new(), |own| format!(", perplexity {own:.2}"));
+        evaluation.perplexity().map_or(String::new(), |value| format!(", perplexity {value:.2}"));
     format!(
         "Held-out loss {:.4}{accuracy}{perplexity} on {} samples",
         evaluation.loss, evaluation.samples
@@ -162,24 +163,21 @@ impl Steps {
             self.overall.speed(),
             self.last_loss.map_or(String::new(), |loss| format!("; last loss {loss:.4}")),
         );
-        let share = |(stage, busy): (usize, &Duration)| {
-            format!("stage {stage} {:.1}%", 100.0 * busy.div_duration_f64(*time))
-        };
-        let peak = |(stage, &bytes): (usize, &usize)| {
-            format!("stage {stage} {:.2} MiB", bytes as f64 / f64::from(1 << 20))
-        };
+        let shares =
+            busy.iter().map(|busy| format!("{:.1}%", 100.0 * busy.div_duration_f64(*time)));
+        let peaks = self.peak_bytes.iter().map(|&bytes| format!("{:.2} MiB", bytes as f64 / MIB));
+        let plural = if *steps == 1 { "" } else { "s" };
         let mut lines = vec![
-            format!(
-                "Trained {steps} step{} in {time:.1?}, at {speed}{loss}",
-                if *steps == 1 { "" } else { "s" }
-            ),
-            format!("Busy: {}", busy.iter().enumerate().map(share).collect::<Vec<_>>().join(", ")),
-            format!(
-                "Tensor memory: {}",
-                Vec::from_iter(self.peak_bytes.iter().enumerate().map(peak)).join(", ")
-            ),
+            format!("Trained {steps} step{plural} in {time:.1?}, at {speed}{loss}"),
+            format!("Busy: {}", by_stage(shares)),
+            format!("Tensor memory: {}", by_stage(peaks)),
         ];
         lines.extend((*skipped > 0).then(|| format!("Steps skipped after an overflow: {skipped}")));
         lines
     }
+}
+
+fn by_stage(figures: impl Iterator<Item = String>) -> String {
+    Vec::from_iter(figures.enumerate().map(|(stage, text)| format!("stage {stage} {text}")))
+        .join(", ")
 }

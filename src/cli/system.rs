@@ -74,7 +74,7 @@ pub fn report_shortages() {
         ["not enough memory", "failed to spawn thread", "alternative stack", "guard page"];
     let usual = std::panic::take_hook();
     std::panic::set_hook(Box::new(move |panic| match panic.payload_as_str() {
-        Some(cause) if SHORTAGES.iter().any(|own| cause.contains(own)) => fail_at_once(cause),
+        Some(cause) if SHORTAGES.iter().any(|words| cause.contains(words)) => fail_at_once(cause),
         _ => usual(panic),
     }));
 }

@@ -44,8 +44,8 @@ impl<'a> Compiled<'a> {
         most_devices: usize,
     ) -> Result<Self> {
         if source.hosted.is_some() {
-            let cause = "a program of your own sections has no ops to plan or to list".into();
-            return Err(Error::Mismatch { cause });
+            let cause = "a program of your own sections has no ops to plan or to list";
+            return Err(Error::mismatch(cause));
         }
         let (world, forward) = (strategy.world()?, &source.forward);
         let (layout, schedules) = strategy.resolve(forward.guard_count(), &world, most_devices)?;

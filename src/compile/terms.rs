@@ -66,10 +66,10 @@ impl Agreed<'_> {
         let parameters = program
             .parameters()
             .map(|(_, value)| (format!("`{}`", value.name), value.ty.to_string()));
-        let updates = plan.parameters.iter().map(|own| {
+        let updates = plan.parameters.iter().map(|entry| {
             (
-                format!("the update of `{}`", own.name),
-                format!("{} over {}", text(own.update), text(own.wire)),
+                format!("the update of `{}`", entry.name),
+                format!("{} over {}", text(entry.update), text(entry.wire)),
             )
         });
         let sources = program.parameters().map(|(_, value)| value.source);

@@ -144,8 +144,7 @@ impl Source for Reader<'_> {
         }
         let samples = self.order.chunks(size).nth(index as usize)?;
         if let Some(gather) = &dataset.gather {
-            let gathered =
-                gather(samples).map_err(|cause| Error::Mismatch { cause: cause.to_string() });
+            let gathered = gather(samples).map_err(Error::mismatch);
             self.batch = gathered.map_err(|fault| self.fault = Some(fault)).ok()?;
         }
         for column in &dataset.columns {

@@ -42,7 +42,7 @@ impl Column {
     fn fault(&self, cause: String) -> Error {
         match &self.origin {
             Some(path) => Error::read(path, cause),
-            None => Error::Mismatch { cause },
+            None => Error::mismatch(cause),
         }
     }
 }
@@ -84,7 +84,7 @@ impl Dataset {
             Some(lengths) if lengths.len() != this.samples => {
                 let (samples, lengths) = (this.samples, lengths.len());
                 let cause = format!("the batch has {samples} samples, but {lengths} lengths");
-                Err(Error::Mismatch { cause })
+                Err(Error::mismatch(cause))
             }
             lengths => Ok(Self { lengths: lengths.map(Vec::from), ..this }),
         }
@@ -97,7 +97,7 @@ impl Dataset {
         gather: impl Fn(&[usize]) -> Result<Batch, BoxError> + Send + Sync + 'static,
     ) -> Result<Self> {
         if samples == 0 {
-            return Err(Error::Mismatch { cause: "there are no samples".into() });
+            return Err(Error::mismatch("there are no samples"));
         }
         Ok(Self { samples, columns: Vec::new(), lengths: None, gather: Some(Box::new(gather)) })
     }
@@ -170,8 +170,7 @@ impl Dataset {
     }
 
     fn from_columns(columns: Vec<Column>) -> Result<Self> {
-        let first =
-            columns.first().ok_or(Error::Mismatch { cause: "there are no inputs".into() })?;
+        let first = columns.first().ok_or(Error::mismatch("there are no inputs"))?;
         for column @ Column { name, shape, .. } in &columns {
             if shape.is_empty() || shape.contains(&0) {
                 return Err(

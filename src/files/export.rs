@@ -44,6 +44,6 @@ impl Export {
 
 /// All in a folder that a loader takes for a part of its model, with the weights first.
 pub fn model_files() -> impl Iterator<Item = &'static str> {
-    let own = [WEIGHTS, ADAPTER, INDEX, NAMED_TEMPLATES, GENERATION_CONFIG];
-    own.into_iter().chain(TOKENIZER_FILES).chain([CONFIG, ADAPTER_CONFIG])
+    let first = [WEIGHTS, ADAPTER, INDEX, NAMED_TEMPLATES, GENERATION_CONFIG];
+    first.into_iter().chain(TOKENIZER_FILES).chain([CONFIG, ADAPTER_CONFIG])
 }

@@ -19,8 +19,8 @@ pub fn checksum(hash: u128) -> String {
 pub fn of_tensors(tensors: impl Iterator<Item = Result<(String, u128)>>) -> Result<String> {
     let mut hash = Xxh3Default::new();
     for tensor in tensors {
-        let (name, own) = tensor?;
-        hash.update(&[name.as_bytes(), &own.to_le_bytes()].concat());
+        let (name, sum) = tensor?;
+        hash.update(&[name.as_bytes(), &sum.to_le_bytes()].concat());
     }
     Ok(checksum(hash.digest128()))
 }
@@ -30,7 +30,9 @@ pub fn of_samples(data: &Dataset) -> Result<String> {
     let mut hash = Xxh3Default::new();
     for batch in data.batches(64) {
         let batch = batch?;
-        BTreeMap::from_iter(batch.iter()).values().for_each(|own| hash.update(own.as_bytes()));
+        BTreeMap::from_iter(batch.iter())
+            .values()
+            .for_each(|tensor| hash.update(tensor.as_bytes()));
     }
     Ok(checksum(hash.digest128()))
 }
@@ -38,7 +40,7 @@ pub fn of_samples(data: &Dataset) -> Result<String> {
 /// The first that was saved with another value. One that was not saved is no difference.
 pub fn difference<'a>(own: &[Fact], saved: impl Fn(&str) -> Option<&'a str>) -> Option<String> {
     sternwheel_runtime::checkpoint::facts_difference(
-        own.iter().map(|(name, own)| (name, own)),
+        own.iter().map(|(name, value)| (name, value)),
         saved,
     )
 }

@@ -58,7 +58,7 @@ fn proxy_for(uri: &Uri, environment: impl Fn(&str) -> Option<String>) -> Option<
         entry == "*"
             || names
                 .iter()
-                .any(|own: &String| own == domain || own.ends_with(&format!(".{domain}")))
+                .any(|name: &String| name == domain || name.ends_with(&format!(".{domain}")))
     };
     if either("no_proxy".into()).is_some_and(|list| list.split(',').any(is_listed)) {
         return None;
@@ -86,9 +86,9 @@ pub fn header<'a>(answer: &'a Answer, name: &str) -> Option<&'a str> {
 /// The seconds that a busy server asks for.
 fn asked_pause(answer: &Answer) -> Option<u64> {
     let header = |name| header(answer, name);
-    let limit = header("ratelimit").map(|own| own.replace(' ', ""));
+    let limit = header("ratelimit").map(|text| text.replace(' ', ""));
     let reset =
-        limit.as_deref().and_then(|own| own.split_once(";r=0;t=")?.1.split([';', ',']).next());
+        limit.as_deref().and_then(|text| text.split_once(";r=0;t=")?.1.split([';', ',']).next());
     reset.or(header("retry-after"))?.trim().parse().ok()
 }
 
@@ -147,14 +147,14 @@ impl Client {
 
     fn send(&self, request: Request<()>, patience: Patience) -> Result<Answer, BoxError> {
         let proxy =
-            proxy_for(request.uri(), environment).map(|own| Proxy::new(&own)).transpose()?;
+            proxy_for(request.uri(), environment).map(|url| Proxy::new(&url)).transpose()?;
         let mut pauses = PAUSES.into_iter().filter(|_| patience == Patience::Retries);
         loop {
-            let own = self.agent.configure_request(request.clone()).proxy(proxy.clone());
-            let own = own
+            let ready = self.agent.configure_request(request.clone()).proxy(proxy.clone());
+            let ready = ready
                 .timeout_global(self.lookup_time.filter(|_| request.method() == Method::HEAD))
                 .build();
-            let (cause, asked): (BoxError, _) = match self.agent.run(own) {
+            let (cause, asked): (BoxError, _) = match self.agent.run(ready) {
                 Ok(answer) if PASSING_STATUSES.contains(&answer.status().as_u16()) => {
                     (Status(answer.status().as_u16()).into(), asked_pause(&answer))
                 }
@@ -169,8 +169,11 @@ impl Client {
                 ) => (cause.into(), None),
                 result => return Ok(result?),
             };
-            let pause = pauses.next().map(|usual| asked.map_or(usual, |own| own.saturating_add(1)));
-            let Some(pause) = pause.filter(|&own| own <= MAX_PAUSE) else { return Err(cause) };
+            let pause =
+                pauses.next().map(|usual| asked.map_or(usual, |seconds| seconds.saturating_add(1)));
+            let Some(pause) = pause.filter(|&seconds| seconds <= MAX_PAUSE) else {
+                return Err(cause);
+            };
             let host = request.uri().host().unwrap_or_default();
             tracing::info!("Asking {host} again in {pause} s: {cause}");
             std::thread::sleep(Duration::from_secs(pause));
@@ -185,7 +188,7 @@ mod tests {
     #[test]
     fn a_proxy_is_chosen_by_scheme_and_passed_over_by_host() {
         let chosen = |url: &str, set: &[(&str, &str)]| {
-            let variable = |name: &str| Some(set.iter().find(|own| own.0 == name)?.1.into());
+            let variable = |name: &str| Some(set.iter().find(|pair| pair.0 == name)?.1.into());
             proxy_for(&url.parse().unwrap(), variable).unwrap_or_default()
         };
         let all = [("HTTPS_PROXY", "upper"), ("https_proxy", "lower"), ("ALL_PROXY", "any")];

@@ -9,35 +9,24 @@ use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 /// A folder's files but for its weights.
-#[derive(Clone)]
+#[derive(Clone, Default)]
 pub struct Companions(pub BTreeMap<String, String>);
-
-impl Companions {
-    pub fn names(&self) -> impl Iterator<Item = &str> {
-        self.0.keys().map(String::as_str)
-    }
-
-    pub fn save(&self, folder: &Path) -> Result<()> {
-        self.0.iter().try_for_each(|(name, text)| write_whole(&folder.join(name), text.as_bytes()))
-    }
-}
 
 /// One result. It is made ready before step 1, so that files that move during a long run cannot cost it.
 pub struct Output {
     pub place: Place,
-    /// Unless it is one file of all the weights.
-    companions: Option<Companions>,
+    companions: Companions,
     /// For the header of its weights.
     facts: Vec<Fact>,
 }
 
 impl Output {
     pub fn file(path: PathBuf, facts: Vec<Fact>) -> Self {
-        Self { place: Place::File(path), companions: None, facts }
+        Self { place: Place::File(path), companions: Companions::default(), facts }
     }
 
     pub fn folder(path: PathBuf, export: Export, companions: Companions, facts: Vec<Fact>) -> Self {
-        Self { place: Place::Folder(path, export), companions: Some(companions), facts }
+        Self { place: Place::Folder(path, export), companions, facts }
     }
 
     pub fn export(&self) -> Option<Export> {
@@ -54,7 +43,7 @@ impl Output {
 
     /// Every file that it writes.
     pub fn files(&self) -> Vec<PathBuf> {
-        let (path, names) = (self.place.path(), self.companions.iter().flat_map(Companions::names));
+        let (path, names) = (self.place.path(), self.companions.0.keys());
         // One in a folder of its own would have that made, which then looks like another model's.
         names
             .filter(|name| !name.contains('/'))
@@ -65,10 +54,11 @@ impl Output {
 
     pub fn stage(&self, weights: &Weights) -> Result<Staged> {
         let metadata =
-            self.facts.iter().map(|(name, own)| (name.to_string(), own.clone())).collect();
+            self.facts.iter().map(|(name, value)| (name.to_string(), value.clone())).collect();
         self.place.stage(|spare| {
             weights.save_with(self.weights_file(spare), metadata)?;
-            self.companions.iter().try_for_each(|companions| companions.save(spare))
+            let mut texts = self.companions.0.iter();
+            texts.try_for_each(|(name, text)| write_whole(&spare.join(name), text.as_bytes()))
         })
     }
 }

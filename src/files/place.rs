@@ -105,7 +105,7 @@ impl Place {
     pub fn stage(&self, write: impl FnOnce(&Path) -> Result<()>) -> Result<Staged> {
         let place = self.resolved();
         let mut spares = (std::process::id()..).map(|number| place.spare("new", number));
-        let spare = spares.find(|own| own.symlink_metadata().is_err()).expect("one is free");
+        let spare = spares.find(|path| path.symlink_metadata().is_err()).expect("one is free");
         write(&spare).map_err(|error| {
             let _ = fs::remove_dir_all(&spare);
             // The user knows the place, and not the spare name.
@@ -125,7 +125,7 @@ impl Place {
         };
         let mut claims = (1..).map(|number| claim(this.spare("old", number)));
         let is_free = |claim: &io::Result<_>| {
-            !claim.as_ref().is_err_and(|own| own.kind() == io::ErrorKind::AlreadyExists)
+            !claim.as_ref().is_err_and(|error| error.kind() == io::ErrorKind::AlreadyExists)
         };
         let spare = claims.find(is_free).expect("one is free")?;
         // The config goes first, so that no loader takes what is left for a model.

@@ -53,7 +53,7 @@ impl<'a> Base<'a> {
             ),
             Self::Checkpoint(checkpoint) => {
                 let names =
-                    std::collections::BTreeSet::from_iter(program.parameters().map(|own| own.0));
+                    std::collections::BTreeSet::from_iter(program.parameters().map(|pair| pair.0));
                 let of_weight =
                     |name: &str| Ok((name.into(), xxh3_128(checkpoint.weight(name)?.as_bytes())));
                 facts::of_tensors(names.into_iter().map(of_weight))

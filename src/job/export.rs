@@ -14,9 +14,9 @@ use std::path::Path;
 pub fn export(checkpoint: impl AsRef<Path>, folder: impl AsRef<Path>) -> Result<Outcome> {
     let (checkpoint, out_dir) = (Checkpoint::open(checkpoint)?, folder.as_ref().to_owned());
     let companions = Companions::attached_to(&checkpoint)?;
-    let is_language = companions.names().next().is_some();
+    let is_language = !companions.0.is_empty();
     // A language model's config says all this.
-    let facts = checkpoint.fact(ACTIVATION).map(|own| (ACTIVATION, own.into()));
+    let facts = checkpoint.fact(ACTIVATION).map(|name| (ACTIVATION, name.into()));
     let output =
         Output::folder(out_dir.clone(), Export::Model, companions, facts.into_iter().collect());
     check_foreign(&output).map_err(Error::invalid)?;

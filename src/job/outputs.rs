@@ -17,7 +17,7 @@ const LOG: &str = r#"{"event":""#;
 fn parts_of(folder: &Path) -> Vec<PathBuf> {
     let is_part = |path: &PathBuf| {
         path.extension()
-            .is_some_and(|end| ["json", "jinja", "safetensors"].iter().any(|own| end == *own))
+            .is_some_and(|end| ["json", "jinja", "safetensors"].iter().any(|ending| end == *ending))
     };
     folder
         .read_dir()
@@ -83,7 +83,9 @@ pub fn prepare(job: &Spec, outputs: &[Output], resumed: Option<u64>, log: &mut L
         check_foreign(output).map_err(|cause| job.settings.blame(output.key(), cause))?;
     }
     let weights = Vec::from_iter(
-        job.initial_weights.iter().flat_map(|own| parts_of(own).into_iter().chain([own.clone()])),
+        job.initial_weights
+            .iter()
+            .flat_map(|path| parts_of(path).into_iter().chain([path.clone()])),
     );
     in_use.extend(weights.iter().map(PathBuf::as_path));
     for (key, path, _) in job.output.traces() {
@@ -100,7 +102,7 @@ pub fn prepare(job: &Spec, outputs: &[Output], resumed: Option<u64>, log: &mut L
         // A stream may lead to a file that holds the shell's own lines.
         let is_stream = ["/dev/std", "/dev/fd/", "/proc/"]
             .iter()
-            .any(|own| path.to_string_lossy().starts_with(own));
+            .any(|prefix| path.to_string_lossy().starts_with(prefix));
         let open = |()| match resumed.is_some() || is_stream {
             true => log.append(path),
             false => log.create(path),
@@ -157,7 +159,7 @@ fn make_way(path: &Path, in_use: &[&Path]) -> io::Result<()> {
 
 /// The folders of the files in use have been made, so one that is missing may only be such a file.
 fn check_folder(folder: &Path, in_use: &[&Path]) -> io::Result<()> {
-    for missing in folder.ancestors().take_while(|own| !own.exists()).filter_map(resolved) {
+    for missing in folder.ancestors().take_while(|path| !path.exists()).filter_map(resolved) {
         if in_use.iter().any(|used| resolved(used).is_some_and(|used| used == missing)) {
             return Err(Error::other("the job uses that name for a file"));
         }

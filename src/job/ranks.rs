@@ -2,12 +2,10 @@
 
 use crate::files::facts::Fact;
 use crate::{Error, Result, Trainer};
-use std::collections::BTreeMap;
+use serde::{Serialize, de::DeserializeOwned};
+use sternwheel_runtime::first_difference;
 
-fn gather<T>(trainer: &mut Trainer, own: &T) -> Result<Vec<T>>
-where
-    T: serde::Serialize + serde::de::DeserializeOwned,
-{
+fn gather<T: Serialize + DeserializeOwned>(trainer: &mut Trainer, own: &T) -> Result<Vec<T>> {
     let unreadable =
         |cause| Error::start(format!("the ranks do not understand each other: {cause}"));
     let all = trainer.from_all_ranks(serde_json::to_string(own).map_err(unreadable)?)?;
@@ -16,14 +14,11 @@ where
 
 /// Refuses ranks that differ in any of these.
 pub fn check_same(trainer: &mut Trainer, facts: impl IntoIterator<Item = Fact>) -> Result<()> {
-    let own = BTreeMap::from_iter(facts.into_iter().map(|(name, own)| (name.to_owned(), own)));
-    let all = gather(trainer, &own)?;
+    let mut facts = Vec::from_iter(facts.into_iter().map(|(name, value)| (name.to_owned(), value)));
+    facts.sort();
+    let all = gather(trainer, &facts)?;
     for (rank, other) in all.iter().enumerate() {
-        if let Some(name) =
-            all[0].keys().chain(other.keys()).find(|name| all[0].get(*name) != other.get(*name))
-        {
-            let [first, other] =
-                [&all[0], other].map(|own| own.get(name).map_or("missing", String::as_str));
+        if let Some([name, first, other]) = first_difference(&all[0], other) {
             return Err(Error::invalid(format!(
                 "the ranks differ in `{name}`: it is {first} on rank 0, but {other} on rank {rank}"
             )));
@@ -46,10 +41,7 @@ pub fn check_outputs(trainer: &mut Trainer, keys: Vec<String>) -> Result<()> {
 }
 
 /// Rank 0's, on every rank.
-pub fn from_first<T>(trainer: &mut Trainer, own: T) -> Result<T>
-where
-    T: serde::Serialize + serde::de::DeserializeOwned,
-{
+pub fn from_first<T: Serialize + DeserializeOwned>(trainer: &mut Trainer, own: T) -> Result<T> {
     Ok(gather(trainer, &own)?.swap_remove(0))
 }
 

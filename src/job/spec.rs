@@ -215,12 +215,13 @@ impl Spec {
     /// weights that training rounds are taken from them.
     pub fn saves_from_base(&self) -> bool {
         self.output.exports.iter().any(|(export, _)| *export == Export::Adapter)
-            || self.model.language().is_some_and(|own| own.rounds_frozen_weights())
+            || self.model.language().is_some_and(|model| model.rounds_frozen_weights())
     }
 
     /// Whether its result can be an adapter, which has to name its base.
     pub fn has_adapter(&self) -> bool {
-        self.initial_weights.is_none() && self.model.language().is_some_and(|own| own.has_adapter())
+        self.initial_weights.is_none()
+            && self.model.language().is_some_and(|model| model.has_adapter())
     }
 
     /// Refuses a job whose layout is wrong or whose steps on these samples cannot fit the machine, before
@@ -236,10 +237,10 @@ impl Spec {
 
     /// The bytes of the whole model in `f32`, and roughly those of a checkpoint.
     pub fn copied_bytes(&self, program: &Program) -> [u64; 2] {
-        let has_lora = self.model.language().is_some_and(|own| own.has_lora());
         let mut totals = [0, 0];
         for (name, shape) in program.parameters() {
-            let is_trained = self.optimizer.frozen.is_empty() && (!has_lora || lora::is_lora(name));
+            let is_base = self.model.has_lora() && !lora::is_lora(name);
+            let is_trained = self.optimizer.frozen.is_empty() && !is_base;
             let bytes = 4 * shape.iter().product::<usize>() as u64;
             totals[0] += bytes;
             totals[1] += bytes * (1 + u64::from(is_trained) * self.optimizer.states() as u64);
@@ -251,10 +252,7 @@ impl Spec {
     pub fn start(&self, program: &Program, data: &Dataset, base: Option<&Base>) -> Result<Trainer> {
         let shapes = BTreeMap::from_iter(program.parameters());
         let read = |name: &str| match base {
-            None => {
-                let mut zeros = Tensor::default();
-                Ok(zeros.resize(DType::F32, &shapes[name]).map(|()| Some(zeros))?)
-            }
+            None => Ok(Some(Tensor::try_zeros(DType::F32, &shapes[name])?)),
             Some(Base::Seed | Base::File(..)) => Ok(None),
             Some(Base::Checkpoint(checkpoint)) => Ok(Some(checkpoint.weight(name)?)),
             Some(Base::Language(stored)) => stored.read(name),

@@ -3,7 +3,7 @@
 use super::folder::Json;
 use crate::Result;
 use crate::files::facts::{self, Fact};
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 use serde_json::json;
 use std::f64::consts::TAU;
 use std::num::NonZeroUsize;
@@ -23,7 +23,7 @@ pub enum Kind {
     Llama,
 }
 
-#[derive(Clone, Copy, Deserialize)]
+#[derive(Clone, Copy, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Activation {
     #[serde(rename = "gelu_new", alias = "gelu_pytorch_tanh", alias = "gelu_fast")]
@@ -111,17 +111,15 @@ impl Config {
             ("the norms' epsilon", format!("{:e}", self.epsilon)),
         ];
         match &self.family {
-            Family::Gpt2 { activation, .. } => facts.push((
-                "activation_function",
-                match activation {
-                    Activation::GeluTanh => "gelu_new".into(),
-                    Activation::Gelu => "gelu".into(),
-                    Activation::Relu => "relu".into(),
-                },
-            )),
+            Family::Gpt2 { activation, .. } => {
+                facts.extend(
+                    json!(activation).as_str().map(|name| ("activation_function", name.into())),
+                );
+            }
             Family::Llama { frequencies, .. } => {
                 // Few digits, because the last ones depend on the system's `pow`.
-                let all = Vec::from_iter(frequencies.iter().map(|own| format!("{own:.4e}")));
+                let all =
+                    Vec::from_iter(frequencies.iter().map(|frequency| format!("{frequency:.4e}")));
                 let checksum = facts::checksum(xxh3_128(all.join(" ").as_bytes()));
                 facts.extend(all.last().map(|last| ("the lowest rotary frequency", last.clone())));
                 facts.push(("the rotary frequencies", checksum));
@@ -131,17 +129,9 @@ impl Config {
     }
 
     pub fn read(json: Json) -> Result<Self> {
-        let kind = json.require::<String>("model_type").and_then(|_| {
-            json.require("model_type").map_err(|_| {
-                json.blame(
-                    "model_type",
-                    format!(
-                        "{} is not implemented; `gpt2` and `llama` are",
-                        json.fields["model_type"]
-                    ),
-                )
-            })
-        })?;
+        let name: String = json.require("model_type")?;
+        let unknown = format!("{} is not implemented; `gpt2` and `llama` are", json!(name));
+        let kind = json.require("model_type").map_err(|_| json.blame("model_type", unknown))?;
         let known =
             ["GPT2LMHeadModel", "GPT2Model", "LlamaForCausalLM", "LLaMAForCausalLM", "LlamaModel"];
         let architectures: Vec<String> = json.get("architectures")?.unwrap_or_default();
@@ -161,7 +151,7 @@ impl Config {
     fn gpt2(json: Json) -> Result<Self> {
         json.only(json!({ "scale_attn_weights": true, "scale_attn_by_inverse_layer_idx": false }))?;
         // The names that other models use are taken too, and win.
-        let either = |common, own| if json.value(common).is_some() { common } else { own };
+        let either = |common, gpt2| if json.value(common).is_some() { common } else { gpt2 };
         let (width, heads) = (
             size(&json, either("hidden_size", "n_embd"), 768, MAX_SIZE)?,
             size(&json, either("num_attention_heads", "n_head"), 12, MAX_SIZE)?,
@@ -280,9 +270,9 @@ impl Config {
 
 /// The rotary embedding's, in radians a position. `transformers` 5 renamed the keys.
 fn frequencies(json: &Json, head_width: usize, context: usize) -> Result<Vec<f64>> {
-    let older = json.inner("rope_scaling")?.filter(|own| !own.fields.is_empty());
+    let older = json.inner("rope_scaling")?.filter(|table| !table.fields.is_empty());
     let rope = older.or(json.inner("rope_parameters")?).unwrap_or_default();
-    if let Some((by_layer, _)) = rope.fields.iter().find(|(_, own)| own.is_object()) {
+    if let Some((by_layer, _)) = rope.fields.iter().find(|(_, value)| value.is_object()) {
         return Err(rope.unimplemented(by_layer));
     }
     rope.only(json!({ "partial_rotary_factor": 1 }))?;
@@ -290,18 +280,17 @@ fn frequencies(json: &Json, head_width: usize, context: usize) -> Result<Vec<f64
         number if number > 0.0 => Ok::<f64, _>(number),
         _ => Err(json.blame(key, "it must be above 0")),
     };
-    let holder = [&rope, json].into_iter().find(|own| own.value("rope_theta").is_some());
+    let holder = [&rope, json].into_iter().find(|table| table.value("rope_theta").is_some());
     let base = holder.map_or(Ok(10_000.0), |holder| positive(holder, "rope_theta"))?;
     let plain = (0..head_width / 2).map(|pair| base.powf(-2.0 * pair as f64 / head_width as f64));
     let key = if rope.value("rope_type").is_some() { "rope_type" } else { "type" };
     match rope.get::<String>(key)?.as_deref() {
         None | Some("default") => Ok(plain.collect()),
-        Some("linear") => {
-            positive(&rope, "factor").map(|factor| plain.map(|own| own / factor).collect())
-        }
+        Some("linear") => positive(&rope, "factor")
+            .map(|factor| plain.map(|frequency| frequency / factor).collect()),
         Some("llama3") => {
             let original = "original_max_position_embeddings";
-            let holder = [json, &rope].into_iter().find(|own| own.value(original).is_some());
+            let holder = [json, &rope].into_iter().find(|table| table.value(original).is_some());
             let context = holder.map_or(Ok(context as f64), |holder| positive(holder, original))?;
             let factor = positive(&rope, "factor")?;
             let (low, high) =

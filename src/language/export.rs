@@ -30,7 +30,7 @@ impl Companions {
             nested.transpose().map_err(|cause| damaged(NESTED_FILES, &cause))?.unwrap_or_default();
         let is_template = |name: &str| {
             name.split_once('/')
-                .is_some_and(|(folder, own)| folder == NAMED_TEMPLATES && hub::is_plain(own))
+                .is_some_and(|(folder, file)| folder == NAMED_TEMPLATES && hub::is_plain(file))
         };
         if let Some(name) = files.keys().find(|name| !is_template(name)) {
             return Err(damaged(NESTED_FILES, &format!("{name:?} is no template's name")));
@@ -47,10 +47,10 @@ impl Companions {
     /// Gives checkpoints all that it takes to export them.
     pub fn attach_to(self, folder: Checkpoints) -> Checkpoints {
         let (nested, mut files): (BTreeMap<_, _>, _) =
-            self.0.into_iter().partition(|own| own.0.contains('/'));
+            self.0.into_iter().partition(|file| file.0.contains('/'));
         files
             .extend((!nested.is_empty()).then(|| (NESTED_FILES.into(), json!(nested).to_string())));
-        files.into_iter().fold(folder, |own, (name, text)| own.attach(name, text))
+        files.into_iter().fold(folder, |store, (name, text)| store.attach(name, text))
     }
 }
 
@@ -115,7 +115,7 @@ impl LanguageModel {
             }
         }
         if let Some(end) = tokenizer.end.filter(is_known) {
-            if config.value("eos_token_id").is_none_or(|own| !own.is_array()) {
+            if config.value("eos_token_id").is_none_or(|ids| !ids.is_array()) {
                 config.fields.insert("eos_token_id".into(), json!(end));
             }
             add_id(&mut config, "eos_token_id", end, true)?;
@@ -129,7 +129,7 @@ impl LanguageModel {
 
     /// What an adapter must find in its base, whose weights have this checksum.
     pub(crate) fn base_facts(&self, checksum: Option<&str>) -> Vec<Fact> {
-        let base = checksum.map(|own| (facts::BASE, own.into()));
+        let base = checksum.map(|sum| (facts::BASE, sum.into()));
         self.config.facts().into_iter().chain(base).collect()
     }
 
@@ -188,7 +188,7 @@ fn foreign_file(export: Export, path: &Path) -> Option<&'static str> {
     let json = |name| Folder::Local(path.into()).json(name).ok().flatten();
     let (is_own, others) = match export {
         Export::Model => (
-            json(CONFIG).is_some_and(|own| own.value(EXPORT_MARK).is_some()),
+            json(CONFIG).is_some_and(|config| config.value(EXPORT_MARK).is_some()),
             [ADAPTER_CONFIG, INDEX],
         ),
         Export::Adapter => {

@@ -1,8 +1,7 @@
 //! A model's files in Hugging Face's layout, on disk or on the hub.
 
 use super::hub::{self, Repository};
-use crate::files;
-use crate::{Error, Result};
+use crate::{Error, Result, files};
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
 use std::collections::BTreeSet;
@@ -24,7 +23,7 @@ impl Folder {
             (true, _) => Ok(Self::Local(path.into())),
             (_, true) => Err(Error::invalid(format!("{path:?} is a file, not a model's folder"))),
             _ if hub::is_id(name) => {
-                Repository::open(name, revision.unwrap_or("main")).map(|own| Self::Hub(own.into()))
+                Repository::open(name, revision.unwrap_or("main")).map(|hub| Self::Hub(hub.into()))
             }
             _ => Err(Error::invalid(format!("there is no folder {path:?}"))),
         }
@@ -69,7 +68,7 @@ impl Folder {
         }
         names.retain(|name| {
             name.split('/').skip(1).all(hub::is_plain)
-                && name.rsplit_once('/').is_some_and(|own| own.0 == folder)
+                && name.rsplit_once('/').is_some_and(|parts| parts.0 == folder)
         });
         names
     }

@@ -131,7 +131,7 @@ pub fn is_exported(config: &Json) -> bool {
     let own = Lora::new(1).exported(Kind::Llama, "", None);
     let has_key = |key: &&String| *key != "revision";
     own.as_object()
-        .is_some_and(|own| own.keys().filter(has_key).eq(config.fields.keys().filter(has_key)))
+        .is_some_and(|ours| ours.keys().filter(has_key).eq(config.fields.keys().filter(has_key)))
 }
 
 /// What an `adapter_config.json` multiplies `B · A` by.
@@ -143,7 +143,7 @@ pub fn stored_scale(config: &Json) -> Result<f32> {
     }))?;
     let starts = config.value("init_lora_weights");
     // The other ways of starting also change the base weights.
-    if starts.is_some_and(|own| own.is_string() && own != "gaussian") {
+    if starts.is_some_and(|way| way.is_string() && way != "gaussian") {
         return Err(config.unimplemented("init_lora_weights"));
     }
     let rank = config.get("r")?.map_or(8, NonZeroUsize::get);

@@ -101,7 +101,7 @@ impl LanguageModel {
 
     /// Whether it has LoRA on a base that an adapter can name.
     pub(crate) fn has_adapter(&self) -> bool {
-        self.has_lora() && self.pretrained.as_ref().is_some_and(|own| own.adapter.is_none())
+        self.has_lora() && self.pretrained.as_ref().is_some_and(|origin| origin.adapter.is_none())
     }
 
     pub(crate) fn has_lora(&self) -> bool {
@@ -183,7 +183,7 @@ impl LanguageModel {
         if let Some(path) = folder.file(TOKENIZER)? {
             saved.push(tokenizer::Tokenizer::read(&path, folder, config.as_ref())?.fact());
         }
-        let saved = |name: &str| Some(saved.iter().find(|own| own.0 == name)?.1.as_str());
+        let saved = |name: &str| Some(saved.iter().find(|fact| fact.0 == name)?.1.as_str());
         facts::difference(&self.facts(), saved)
             .map_or(Ok(()), |cause| Err(Error::invalid(format!("{folder}: {cause}"))))
     }

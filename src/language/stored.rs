@@ -6,9 +6,9 @@ use super::lora;
 use super::network::HEAD;
 use crate::files::export::{ADAPTER, INDEX, WEIGHTS};
 use crate::files::facts::{self, Fact};
-use crate::{BoxError, Error, Result};
-use crate::{DType, Program, Tensor, TensorFile};
+use crate::{BoxError, DType, Error, Program, Result, Tensor, TensorFile};
 use std::collections::{BTreeMap, BTreeSet};
+use std::fmt::Display;
 use std::path::Path;
 
 /// Constants that old checkpoints carry.
@@ -47,6 +47,10 @@ pub fn transposed(matrix: &Tensor) -> Tensor {
 impl<'a> Stored<'a> {
     fn new(config: &'a Config, place: String) -> Self {
         Self { config, place, files: Vec::new(), tensors: BTreeMap::new(), scale: None }
+    }
+
+    fn refuse<T>(&self, cause: impl Display) -> Result<T> {
+        Err(Error::invalid(format!("{}: {cause}", self.place)))
     }
 
     pub fn in_file(config: &'a Config, path: &Path) -> Result<Self> {
@@ -93,7 +97,7 @@ impl<'a> Stored<'a> {
     pub fn check(&self, own: &[Fact]) -> Result<()> {
         let difference =
             self.files.iter().find_map(|file| facts::difference(own, |name| file.metadata(name)));
-        difference.map_or(Ok(()), |cause| Err(Error::invalid(format!("{}: {cause}", self.place))))
+        difference.map_or(Ok(()), |cause| self.refuse(cause))
     }
 
     /// It does not depend on how the tensors are divided among files.
@@ -128,7 +132,6 @@ impl<'a> Stored<'a> {
     pub fn fitted_to(self, program: &Program) -> Result<Self> {
         let shapes =
             Vec::from_iter(self.files.iter().map(|file| BTreeMap::from_iter(file.shapes())));
-        let refuse = |cause: String| Err(Error::invalid(format!("{}: {cause}", self.place)));
         let mut unused: BTreeSet<_> = self.tensors.keys().collect();
         for (name, mut shape) in program.parameters() {
             if is_transposed(name) {
@@ -137,11 +140,11 @@ impl<'a> Stored<'a> {
             match self.tensors.get(name) {
                 _ if lora::is_lora(name) && self.scale.is_some() => {}
                 None if lora::is_lora(name) => {}
-                None => return refuse(format!("`{name}` is missing")),
+                None => return self.refuse(format!("`{name}` is missing")),
                 Some((file, stored)) => {
                     let found = shapes[*file][stored.as_str()];
                     if found != shape {
-                        return refuse(format!(
+                        return self.refuse(format!(
                             "`{stored}` has shape {found:?}, but the model needs {shape:?}"
                         ));
                     }
@@ -154,7 +157,9 @@ impl<'a> Stored<'a> {
             }
         }
         match unused.first() {
-            Some(&name) => refuse(format!("the model has no parameter `{}`", self.tensors[name].1)),
+            Some(&name) => {
+                self.refuse(format!("the model has no parameter `{}`", self.tensors[name].1))
+            }
             None => Ok(self),
         }
     }
@@ -166,10 +171,8 @@ impl<'a> Stored<'a> {
             return Ok(self);
         }
         if self.tensors.contains_key(table) && self.raw(table)? != self.raw(HEAD)? {
-            return Err(Error::invalid(format!(
-                "{}: `tie_word_embeddings` is on, but `{HEAD}` is not `{table}`",
-                self.place
-            )));
+            return self
+                .refuse(format!("`tie_word_embeddings` is on, but `{HEAD}` is not `{table}`"));
         }
         let head = self.tensors.remove(HEAD).expect("it is there");
         self.tensors.entry(table.into()).or_insert(head);
@@ -185,12 +188,8 @@ impl<'a> Stored<'a> {
     fn raw(&self, name: &str) -> Result<Tensor> {
         let (file, stored) = &self.tensors[name];
         match self.files[*file].read(stored)? {
-            tensor if tensor.dtype() == DType::F32 => Ok(tensor),
-            tensor if tensor.dtype().is_float() => Ok(tensor.cast(DType::F32)),
-            _ => Err(Error::invalid(format!(
-                "{}: `{stored}` holds integers, not floats",
-                self.place
-            ))),
+            tensor if tensor.dtype().is_float() => Ok(tensor.into_dtype(DType::F32)),
+            _ => self.refuse(format!("`{stored}` holds integers, not floats")),
         }
     }
 

@@ -4,6 +4,7 @@
 
 mod report;
 mod reporter;
+mod svg;
 mod telemetry;
 pub mod timeline;
 mod trace;

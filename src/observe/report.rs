@@ -71,7 +71,7 @@ impl Metrics {
 
     /// One metric.
     pub fn get(&self, name: &str) -> Option<f64> {
-        self.iter().find(|(own, _)| *own == name).map(|(_, value)| value)
+        self.iter().find(|(metric, _)| *metric == name).map(|(_, value)| value)
     }
 
     /// Each metric with its name, in the order of their declaration.

@@ -1,8 +1,9 @@
 //! Turns the pipeline's outcomes into reports, metrics and a trace.
 
 use super::report::{Evaluation, Metrics, Step};
-use super::telemetry::Telemetry;
+use super::telemetry;
 use super::trace::Trace;
+use std::sync::Once;
 use std::time::Instant;
 use sternwheel_runtime::{Outcome, Purpose};
 use sternwheel_stages::Objective;
@@ -28,13 +29,14 @@ impl Tally {
 pub(crate) struct Reporter {
     pub objective: Objective,
     pub trace: Trace,
-    telemetry: Telemetry,
     last_end: Option<Instant>,
+    /// Not before the first batch, since a recorder may be installed until then.
+    descriptions: Once,
 }
 
 impl Reporter {
     pub fn new(objective: Objective) -> Self {
-        Self { objective, trace: Trace::new(), telemetry: Telemetry::default(), last_end: None }
+        Self { objective, trace: Trace::new(), last_end: None, descriptions: Once::new() }
     }
 
     /// The first step's time counts from when it is asked for.
@@ -44,8 +46,9 @@ impl Reporter {
 
     /// Takes what the actors did for a batch of any purpose.
     pub fn observe(&mut self, purpose: Purpose, outcome: &mut Outcome) {
+        self.descriptions.call_once(telemetry::describe);
         self.trace.extend(purpose, std::mem::take(&mut outcome.records));
-        self.telemetry.sent(&outcome.sent);
+        telemetry::sent(&outcome.sent);
     }
 
     pub fn evaluation(&mut self, Tally { mut terms, samples }: Tally) -> Evaluation {
@@ -58,7 +61,7 @@ impl Reporter {
             samples,
             tokens: objective.scored_labels(&counts),
         };
-        self.telemetry.evaluation(&evaluation);
+        telemetry::evaluation(&evaluation);
         evaluation
     }
 
@@ -81,7 +84,7 @@ impl Reporter {
             busy: outcome.busy,
             peak_bytes: outcome.peak_bytes,
         };
-        self.telemetry.step(&step);
+        telemetry::step(&step);
         step
     }
 }

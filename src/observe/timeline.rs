@@ -1,4 +1,4 @@
-//! One step, predicted or measured, drawn for a terminal or as SVG.
+//! One step, predicted or measured, as rows of bars, and how a terminal shows them.
 
 use serde::{Deserialize, Serialize};
 use std::fmt::{self, Write};
@@ -7,11 +7,10 @@ use sternwheel_runtime::schedule::{Action, Pass};
 
 const TERMINAL_COLUMNS: usize = 100;
 /// In pixels. A bar's ends are rounded to half of one, which also bounds a picture's size.
-const PLOT_WIDTH: usize = 960;
-const ROW_HEIGHT: usize = 28;
+pub(super) const PLOT_WIDTH: usize = 960;
 
 /// Each kind's letter and meaning, and its shades as colours of a 256-colour terminal.
-const KINDS: [(char, &str, [u8; 2]); 6] = [
+pub(super) const KINDS: [(char, &str, [u8; 2]); 6] = [
     ('F', "forward", [117, 75]),
     ('B', "backward", [114, 71]),
     ('I', "input gradient", [222, 214]),
@@ -41,9 +40,9 @@ type Runs = Vec<(Range<usize>, Cell)>;
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Timeline {
     pub title: String,
-    seconds: f64,
+    pub(super) seconds: f64,
     /// Each with its name, and its runs of columns on a terminal and in a picture.
-    rows: Vec<(String, [Runs; 2])>,
+    pub(super) rows: Vec<(String, [Runs; 2])>,
 }
 
 pub fn duration(seconds: f64) -> String {
@@ -58,17 +57,6 @@ pub fn duration(seconds: f64) -> String {
 pub fn amount(bytes: f64) -> String {
     let power = (1..=3).rfind(|&power| bytes >= 1024f64.powi(power)).unwrap_or(1);
     format!("{:.2} {}", bytes / 1024f64.powi(power), ["KiB", "MiB", "GiB"][power as usize - 1])
-}
-
-/// A terminal's colour, as SVG names it.
-fn hex(colour: u8) -> String {
-    let level =
-        |place: u8| [0x00, 0x5f, 0x87, 0xaf, 0xd7, 0xff][usize::from((colour - 16) / place % 6)];
-    format!("#{:02x}{:02x}{:02x}", level(36), level(6), level(1))
-}
-
-fn escaped(text: &str) -> String {
-    text.replace('&', "&amp;").replace('<', "&lt;").replace('>', "&gt;")
 }
 
 impl Timeline {
@@ -86,7 +74,7 @@ impl Timeline {
                         sections
                             .extend((pass == Pass::Forward && microbatch == 0).then_some(section));
                         let shade =
-                            sections.iter().position(|&own| own == section).unwrap_or(0) % 2;
+                            sections.iter().position(|&seen| seen == section).unwrap_or(0) % 2;
                         (pass as usize, shade, Some(microbatch))
                     }
                     Kind::Reduce => (4, 0, None),
@@ -110,97 +98,15 @@ impl Timeline {
     }
 
     /// The kinds that are drawn, and whether the second shade is.
-    fn legend(&self) -> (impl Iterator<Item = (char, &str, [u8; 2])>, bool) {
+    pub(super) fn legend(&self) -> (impl Iterator<Item = (char, &str, [u8; 2])>, bool) {
         let cells =
             || self.rows.iter().flat_map(|(_, runs)| runs.iter().flatten()).map(|(_, cell)| cell);
         let drawn = (0..KINDS.len()).filter(move |&kind| cells().any(|cell| cell.0 == kind));
         (drawn.map(|kind| KINDS[kind]), cells().any(|cell| cell.1 == 1))
     }
 
-    fn name_width(&self) -> usize {
+    pub(super) fn name_width(&self) -> usize {
         self.rows.iter().map(|(name, _)| name.chars().count()).max().unwrap_or(0)
-    }
-
-    pub fn svg(&self) -> String {
-        fmt::from_fn(|f| self.write_svg(f)).to_string()
-    }
-
-    fn write_svg(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        let (left, top) = (24 + 7 * self.name_width(), 40);
-        let bottom = top + ROW_HEIGHT * self.rows.len();
-        let (width, height) = (left + PLOT_WIDTH + 16, bottom + 56);
-        writeln!(
-            f,
-            r#"<svg xmlns="http://www.w3.org/2000/svg" width="{width}" height="{height}" viewBox="0 0 {width} {height}" font-family="sans-serif" font-size="12">"#
-        )?;
-        writeln!(f, r#"<rect width="{width}" height="{height}" fill="white"/>"#)?;
-        writeln!(
-            f,
-            r#"<text x="12" y="24" font-size="14" font-weight="bold">{}</text>"#,
-            escaped(&self.title)
-        )?;
-        for (row, (name, [_, runs])) in self.rows.iter().enumerate() {
-            let (y, tall) = (top + ROW_HEIGHT * row, ROW_HEIGHT - 4);
-            writeln!(f, r#"<text x="12" y="{}">{}</text>"#, y + 16, escaped(name))?;
-            writeln!(
-                f,
-                r##"<rect x="{left}" y="{y}" width="{PLOT_WIDTH}" height="{tall}" fill="#f6f6f6"/>"##
-            )?;
-            for (columns, (kind, shade, microbatch)) in runs {
-                let (x, wide) =
-                    (left as f64 + columns.start as f64 / 2.0, columns.len() as f64 / 2.0);
-                // A gap parts neighbours of one colour, where they are wide enough to spare it.
-                let (filled, fill) =
-                    (if wide > 3.0 { wide - 1.0 } else { wide }, hex(KINDS[*kind].2[*shade]));
-                writeln!(
-                    f,
-                    r#"<rect x="{x}" y="{y}" width="{filled}" height="{tall}" fill="{fill}"/>"#
-                )?;
-                let label = microbatch.map_or(KINDS[*kind].0.to_string(), |own| own.to_string());
-                if wide >= 3.0 + 6.0 * label.len() as f64 {
-                    let middle = x + filled / 2.0;
-                    writeln!(
-                        f,
-                        r#"<text x="{middle}" y="{}" font-size="10" text-anchor="middle">{label}</text>"#,
-                        y + 16
-                    )?;
-                }
-            }
-        }
-        for (quarter, anchor) in
-            ["start", "middle", "middle", "middle", "end"].into_iter().enumerate()
-        {
-            let (x, time) = (left + PLOT_WIDTH * quarter / 4, self.seconds * quarter as f64 / 4.0);
-            let label = if quarter == 0 { "0".into() } else { duration(time) };
-            writeln!(f, r#"<path d="M{x} {}v5" stroke="gray"/>"#, bottom - 3)?;
-            writeln!(
-                f,
-                r#"<text x="{x}" y="{}" text-anchor="{anchor}" fill="dimgray">{label}</text>"#,
-                bottom + 15
-            )?;
-        }
-        let ((kinds, has_shades), mut x, y) = (self.legend(), left, bottom + 32);
-        for (_, meaning, shades) in kinds {
-            writeln!(
-                f,
-                r#"<rect x="{x}" y="{y}" width="12" height="12" fill="{}"/>"#,
-                hex(shades[0])
-            )?;
-            writeln!(f, r#"<text x="{}" y="{}">{meaning}</text>"#, x + 17, y + 10)?;
-            x += 36 + 7 * meaning.len();
-        }
-        let note = if has_shades {
-            "Numbers are microbatches; darker is a stage's other section."
-        } else {
-            "Numbers are microbatches."
-        };
-        writeln!(
-            f,
-            r#"<text x="{}" y="{}" text-anchor="end" fill="dimgray">{note}</text>"#,
-            left + PLOT_WIDTH,
-            y + 10
-        )?;
-        f.write_str("</svg>\n")
     }
 }
 
@@ -218,7 +124,7 @@ impl fmt::Display for Timeline {
             for (columns, (kind, shade, microbatch)) in runs {
                 let (letter, _, shades) = KINDS[*kind];
                 let letter = if *shade == 1 { letter.to_ascii_lowercase() } else { letter };
-                let full = microbatch.map(|own| format!("{letter}{own}"));
+                let full = microbatch.map(|number| format!("{letter}{number}"));
                 let mut label =
                     full.filter(|full| full.len() <= columns.len()).unwrap_or(letter.into());
                 label.extend(std::iter::repeat_n(

@@ -23,39 +23,30 @@ pub struct Trace {
     dropped: usize,
 }
 
-fn name(record: &Record) -> (&'static str, String, Value) {
-    let step = record.step;
-    match &record.activity {
+/// Its category, its name, and what Perfetto shows beside the step.
+fn describe(activity: &Activity) -> (&'static str, String, Value) {
+    let (category, name, details) = match activity {
         Activity::Run(Action { section, pass, microbatch }, count) => (
             "compute",
             // Perfetto colours by name, and ignores its digits.
-            format!("{section}{}{microbatch}", pass.letter()),
-            json!({"step": step, "section": section, "microbatch": microbatch, "microbatches": count}),
+            &*format!("{section}{}{microbatch}", pass.letter()),
+            json!({"section": section, "microbatch": microbatch, "microbatches": count}),
         ),
-        Activity::Send { value, peer, bytes } => (
-            "transfer",
-            "send".into(),
-            json!({"step": step, "value": value, "to": peer.to_string(), "bytes": bytes}),
-        ),
-        Activity::Receive { value, peer } => (
-            "transfer",
-            "receive".into(),
-            json!({"step": step, "value": value, "from": peer.to_string()}),
-        ),
-        Activity::Reduce { bucket } => {
-            ("reduction", "allreduce".into(), json!({"step": step, "bucket": bucket}))
+        Activity::Send { value, peer, bytes } => {
+            ("transfer", "send", json!({"value": value, "to": peer.to_string(), "bytes": bytes}))
         }
-        Activity::Gather { bucket } => {
-            ("reduction", "allgather".into(), json!({"step": step, "bucket": bucket}))
+        Activity::Receive { value, peer } => {
+            ("transfer", "receive", json!({"value": value, "from": peer.to_string()}))
         }
-        Activity::Update { bucket } => {
-            ("compute", "update".into(), json!({"step": step, "bucket": bucket}))
-        }
+        Activity::Reduce { bucket } => ("reduction", "allreduce", json!({"bucket": bucket})),
+        Activity::Gather { bucket } => ("reduction", "allgather", json!({"bucket": bucket})),
+        Activity::Update { bucket } => ("compute", "update", json!({"bucket": bucket})),
         Activity::Transfer { tensors } => {
-            ("transfer", "nccl transfer".into(), json!({"step": step, "tensors": tensors}))
+            ("transfer", "nccl transfer", json!({"tensors": tensors}))
         }
-        Activity::Collective => ("reduction", "nccl collective".into(), json!({"step": step})),
-    }
+        Activity::Collective => ("reduction", "nccl collective", json!({})),
+    };
+    (category, name.into(), details)
 }
 
 impl Trace {
@@ -64,13 +55,13 @@ impl Trace {
     }
 
     pub(crate) fn extend(&mut self, purpose: Purpose, records: Vec<Record>) {
-        let own = usize::from(purpose == Purpose::Evaluate);
+        let ring = usize::from(purpose == Purpose::Evaluate);
         for record in records {
-            if self.rings[own].len() == MAX_RECORDS[own] {
-                self.rings[own].pop_front();
+            if self.rings[ring].len() == MAX_RECORDS[ring] {
+                self.rings[ring].pop_front();
                 self.dropped += 1;
             }
-            self.rings[own].push_back(record);
+            self.rings[ring].push_back(record);
         }
     }
 
@@ -122,7 +113,9 @@ impl Trace {
         let origin = self.records().map(|record| record.start).min().unwrap_or_default();
         let micros = |time: Duration| time.as_nanos() as f64 / 1e3;
         for record in self.records() {
-            let ((category, name, args), start) = (name(record), micros(record.start - origin));
+            let (category, name, mut args) = describe(&record.activity);
+            args["step"] = record.step.into();
+            let start = micros(record.start - origin);
             emit(
                 record.actor,
                 json!({"ph": "X", "cat": category, "name": name, "ts": start, "dur": micros(record.duration), "args": args}),
@@ -144,10 +137,12 @@ impl Trace {
 
     /// The first replica's latest training step as an SVG picture, drawn as a [`Plan`](crate::Plan) is.
     pub fn svg(&self) -> String {
-        let updates = self.records().filter(|own| matches!(own.activity, Activity::Update { .. }));
+        let updates =
+            self.records().filter(|record| matches!(record.activity, Activity::Update { .. }));
         let last = updates.max_by_key(|record| record.round);
-        let is_shown = |own: &&Record| {
-            own.actor.replica.unwrap_or(0) == 0 && last.is_some_and(|last| own.round == last.round)
+        let is_shown = |record: &&Record| {
+            record.actor.replica.unwrap_or(0) == 0
+                && last.is_some_and(|last| record.round == last.round)
         };
         let origin =
             self.records().filter(is_shown).map(|record| record.start).min().unwrap_or_default();
@@ -179,15 +174,9 @@ impl Trace {
         let title = last.map_or("No training step was traced".into(), |last| {
             format!("Step {} as it ran, in {}", last.step, duration(length))
         });
-        let named = |(actor, bars): (Actor, _)| {
-            (
-                if actor.role == Role::Stage {
-                    format!("stage {}", actor.stage)
-                } else {
-                    "gradients".into()
-                },
-                bars,
-            )
+        let named = |(actor, bars): (Actor, _)| match actor.role {
+            Role::Stage => (format!("stage {}", actor.stage), bars),
+            _ => ("gradients".into(), bars),
         };
         Timeline::new(title, rows.into_iter().map(named)).svg()
     }

@@ -70,7 +70,7 @@ pub fn faster(
     counts.chain(shapes).filter_map(advise).collect()
 }
 
-type Change = (String, Box<dyn Fn(Strategy) -> Strategy>);
+pub type Change = (String, Box<dyn Fn(Strategy) -> Strategy>);
 
 /// For each kind of change that saves memory, its ever larger steps.
 fn remedies(compiled: &Compiled, microbatches: usize) -> Vec<Vec<Change>> {
@@ -84,18 +84,21 @@ fn remedies(compiled: &Compiled, microbatches: usize) -> Vec<Vec<Change>> {
         kinds.extend(applies.then(|| vec![(words.into(), Box::new(change) as _)]));
     };
     add(strategy.cut.is_some(), "no `cut`", Strategy::without_cut);
-    add(!strategy.is_auto(), "`schedule = \"auto\"`", |own| own.schedule(Schedule::Auto));
+    add(!strategy.is_auto(), "`schedule = \"auto\"`", |strategy| strategy.schedule(Schedule::Auto));
     let can_shard = !strategy.is_sharded && layout.replicas > 1;
-    add(can_shard, "`shard_optimizer = true`", |own| own.shard_optimizer(true));
+    add(can_shard, "`shard_optimizer = true`", |strategy| strategy.shard_optimizer(true));
     let can_recompute = strategy.recompute == Recompute::None && compiled.program.has_blocks();
-    add(can_recompute, "`recompute = \"auto\"`", |own| own.recompute(Recompute::Auto));
+    add(can_recompute, "`recompute = \"auto\"`", |strategy| strategy.recompute(Recompute::Auto));
     let count = |count| -> Change {
-        (format!("`microbatches = {count}`"), Box::new(move |own| own.microbatches(count)))
+        (
+            format!("`microbatches = {count}`"),
+            Box::new(move |strategy| strategy.microbatches(count)),
+        )
     };
     kinds.push(doubling(microbatches, samples.min(16 * microbatches)).map(count).collect());
     let stages = |count| -> Change {
         let words = format!("`stages = {count}`{}", uncut(strategy));
-        (words, Box::new(move |own| own.without_cut().stages(count)))
+        (words, Box::new(move |strategy| strategy.without_cut().stages(count)))
     };
     kinds.push(doubling(layout.stages, 16 * layout.stages).map(stages).collect());
     kinds
@@ -104,6 +107,31 @@ fn remedies(compiled: &Compiled, microbatches: usize) -> Vec<Vec<Change>> {
 /// A cut suits only one number of stages.
 fn uncut(strategy: &Strategy) -> &'static str {
     if strategy.cut.is_some() { " (and no `cut`)" } else { "" }
+}
+
+/// The first changes that together make a job fit, or else the fewest bytes that they reach.
+/// `weigh` says whether some settings fit, and what they need.
+pub fn together(
+    kinds: &[Vec<Change>],
+    mut strategy: Strategy,
+    mut least: f64,
+    mut weigh: impl FnMut(&Strategy) -> Option<(bool, f64)>,
+) -> Result<String, f64> {
+    let mut taken = Vec::new();
+    for steps in kinds {
+        let earlier = taken.len();
+        for (words, change) in steps {
+            let changed = change(strategy.clone());
+            let helps = |&(fits, bytes): &(bool, f64)| fits || bytes < 0.98 * least;
+            let Some((fits, bytes)) = weigh(&changed).filter(helps) else { continue };
+            (strategy, least) = (changed, bytes);
+            taken.splice(earlier.., [words.as_str()]);
+            if fits {
+                return Ok(taken.join(" and "));
+            }
+        }
+    }
+    Err(least)
 }
 
 /// Why a job does not start, with each change that would make it fit, or else with several together.
@@ -123,35 +151,18 @@ pub fn refusal(
         Some((found.fits, found.peak()))
     };
     let alone = kinds.iter().filter_map(|steps| {
-        let fitting =
-            steps.iter().find(|(_, change)| peak(&change(base.clone())).is_some_and(|own| own.0));
+        let fitting = steps
+            .iter()
+            .find(|(_, change)| peak(&change(base.clone())).is_some_and(|found| found.0));
         fitting.map(|(words, _)| words.clone())
     });
-    let mut remedy = Vec::from_iter(alone).join(", or with ");
-    let (mut strategy, mut least, mut taken) = (base, nearest.peak(), Vec::new());
-    for steps in &kinds {
-        let mut furthest = None;
-        for (words, change) in steps {
-            if !remedy.is_empty() {
-                break;
-            }
-            let changed = change(strategy.clone());
-            let Some((fits, bytes)) = peak(&changed).filter(|own| own.1 < 0.98 * least || own.0)
-            else {
-                continue;
-            };
-            (strategy, least, furthest) = (changed, bytes, Some(words.clone()));
-            if fits {
-                remedy =
-                    Vec::from_iter(taken.iter().cloned().chain(furthest.clone())).join(" and ");
-            }
-        }
-        taken.extend(furthest);
-    }
-    let stage = nearest.bytes.iter().position(|&own| own == nearest.peak()).unwrap_or(0);
-    let remedy = match remedy.is_empty() {
-        true => format!("no other layout that was tried needs less than {}", amount(least)),
-        false => format!("the job would fit with {remedy}"),
+    let alone = Vec::from_iter(alone).join(", or with ");
+    let remedy =
+        if alone.is_empty() { together(&kinds, base, nearest.peak(), peak) } else { Ok(alone) };
+    let stage = nearest.bytes.iter().position(|&bytes| bytes == nearest.peak()).unwrap_or(0);
+    let remedy = match remedy {
+        Ok(changes) => format!("the job would fit with {changes}"),
+        Err(least) => format!("no other layout that was tried needs less than {}", amount(least)),
     };
     let limit = amount(super::limit(compiled).unwrap_or(0.0));
     Error::setting(

@@ -8,7 +8,7 @@ use rand::{RngExt, SeedableRng};
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Instant;
 use sternwheel_kernels::{
-    DType, Device, DeviceError, InstructionSet, Kernel, Product, RightLayout, Span, Store, Tensor,
+    DType, Device, DeviceError, InstructionSet, Kernel, Product, Span, Tensor,
 };
 use sternwheel_runtime::Hardware;
 use sternwheel_stages::Work;
@@ -43,8 +43,7 @@ impl<'a> Trial<'a> {
     fn new(device: &mut Device, work: &'a Work) -> Result<Self, DeviceError> {
         let mut rng = rand_chacha::ChaCha8Rng::seed_from_u64(0);
         let pattern = Vec::from_iter((0..4099).map(|_| rng.random_range(-0.25f32..0.25)));
-        let sparse =
-            pattern.iter().map(|&own| if rng.random_bool(SPARSE_SHARE) { own } else { 0.0 });
+        let sparse = pattern.iter().map(|&x| if rng.random_bool(SPARSE_SHARE) { x } else { 0.0 });
         let has_sparse_gradient = matches!(
             work.kernel,
             Kernel::ConvInputGradient(conv) | Kernel::ConvWeightGradient(conv, _) if conv.has_sparse_gradient
@@ -52,9 +51,8 @@ impl<'a> Trial<'a> {
         let first = if has_sparse_gradient { sparse.collect() } else { pattern.clone() };
         let input = |(at, &(dtype, len)): (usize, &(DType, usize))| {
             let pattern = if at == 0 { &first } else { &pattern };
-            let (mut tensor, pattern) =
-                (Tensor::default(), Tensor::new(&[pattern.len()], pattern)?.cast(dtype));
-            tensor.resize(dtype, &[len])?;
+            let pattern = Tensor::new(&[pattern.len()], pattern)?.cast(dtype);
+            let mut tensor = Tensor::try_zeros(dtype, &[len])?;
             for part in tensor.as_mut_bytes().chunks_mut(pattern.as_bytes().len()) {
                 part.copy_from_slice(&pattern.as_bytes()[..part.len()]);
             }
@@ -74,7 +72,7 @@ impl<'a> Trial<'a> {
 }
 
 fn failed(cause: impl std::fmt::Display) -> Error {
-    Error::Start { message: format!("cannot time the ops: {cause}") }
+    Error::start(format!("cannot time the ops: {cause}"))
 }
 
 /// Ends the other cores' work however the timing ends.
@@ -151,16 +149,7 @@ impl Bench {
 
 /// A product of squares, as a launch that belongs to no layer.
 pub fn square_product(dtype: DType, side: usize) -> Work {
-    let kernel = Kernel::Product(Product {
-        count: 1,
-        rows: side,
-        depth: side,
-        columns: side,
-        left_transposed: false,
-        right: RightLayout::Plain,
-        activation: None,
-        store: Store::Set,
-    });
+    let kernel = Kernel::Product(Product::plain(1, [side; 3]));
     let square = (dtype, side * side);
     probe(kernel, vec![square; 2], vec![square])
 }

@@ -90,8 +90,8 @@ impl<'a> Forecaster<'a> {
         let table = Checked::new(schedule.table(stages, count), &placement, count, true)
             .map_err(|cause| Error::setting("schedule", cause))?;
         let mut postponed =
-            Vec::from_iter((0..placement.len()).map(|own| (table.postponed(own), 0.0)));
-        for (_, action) in table.in_order().filter(|own| own.1.pass == Pass::WeightGradient) {
+            Vec::from_iter((0..placement.len()).map(|section| (table.postponed(section), 0.0)));
+        for (_, action) in table.in_order().filter(|entry| entry.1.pass == Pass::WeightGradient) {
             postponed[action.section].1 += 1.0 / count as f64;
         }
         Ok(Frame { placement, table, postponed })
@@ -121,17 +121,17 @@ impl<'a> Forecaster<'a> {
             let load = self.profile.load(layers, recomputed[section]);
             // What I keeps for W has left the cache by then.
             let splitting = ACTION_SECONDS + load.carry_bytes / timer.rates.bytes_per_second;
-            let own = SectionCosts {
+            let costs = SectionCosts {
                 prepare: load.prepare,
                 forward: load.forward + unfused + handling,
                 input_gradient: load.input_gradient + handling,
                 weight_gradient: load.weight_gradient + frame.postponed[section].1 * splitting,
                 transfer: if stays { 0.0 } else { link.seconds(across[1]) },
             };
-            let passes = own.forward + own.input_gradient + own.weight_gradient;
+            let passes = costs.forward + costs.input_gradient + costs.weight_gradient;
             busy[stage] += load.prepare + passes * self.division.count as f64 + load.update;
             loads[stage] = loads[stage] + load;
-            sections.push(own);
+            sections.push(costs);
         }
         let away = 1.0 - 1.0 / layout.replicas as f64;
         let ending = |load: &Load| {

@@ -50,8 +50,8 @@ impl Machine {
         let count = layout.stages * layout.replicas;
         let local_devices = (world.size > 1).then_some(world.local_size.min(world.size));
         if let Some([tflops, memory]) = strategy.planning.device_rates {
-            let is_cpu = devices.map_or(strategy.device == crate::Device::Cpu, |own| {
-                matches!(own.hardware, Hardware::Cpu)
+            let is_cpu = devices.map_or(strategy.device == crate::Device::Cpu, |chosen| {
+                matches!(chosen.hardware, Hardware::Cpu)
             });
             let rates = Rates {
                 multiply_adds_per_second: tflops * 1e12 / 2.0,

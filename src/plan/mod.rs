@@ -71,11 +71,15 @@ fn search<'a>(forecaster: &'a Forecaster, effort: usize) -> Search<'a> {
 /// Those that fit come first, by speed, and then the others by memory.
 fn rank(candidates: Vec<Candidate>) -> Vec<Candidate> {
     let mut numbered = Vec::from_iter(candidates.into_iter().enumerate());
-    let merit = |(at, own): &(usize, Candidate)| {
-        if own.fits { own.timing.step * (1.0 + MARGIN * *at as f64) } else { own.peak() }
+    let merit = |(at, candidate): &(usize, Candidate)| {
+        if candidate.fits {
+            candidate.timing.step * (1.0 + MARGIN * *at as f64)
+        } else {
+            candidate.peak()
+        }
     };
     numbered.sort_by(|a, b| b.1.fits.cmp(&a.1.fits).then(merit(a).total_cmp(&merit(b))));
-    numbered.into_iter().map(|(_, own)| own).collect()
+    numbered.into_iter().map(|(_, candidate)| candidate).collect()
 }
 
 /// The best arrangement for each schedule that the job allows, ranked. There is at least one.
@@ -83,7 +87,10 @@ fn candidates(forecaster: &Forecaster, effort: usize) -> Result<Vec<Candidate>> 
     let (compiled, search) = (forecaster.compiled, search(forecaster, effort));
     let given = arrangement(compiled)?.starts;
     let is_free = compiled.strategy.is_auto() && compiled.strategy.cut.is_none();
-    let found = compiled.schedules.iter().map(|own| search.best(own, (!is_free).then_some(&given)));
+    let found = compiled
+        .schedules
+        .iter()
+        .map(|schedule| search.best(schedule, (!is_free).then_some(&given)));
     Ok(rank(found.filter_map(Result::transpose).collect::<Result<_>>()?))
 }
 
@@ -140,7 +147,7 @@ fn on_first_rank<T: Serialize + DeserializeOwned>(
             .and_then(|mut machine| work(compiled, &mut machine));
         found.map_err(|error| own_error.insert(error).to_string())
     });
-    let theirs = |cause| Error::Mismatch { cause: format!("rank 0 found no plan: {cause}") };
+    let theirs = |cause| Error::mismatch(format!("rank 0 found no plan: {cause}"));
     found.map_err(Error::from_runtime)?.map_err(|cause| own_error.unwrap_or_else(|| theirs(cause)))
 }
 

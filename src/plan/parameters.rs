@@ -30,7 +30,7 @@ impl<'a> ParameterSizes<'a> {
             (table.parameter.clone(), ids.fold(0, usize::saturating_add).min(table.height))
         });
         Self {
-            updates: update.parameters.iter().map(|own| (own.name.as_str(), own)).collect(),
+            updates: update.parameters.iter().map(|entry| (entry.name.as_str(), entry)).collect(),
             touched_rows: touched.collect(),
             shards: if update.reduction == Reduction::Sharded { layout.replicas } else { 1 },
             is_replicated: layout.replicas > 1,
@@ -56,7 +56,7 @@ impl<'a> ParameterSizes<'a> {
 
     /// The elements that one replica's update visits.
     pub fn updated_len(&self, spec: &ParameterSpec) -> usize {
-        let visits = |own: &ParameterUpdate| match own.update.keeps_idle_rows() {
+        let visits = |update: &ParameterUpdate| match update.update.keeps_idle_rows() {
             true => self.gradient_len(spec),
             false => len(spec),
         };
@@ -73,29 +73,31 @@ impl<'a> ParameterSizes<'a> {
 
     /// What goes to the replicas in its two exchanges, if it all went.
     pub fn reduced_bytes(&self, spec: &ParameterSpec) -> f64 {
-        let Some(wire) = self.update(spec).and_then(|own| own.wire) else { return 0.0 };
+        let Some(wire) = self.update(spec).and_then(|update| update.wire) else { return 0.0 };
         let back = if self.shards > 1 { spec.dtype } else { wire };
         self.gradient_len(spec) as f64 * (wire.size() + back.size()) as f64
     }
 
     /// In each section that reads it: itself, its accumulators, and a table's ids.
     pub fn held_bytes(&self, spec: &ParameterSpec) -> f64 {
-        let gradients: usize = spec.uses.iter().map(|&own| self.accumulator_len(spec, own)).sum();
+        let gradients: usize =
+            spec.uses.iter().map(|&usage| self.accumulator_len(spec, usage)).sum();
         let ids = self.touched_rows.get(&spec.name).map_or(0, |rows| rows * DType::I64.size());
         (len(spec) * spec.dtype.size() + ids) as f64 + gradients as f64 * F32
     }
 
     /// At its owner: the optimizer's state, and any master.
     pub fn state_bytes(&self, spec: &ParameterSpec) -> f64 {
-        let tensors =
-            |own: &ParameterUpdate| own.update.rule.state().len() + usize::from(own.has_master);
+        let tensors = |update: &ParameterUpdate| {
+            update.update.rule.state().len() + usize::from(update.has_master)
+        };
         (self.update(spec).map_or(0, tensors) * len(spec).div_ceil(self.shards)) as f64 * F32
     }
 
     /// The `f32` copy through which a 16-bit weight with no master is updated.
     pub fn stand_in_bytes(&self, spec: &ParameterSpec) -> f64 {
         let needs_one =
-            spec.dtype != DType::F32 && self.update(spec).is_some_and(|own| !own.has_master);
+            spec.dtype != DType::F32 && self.update(spec).is_some_and(|update| !update.has_master);
         if needs_one { len(spec).div_ceil(self.shards) as f64 * F32 } else { 0.0 }
     }
 }

@@ -114,7 +114,8 @@ impl Profile {
     ) -> Result<Self> {
         let (whole, dims) = (stages::cut(compiled.program.clone(), &[]), division.dims);
         let again = stages::recompute_blocks(whole.clone(), &[usize::MAX]);
-        let surveys = [&whole, &again].map(|own| stages::survey(own, dims, timer.is_cpu).remove(0));
+        let surveys =
+            [&whole, &again].map(|program| stages::survey(program, dims, timer.is_cpu).remove(0));
 
         let specs = &surveys[0].signature.parameters;
         let len = specs
@@ -137,36 +138,21 @@ impl Profile {
         let fill = division.samples as f64 / (division.count * dims.batch) as f64;
         let before = surveys.each_ref().map(|survey| {
             let mut loads = vec![Load::default(); layers + 1];
-            let mut add = |works: &[Work], load: fn(f64, f64) -> Load, fill: f64| {
-                for work in works {
-                    let more = load(fill * timer.seconds(work), work.kept_bytes as f64);
-                    loads[work.layer + 1] = loads[work.layer + 1] + more;
-                }
-            };
-            add(
-                &survey.prepare,
-                |prepare, resident_bytes| Load { prepare, resident_bytes, ..Load::default() },
-                1.0,
-            );
-            add(
-                &survey.forward,
-                |forward, stash_bytes| Load { forward, stash_bytes, ..Load::default() },
-                fill,
-            );
-            add(
-                &survey.input_gradient,
-                |input_gradient, carry_bytes| Load {
-                    input_gradient,
-                    carry_bytes,
-                    ..Load::default()
-                },
-                fill,
-            );
-            add(
-                &survey.weight_gradient,
-                |weight_gradient, _| Load { weight_gradient, ..Load::default() },
-                fill,
-            );
+            for work in &survey.prepare {
+                loads[work.layer + 1].prepare += timer.seconds(work);
+                loads[work.layer + 1].resident_bytes += work.kept_bytes as f64;
+            }
+            for work in &survey.forward {
+                loads[work.layer + 1].forward += fill * timer.seconds(work);
+                loads[work.layer + 1].stash_bytes += work.kept_bytes as f64;
+            }
+            for work in &survey.input_gradient {
+                loads[work.layer + 1].input_gradient += fill * timer.seconds(work);
+                loads[work.layer + 1].carry_bytes += work.kept_bytes as f64;
+            }
+            for work in &survey.weight_gradient {
+                loads[work.layer + 1].weight_gradient += fill * timer.seconds(work);
+            }
             for (spec, reader) in specs.iter().zip(&surveys[0].first_readers) {
                 let load = &mut loads[reader + 1];
                 load.update += update_seconds(spec);

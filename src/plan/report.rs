@@ -134,13 +134,13 @@ impl Report {
             let [first, last] = [layers.start, layers.end - 1].map(|layer| names[layer].to_owned());
             stages[frame.placement[section]].sections.push(Section { first, last, recomputed_ops });
         }
-        let rival = |own: &Candidate| Rival {
-            schedule: own.arrangement.schedule.to_string(),
-            cut: own.arrangement.cut(program),
-            step_ms: own.timing.step * 1e3,
-            bubble: own.timing.bubble(),
-            most_bytes: own.peak() as usize,
-            fits: own.fits,
+        let rival = |option: &Candidate| Rival {
+            schedule: option.arrangement.schedule.to_string(),
+            cut: option.arrangement.cut(program),
+            step_ms: option.timing.step * 1e3,
+            bubble: option.timing.bubble(),
+            most_bytes: option.peak() as usize,
+            fits: option.fits,
         };
         let Rival { schedule, cut, step_ms, bubble, .. } = rival(best);
         let ([job, basis], count) = (heading(forecaster), stages.len() * replicas);

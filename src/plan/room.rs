@@ -38,14 +38,15 @@ impl Room {
         for group in groups.lines().filter_map(|line| Some(Path::new(line.split_once(":/")?.1))) {
             for (root, file) in [("", "memory.max"), ("memory", "memory.limit_in_bytes")] {
                 let root = Path::new("/sys/fs/cgroup").join(root);
-                limits
-                    .extend(group.ancestors().map(|own| number_in(root.join(own).join(file), "")));
+                limits.extend(
+                    group.ancestors().map(|level| number_in(root.join(level).join(file), "")),
+                );
             }
         }
-        let own = ["Max address space", "Max data size"];
+        let labels = ["Max address space", "Max data size"];
         Self {
             machine: least(limits) + kib("SwapTotal:").unwrap_or(0.0),
-            process: least(own.map(|label| number_in("/proc/self/limits", label)).into()),
+            process: least(labels.map(|label| number_in("/proc/self/limits", label)).into()),
         }
     }
 
@@ -98,35 +99,27 @@ pub fn spare_bytes(compiled: &Compiled, devices: &Chosen, batch: Dims) -> Result
         amount(limit),
         remedy(compiled, limit, trial)
     );
-    Err(Error::Mismatch { cause })
+    Err(Error::mismatch(cause))
 }
 
 /// The first changes that together make it fit. `need` weighs any settings.
 fn remedy(compiled: &Compiled, limit: f64, need: impl Fn(&Strategy) -> f64) -> String {
     type Change = fn(Strategy) -> Strategy;
     let changes: [(_, Change); 4] = [
-        ("`shard_optimizer = true`", |own| own.shard_optimizer(true)),
-        ("`microbatch_size = 1`", |own| own.microbatch_size(1)),
-        ("`recompute = \"block\"`", |own| own.recompute(Recompute::Block)),
-        ("`replicas = 1`", |own| own.replicas(1)),
+        ("`shard_optimizer = true`", |strategy| strategy.shard_optimizer(true)),
+        ("`microbatch_size = 1`", |strategy| strategy.microbatch_size(1)),
+        ("`recompute = \"block\"`", |strategy| strategy.recompute(Recompute::Block)),
+        ("`replicas = 1`", |strategy| strategy.replicas(1)),
     ];
-    let (mut strategy, mut taken) = (advice::settled(compiled), Vec::new());
-    let mut least = need(&strategy);
-    for (words, change) in changes {
-        let changed = change(strategy.clone());
-        let bytes = need(&changed);
-        if bytes < 0.98 * least || bytes <= limit {
-            (strategy, least) = (changed, bytes);
-            taken.push(words);
-        }
-        if least <= limit {
-            return format!("it would fit with {}", taken.join(" and "));
-        }
+    let kinds = changes.map(|(words, change)| vec![(words.into(), Box::new(change) as _)]);
+    let (base, weigh) = (advice::settled(compiled), |bytes| Some((bytes <= limit, bytes)));
+    match advice::together(&kinds, base.clone(), need(&base), |strategy| weigh(need(strategy))) {
+        Ok(changes) => format!("it would fit with {changes}"),
+        Err(least) => format!(
+            "no other layout here needs less than {}, so it would fit with its stages on {} such \
+     machines, or with fewer weights to train",
+            amount(least),
+            (least / limit).ceil()
+        ),
     }
-    format!(
-        "no other layout here needs less than {}, so it would fit with its stages on {} such machines, \
-         or with fewer weights to train",
-        amount(least),
-        (least / limit).ceil()
-    )
 }

@@ -89,7 +89,7 @@ impl Search<'_> {
     }
 
     fn fits(&self, bytes: &[f64]) -> bool {
-        self.limit.is_none_or(|limit| bytes.iter().all(|&own| own <= limit))
+        self.limit.is_none_or(|limit| bytes.iter().all(|&bytes| bytes <= limit))
     }
 }
 
@@ -146,9 +146,10 @@ impl Climb<'_> {
         let (recomputed, bytes) = self.fit(starts);
         let Timing { step, busy, .. } =
             self.search.forecaster.timing(self.frame, starts, &recomputed);
-        let over = |limit: f64| bytes.iter().map(|own| (own / limit - 1.0).max(0.0)).sum::<f64>();
+        let over =
+            |limit: f64| bytes.iter().map(|bytes| (bytes / limit - 1.0).max(0.0)).sum::<f64>();
         let excess = self.search.limit.map_or(0.0, over);
-        let spread = (busy.iter().map(|own| own * own).sum::<f64>() / busy.len() as f64).sqrt();
+        let spread = (busy.iter().map(|time| time * time).sum::<f64>() / busy.len() as f64).sqrt();
         (step + 0.1 * spread) * if excess > 0.0 { 2.0 + 100.0 * excess } else { 1.0 }
     }
 

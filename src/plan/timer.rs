@@ -145,7 +145,7 @@ impl Timer {
 
     pub fn seconds(&self, work: &Work) -> f64 {
         self.measured(work)
-            .map_or_else(|| self.estimate(work), |own| own.seconds.max(self.launch_seconds()))
+            .map_or_else(|| self.estimate(work), |timed| timed.seconds.max(self.launch_seconds()))
     }
 
     /// The longer of its arithmetic and its memory traffic.

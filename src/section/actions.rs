@@ -8,37 +8,28 @@ use std::fmt;
 use sternwheel_runtime::fit_gradient;
 use sternwheel_stages::{Context, Microbatch};
 
-fn mismatch(cause: String) -> Error {
-    Error::Mismatch { cause }
-}
-
-fn form(tensor: &Tensor) -> String {
-    format!("{}{:?}", tensor.dtype(), tensor.shape())
-}
-
 /// What every action has.
 pub(super) struct Loan<'a> {
     pub border: &'a Border,
     pub context: Context<'a>,
     pub microbatch: &'a Microbatch,
-    pub sends: &'a mut [Tensor],
 }
 
 impl Loan<'_> {
     fn parameter(&self, name: &str) -> Result<usize> {
-        let missing = || mismatch(format!("the signature has no parameter `{name}`"));
+        let missing = || Error::mismatch(format!("the signature has no parameter `{name}`"));
         self.border.parameters.get(name).copied().ok_or_else(missing)
     }
 
     fn input(&self, name: &str) -> Result<&Tensor> {
         let port = ports_of(&self.border.ports.forward.receives, name).next();
-        let missing = || mismatch(format!("the signature does not receive `{name}`"));
+        let missing = || Error::mismatch(format!("the signature does not receive `{name}`"));
         Ok(&self.microbatch.inputs[port.ok_or_else(missing)?])
     }
 
     fn send(&mut self, port: usize, mut tensor: Tensor) {
         self.context.device.count(&mut tensor);
-        self.sends[port] = tensor;
+        self.context.sends[port] = tensor;
     }
 }
 
@@ -89,9 +80,11 @@ impl Forward<'_> {
     pub fn send(&mut self, name: &str, value: Tensor) -> Result<()> {
         let Loan { border, context, .. } = &mut self.loan;
         let (border, declared) = (*border, &border.declared.sends);
-        let at = declared.iter().position(|own| own.0 == name);
-        let at = at.ok_or_else(|| mismatch(format!("the signature does not send `{name}`")))?;
-        let refuse = |but: &str| Err(mismatch(format!("`{name}` is {}, but {but}", form(&value))));
+        let at = declared.iter().position(|pair| pair.0 == name);
+        let at =
+            at.ok_or_else(|| Error::mismatch(format!("the signature does not send `{name}`")))?;
+        let refuse =
+            |but: &str| Err(Error::mismatch(format!("`{name}` is {}, but {but}", value.form())));
         if value.is_empty() {
             return refuse("a value must have elements");
         }
@@ -99,9 +92,9 @@ impl Forward<'_> {
             return refuse("only floats have a gradient; declare it with `sends_detached`");
         }
         if std::mem::replace(&mut self.is_sent[at], true) {
-            return Err(mismatch(format!("`{name}` is sent twice")));
+            return Err(Error::mismatch(format!("`{name}` is sent twice")));
         }
-        if let Some((_, fetched)) = context.fetch.as_mut().filter(|own| own.0 == name) {
+        if let Some((_, fetched)) = context.fetch.as_mut().filter(|pair| pair.0 == name) {
             **fetched = value.clone();
         }
         if let Some(port) = ports_of(&border.ports.forward.sends, name).next() {
@@ -120,8 +113,9 @@ impl Forward<'_> {
     /// Reports the microbatch's *sum* of one of the signature's metrics.
     pub fn report_metric(&mut self, name: &str, sum: f32) -> Result<()> {
         let declared = &self.loan.border.declared;
-        let at = declared.metrics.iter().position(|own| own.0 == name);
-        let at = at.ok_or_else(|| mismatch(format!("the signature has no metric `{name}`")))?;
+        let at = declared.metrics.iter().position(|pair| pair.0 == name);
+        let at =
+            at.ok_or_else(|| Error::mismatch(format!("the signature has no metric `{name}`")))?;
         *self.sums[usize::from(declared.loss.is_some()) + at].get_or_insert(0.0) += sum;
         Ok(())
     }
@@ -148,7 +142,7 @@ impl Backward<'_> {
     fn parameter(&self, name: &str) -> Result<usize> {
         match self.loan.parameter(name)? {
             at if self.progress[at] == Progress::Finished => {
-                Err(mismatch(format!("`{name}` has been finished with")))
+                Err(Error::mismatch(format!("`{name}` has been finished with")))
             }
             at => Ok(at),
         }
@@ -183,7 +177,7 @@ impl Backward<'_> {
     pub fn gradient(&self, name: &str) -> Result<Cow<'_, Tensor>> {
         let ports = ports_of(&self.loan.border.ports.backward.receives, name);
         let mut parts = ports.map(|port| &self.loan.microbatch.gradients[port]).peekable();
-        let missing = || mismatch(format!("no section sends back a gradient for `{name}`"));
+        let missing = || Error::mismatch(format!("no section sends back a gradient for `{name}`"));
         let first = parts.next().ok_or_else(missing)?;
         Ok(if parts.peek().is_none() {
             Cow::Borrowed(first)
@@ -205,20 +199,22 @@ impl Backward<'_> {
     /// Postponed weight passes have no ports.
     fn port(&self, name: &str) -> Option<usize> {
         let ports = &self.loan.border.ports.backward.sends;
-        ports_of(ports, name).find(|&port| port < self.loan.sends.len())
+        ports_of(ports, name).find(|&port| port < self.loan.context.sends.len())
     }
 
     /// Sends back the gradient of a value that it received, in that value's type and shape. A second
     /// one adds to the first.
     pub fn send_gradient(&mut self, name: &str, gradient: Tensor) -> Result<()> {
         let value = self.loan.input(name)?;
-        let unwanted = || mismatch(format!("no section waits for the gradient of `{name}`"));
+        let unwanted = || Error::mismatch(format!("no section waits for the gradient of `{name}`"));
         let port = self.port(name).ok_or_else(unwanted)?;
         if (value.dtype(), value.shape()) != (gradient.dtype(), gradient.shape()) {
-            let (value, gradient) = (form(value), form(&gradient));
-            return Err(mismatch(format!("`{name}` is {value}, but its gradient is {gradient}")));
+            let (value, gradient) = (value.form(), gradient.form());
+            return Err(Error::mismatch(format!(
+                "`{name}` is {value}, but its gradient is {gradient}"
+            )));
         }
-        let earlier = &self.loan.sends[port];
+        let earlier = &self.loan.context.sends[port];
         let total = if earlier.is_empty() { gradient } else { sum(earlier, [&gradient]) };
         self.loan.send(port, total);
         Ok(())
@@ -232,8 +228,8 @@ impl Backward<'_> {
         gradient: impl Into<Gradient<'a>>,
     ) -> Result<()> {
         let (at, weights) = (self.parameter(name)?, &mut *self.loan.context.weights);
-        let (rows, values) =
-            fit_gradient(name, gradient.into(), weights.values[at].shape()).map_err(mismatch)?;
+        let (rows, values) = fit_gradient(name, gradient.into(), weights.values[at].shape())
+            .map_err(Error::mismatch)?;
         let values = widened(values);
         self.progress[at] = Progress::Added;
         for total in &mut weights.gradients[at] {
@@ -256,7 +252,10 @@ impl Backward<'_> {
         let at = self.parameter(name)?;
         self.progress[at] = Progress::Finished;
         if self.is_last {
-            self.loan.context.finished_with(at).map_err(|cause| mismatch(cause.to_string()))?;
+            self.loan
+                .context
+                .finished_with(at)
+                .map_err(|cause| Error::mismatch(cause.to_string()))?;
         }
         Ok(())
     }

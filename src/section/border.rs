@@ -24,7 +24,7 @@ pub fn ports_of(ports: &[String], name: &str) -> impl Iterator<Item = usize> {
 }
 impl Border {
     pub fn loss_term(&self) -> Result<usize> {
-        let missing = || Error::Mismatch { cause: "the signature has no loss".into() };
+        let missing = || Error::mismatch("the signature has no loss");
         self.declared.loss.as_ref().map(|_| self.ports.terms[0]).ok_or_else(missing)
     }
 }

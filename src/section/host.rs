@@ -2,11 +2,10 @@
 
 use super::Section;
 use super::actions::{Backward, Forward, Loan, Progress};
-use super::border::Border;
-use super::border::value_of;
+use super::border::{Border, value_of};
 use crate::{BoxError, Result, Tensor};
 use std::collections::VecDeque;
-use sternwheel_stages::{self as stages, Context, Microbatch};
+use sternwheel_stages::{self as stages, Acted, Context, Microbatch};
 
 fn unsent<'a>(ports: &'a [String], sends: &[Tensor]) -> Option<&'a str> {
     sends.iter().position(Tensor::is_empty).map(|port| value_of(&ports[port]))
@@ -31,20 +30,22 @@ impl<S: Section> Host<S> {
     /// Runs a backward pass or a half of one, and returns what that leaves for W.
     fn go_back(
         &mut self,
-        (context, microbatch, sends): (&mut Context, &Microbatch, &mut [Tensor]),
-        (progress, is_last): (Option<Vec<Progress>>, bool),
+        context: &mut Context,
+        microbatch: &Microbatch,
+        progress: Option<Vec<Progress>>,
+        is_last: bool,
         run: impl FnOnce(&mut S, &mut Backward) -> Result<Option<S::Stash>, BoxError>,
     ) -> Result<Postponed<S>, BoxError> {
         let (border, specs) = (&self.border, &self.border.ports.parameters);
         let progress = progress.unwrap_or_else(|| vec![Progress::Untouched; specs.len()]);
-        let loan = Loan { border, context: context.reborrow(), microbatch, sends };
+        let loan = Loan { border, context: context.reborrow(), microbatch };
         let mut action = Backward { loan, progress, is_last };
         let (left, progress) = (run(&mut self.section, &mut action)?, action.progress);
-        if let Some(name) = unsent(&border.ports.backward.sends, sends) {
+        if let Some(name) = unsent(&border.ports.backward.sends, context.sends) {
             return Err(format!("the gradient of `{name}` was not sent").into());
         }
         let mut trained = specs.iter().zip(&progress).filter(|(spec, _)| !spec.uses.is_empty());
-        match trained.find(|own| *own.1 == Progress::Untouched) {
+        match trained.find(|pair| *pair.1 == Progress::Untouched) {
             Some((spec, _)) if left.is_none() => Err(format!(
                 "`{}` got no gradient; if it has none, say so with `finish_with`",
                 spec.name
@@ -60,73 +61,59 @@ impl<S: Section> stages::Section for Host<S> {
         &self.border.ports
     }
 
-    fn forward(
-        &mut self,
-        context: &mut Context,
-        microbatch: &Microbatch,
-        sends: &mut [Tensor],
-        sums: &mut Tensor,
-    ) -> Result<(), BoxError> {
+    fn forward(&mut self, context: &mut Context, microbatch: &Microbatch) -> Acted {
         let border @ Border { declared, ports, earlier, .. } = &self.border;
-        if context.fetch.as_ref().is_some_and(|(name, _)| earlier.iter().any(|own| own == name)) {
+        if context.fetch.as_ref().is_some_and(|(name, _)| earlier.iter().any(|value| value == name))
+        {
             return Ok(());
         }
-        let loan = Loan { border, context: context.reborrow(), microbatch, sends };
+        let loan = Loan { border, context: context.reborrow(), microbatch };
         let is_sent = vec![false; declared.sends.len()];
         let mut action = Forward { loan, sums: vec![None; ports.terms.len()], is_sent };
-        let stash = self.section.forward(&mut action)?;
-        let metrics = declared.metrics.iter().map(|own| own.0.as_str());
+        let (stash, sums) = (self.section.forward(&mut action)?, action.sums);
+        let metrics = declared.metrics.iter().map(|pair| pair.0.as_str());
         let names = declared.loss.iter().map(|_| "loss").chain(metrics);
-        for ((sum, &term), name) in action.sums.into_iter().zip(&ports.terms).zip(names) {
-            sums.as_mut_slice()[term] = sum.ok_or_else(|| format!("`{name}` was not reported"))?;
+        for ((sum, &term), name) in sums.into_iter().zip(&ports.terms).zip(names) {
+            context.sums.as_mut_slice()[term] =
+                sum.ok_or_else(|| format!("`{name}` was not reported"))?;
         }
         let wanted = context.fetch.as_ref().filter(|(_, fetched)| fetched.is_empty());
-        let wanted =
-            wanted.map(|own| own.0).filter(|name| declared.sends.iter().any(|own| own.0 == *name));
-        if let Some(name) = unsent(&ports.forward.sends, sends).or(wanted) {
+        let wanted = wanted
+            .map(|pair| pair.0)
+            .filter(|name| declared.sends.iter().any(|pair| pair.0 == *name));
+        if let Some(name) = unsent(&ports.forward.sends, context.sends).or(wanted) {
             return Err(format!("`{name}` was not sent").into());
         }
         self.stashes.extend(context.training.then_some(stash));
         Ok(())
     }
 
-    fn backward(
-        &mut self,
-        context: &mut Context,
-        microbatch: &Microbatch,
-        sends: &mut [Tensor],
-    ) -> Result<(), BoxError> {
+    fn backward(&mut self, context: &mut Context, microbatch: &Microbatch) -> Acted {
         let stash = self.stashes.pop_front().expect("B follows F");
-        let run = |own: &mut S, action: &mut Backward| own.backward(action, stash).map(|()| None);
-        self.go_back((context, microbatch, sends), (None, true), run).map(drop)
+        let run =
+            |section: &mut S, action: &mut Backward| section.backward(action, stash).map(|()| None);
+        self.go_back(context, microbatch, None, true, run).map(drop)
     }
 
-    fn backward_input(
-        &mut self,
-        context: &mut Context,
-        microbatch: &Microbatch,
-        sends: &mut [Tensor],
-    ) -> Result<(), BoxError> {
+    fn backward_input(&mut self, context: &mut Context, microbatch: &Microbatch) -> Acted {
         let stash = self.stashes.pop_front().expect("I follows F");
-        let run = |own: &mut S, action: &mut Backward| own.backward_input(action, stash);
-        let left = self.go_back((context, microbatch, sends), (None, false), run)?;
+        let run = |section: &mut S, action: &mut Backward| section.backward_input(action, stash);
+        let left = self.go_back(context, microbatch, None, false, run)?;
         self.postponed.push_back(left);
         Ok(())
     }
 
-    fn backward_weights(
-        &mut self,
-        context: &mut Context,
-        microbatches: &[Microbatch],
-    ) -> Result<(), BoxError> {
+    fn backward_weights(&mut self, context: &mut Context, microbatches: &[Microbatch]) -> Acted {
         for (at, microbatch) in microbatches.iter().enumerate() {
             if let Some((stash, progress)) = self.postponed.pop_front().expect("W follows I") {
-                let run = |own: &mut S, action: &mut Backward| {
-                    own.backward_weights(action, stash).map(|()| None)
+                let run = |section: &mut S, action: &mut Backward| {
+                    section.backward_weights(action, stash).map(|()| None)
                 };
                 self.go_back(
-                    (context, microbatch, &mut []),
-                    (Some(progress), at + 1 == microbatches.len()),
+                    context,
+                    microbatch,
+                    Some(progress),
+                    at + 1 == microbatches.len(),
                     run,
                 )?;
             }

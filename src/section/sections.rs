@@ -160,7 +160,7 @@ impl Joiner {
     fn add(&mut self, declared: Signature) -> Result<(), BoxError> {
         let receives = [&declared.receives[..], &declared.targets].concat();
         let mut seen = HashSet::new();
-        let mut names = receives.iter().chain(declared.parameters.iter().map(|own| &own.0));
+        let mut names = receives.iter().chain(declared.parameters.iter().map(|spec| &spec.0));
         if let Some(name) = names.find(|name| !seen.insert(*name)) {
             return Err(format!("`{name}` is listed twice").into());
         }
@@ -233,7 +233,7 @@ impl Joiner {
         for (name, count) in losses.chain(named.map(|(name, count)| (Some(name), count))) {
             match name {
                 None => loss.parts.push((terms.len(), 1.0)),
-                Some(name) if metrics.iter().any(|own| own.0 == *name) => {
+                Some(name) if metrics.iter().any(|pair| pair.0 == *name) => {
                     return Err(format!("the metric `{name}` is already taken"));
                 }
                 Some(name) => metrics.push((name.clone(), Score::term(terms.len()))),
@@ -241,7 +241,9 @@ impl Joiner {
             terms.push(match count {
                 Count::Samples => stages::Count::Elements(vec![Dim::Batch]),
                 Count::Labels(name)
-                    if feeds.iter().any(|own| own.name == *name && own.ty.dtype == DType::I64) =>
+                    if feeds
+                        .iter()
+                        .any(|feed| feed.name == *name && feed.ty.dtype == DType::I64) =>
                 {
                     stages::Count::Labels(name.clone())
                 }
@@ -276,9 +278,10 @@ impl Hosted for Joined {
 
     fn needed_for(&self, name: &str) -> Option<Vec<String>> {
         let signatures = self.borders.iter().map(|border| &border.declared);
-        let sender =
-            signatures.clone().position(|own| own.sends.iter().any(|sent| sent.0 == name))?;
-        Some(signatures.take(sender + 1).flat_map(|own| own.receives.clone()).collect())
+        let sender = signatures
+            .clone()
+            .position(|signature| signature.sends.iter().any(|sent| sent.0 == name))?;
+        Some(signatures.take(sender + 1).flat_map(|signature| signature.receives.clone()).collect())
     }
 }
 

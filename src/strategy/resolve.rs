@@ -75,10 +75,10 @@ impl Strategy {
         };
         let table = Table::from_csv(csv).map_err(|cause| Error::setting("schedule_file", cause))?;
         let (rows, listed) = (table.0.len(), table.microbatches());
-        let misfit = |name, own, given| {
+        let misfit = |name, listed, given| {
             Err(Error::setting(
                 "schedule_file",
-                format!("its table has {own} {name}, but `{name}` is {given}"),
+                format!("its table has {listed} {name}, but `{name}` is {given}"),
             ))
         };
         match (self.stages, self.microbatches) {
@@ -120,7 +120,7 @@ impl Strategy {
             ("schedule", self.is_auto()),
             ("memory_limit_gib", self.planning.limit_gib.is_some()),
         ];
-        if let Some((name, _)) = needs_ops.into_iter().find(|own| own.1) {
+        if let Some((name, _)) = needs_ops.into_iter().find(|check| check.1) {
             return Err(Error::setting(
                 name,
                 "this value needs ops, and the program is of your own sections",

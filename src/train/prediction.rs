@@ -30,7 +30,7 @@ pub fn complete(
     batch: &Batch,
     name: &str,
 ) -> Result<Batch> {
-    let refuse = |cause| Error::Mismatch { cause };
+    let refuse = Error::mismatch;
     let needed = needed_for(program, name).map_err(refuse)?;
     let is_missing = |feed: &Feed| {
         feed.name != Feed::COUNTERS
@@ -38,15 +38,15 @@ pub fn complete(
             && !needed.contains(&feed.name)
     };
     let (missing, feeds): (Vec<_>, _) = objective.feeds.iter().cloned().partition(is_missing);
-    let given = Vec::from_iter(batch.iter().map(|(name, own)| (name, own.dtype(), own.shape())));
+    let given =
+        Vec::from_iter(batch.iter().map(|(name, tensor)| (name, tensor.dtype(), tensor.shape())));
     let mut dims = Objective { feeds, ..Objective::default() }.bind(&given).map_err(refuse)?;
     dims.sequence = dims.sequence.max(1);
 
     let mut whole =
-        batch.iter().fold(Batch::new(), |own, (name, tensor)| own.with(name, tensor.clone()));
+        batch.iter().fold(Batch::new(), |batch, (name, tensor)| batch.with(name, tensor.clone()));
     for Feed { name, ty, .. } in missing {
-        let mut stand_in = Tensor::default();
-        stand_in.resize(ty.dtype, &dims.shape(&ty.dims))?;
+        let mut stand_in = Tensor::try_zeros(ty.dtype, &dims.shape(&ty.dims))?;
         if objective.terms.contains(&Count::Labels(name.clone())) {
             stand_in.as_mut_slice().fill(Batch::MASKED);
         }

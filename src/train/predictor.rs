@@ -52,7 +52,7 @@ impl Predictor {
     /// The value for a batch, of which it reads only the inputs that it depends on. Floats come as `f32`, and
     /// dropout drops nothing. If an op or a GPU fails, that is an [`Error::Failed`] of step 0.
     pub fn predict(&mut self, batch: &Batch) -> Result<Tensor> {
-        let value = self.0.run(batch).map_err(|cause| Error::Mismatch { cause })?;
+        let value = self.0.run(batch).map_err(Error::mismatch)?;
         let failed =
             |cause: BoxError| Error::Failed { step: 0, stage: 0, message: cause.to_string() };
         value.map(prediction::widen).map_err(failed)

@@ -1,7 +1,6 @@
 //! Brings either kind of program to the point where its actors can start.
 
-use crate::compile::Agreed;
-use crate::compile::Compiled;
+use crate::compile::{Agreed, Compiled};
 use crate::device::Chosen;
 use crate::program::{Hosted, MANUAL_STAGE};
 use crate::strategy::MAX_DEVICES;

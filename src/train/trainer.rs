@@ -243,7 +243,7 @@ impl Trainer {
     pub fn set_weights(&mut self, weights: Weights) -> Result<()> {
         let shapes =
             self.program.parameters().map(|(name, shape)| (name.into(), shape.into())).collect();
-        let weights = weights.fit(&shapes).map_err(|cause| Error::Mismatch { cause });
+        let weights = weights.fit(&shapes).map_err(Error::mismatch);
         let weights = self.refuse_together(weights)?;
         self.pipeline.set_weights(weights).map_err(Error::from_runtime)
     }

@@ -42,12 +42,8 @@ impl Updater {
     pub fn new(optimizer: &Optimizer, weights: Weights) -> Result<Self> {
         let unfit = |(_, tensor): &(&str, &Tensor)| !tensor.dtype().is_float() || tensor.is_empty();
         if let Some((name, tensor)) = weights.iter().find(unfit) {
-            let cause = format!(
-                "`{name}` is {}{:?}, but a weight holds floats",
-                tensor.dtype(),
-                tensor.shape()
-            );
-            return Err(Error::Mismatch { cause });
+            let cause = format!("`{name}` is {}, but a weight holds floats", tensor.form());
+            return Err(Error::mismatch(cause));
         }
         let names: Vec<_> = weights.iter().map(|(name, _)| name).collect();
         let (settings, frozen) = (optimizer.settings(&names, false)?, optimizer.frozen(&names)?);

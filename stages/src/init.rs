@@ -45,8 +45,7 @@ pub fn initial_value(
     name: &str,
     shape: &[usize],
 ) -> Result<Tensor, TensorError> {
-    let mut tensor = Tensor::default();
-    tensor.resize(DType::F32, shape)?;
+    let mut tensor = Tensor::try_zeros(DType::F32, shape)?;
     let axis = |index: usize| shape.get(index).copied().unwrap_or(1);
     let (fan_in, fan_out) = (tensor.len() / axis(0), tensor.len() / axis(1));
     let mut rng = ChaCha8Rng::seed_from_u64(seed);

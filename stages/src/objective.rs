@@ -100,7 +100,7 @@ impl Objective {
         let masks = self.terms.iter().any(|term| matches!(term, Count::Labels(own) if own == name));
         let fits = |index: i64| (0..limit as i64).contains(&index) || masks && index == MASKED;
         let mut indices = tensor.as_slice::<i64>().iter().enumerate();
-        let Some((at, index)) = indices.find(|own| !fits(*own.1)) else { return Ok(()) };
+        let Some((at, index)) = indices.find(|entry| !fits(*entry.1)) else { return Ok(()) };
         let sample = at / (tensor.len() / tensor.shape()[0]);
         Err(format!("`{name}` of sample {sample} is {index}, outside 0 to {}", limit - 1))
     }
@@ -114,13 +114,15 @@ impl Objective {
     /// What the symbolic axes stand for, if these names, types and shapes are those of the feeds.
     pub fn bind(&self, given: &[(&str, DType, &[usize])]) -> Result<Dims, String> {
         let feeds = || self.feeds.iter().filter(|feed| feed.name != Feed::COUNTERS);
-        if let Some((name, ..)) = given.iter().find(|own| feeds().all(|feed| feed.name != own.0)) {
+        if let Some((name, ..)) =
+            given.iter().find(|entry| feeds().all(|feed| feed.name != entry.0))
+        {
             let known: Vec<_> = feeds().map(|feed| format!("`{}`", feed.name)).collect();
             return Err(format!("the model has no input `{name}`; it has {}", known.join(", ")));
         }
         let (mut samples, mut sequence) = (None, None);
         for Feed { name, ty, .. } in feeds() {
-            let own = given.iter().find(|own| own.0 == name);
+            let own = given.iter().find(|entry| entry.0 == name);
             let &(_, dtype, shape) = own.ok_or_else(|| format!("the batch has no `{name}`"))?;
             let mismatch = || format!("`{name}` is {dtype}{shape:?}, but the model takes {ty}");
             if dtype != ty.dtype || shape.len() != ty.dims.len() {

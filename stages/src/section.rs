@@ -11,6 +11,9 @@ use sternwheel_kernels::{DType, Device, DeviceError, Shape, Tensor};
 /// Whatever went wrong inside a section. The runtime adds the step and the stage.
 pub type SectionError = Box<dyn std::error::Error + Send + Sync>;
 
+/// How an action ends.
+pub type Acted = Result<(), SectionError>;
+
 /// The form of one use's gradient accumulator.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize)]
 pub enum Usage {
@@ -127,6 +130,11 @@ pub struct Context<'a> {
     /// In an evaluation: a value that the caller wants, and where F leaves it if it computes it.
     /// F may then skip all that the value does not need, and leave those sends empty.
     pub fetch: Option<(&'a str, &'a mut Tensor)>,
+    /// An empty tensor for each port that the action sends on, for the device to resize and fill. Their
+    /// memory is reused, so the old contents mean nothing. A gradient that is left empty counts as zero.
+    pub sends: &'a mut [Tensor],
+    /// An element for every term of the objective. F puts the microbatch's sum of each of its own here.
+    pub sums: &'a mut Tensor,
     /// Told of each parameter that the action is finished with.
     pub on_finished: &'a mut OnFinished<'a>,
 }
@@ -146,6 +154,8 @@ impl Context<'_> {
             training: self.training,
             seeds: self.seeds,
             fetch: self.fetch.as_mut().map(|(name, value)| (*name, &mut **value)),
+            sends: self.sends,
+            sums: self.sums,
             on_finished: self.on_finished,
         }
     }
@@ -159,47 +169,23 @@ impl Context<'_> {
 }
 
 /// A piece of a model.
-///
-/// `sends` holds an empty tensor for each port, for the device to resize and fill. Their memory is
-/// reused, so the old contents mean nothing. A gradient that is left empty counts as zero.
 pub trait Section: Send {
     /// How it connects to the rest. This must not change.
     fn signature(&self) -> &Signature;
 
-    /// F: computes the activations, and puts this microbatch's sum of each of its terms in `sums`,
-    /// which has an element for every term of the objective.
-    fn forward(
-        &mut self,
-        context: &mut Context,
-        microbatch: &Microbatch,
-        sends: &mut [Tensor],
-        sums: &mut Tensor,
-    ) -> Result<(), SectionError>;
+    /// F: computes the activations, and its terms' sums.
+    fn forward(&mut self, context: &mut Context, microbatch: &Microbatch) -> Acted;
 
     /// B: computes the gradients to send, and adds to the accumulators.
-    fn backward(
-        &mut self,
-        context: &mut Context,
-        microbatch: &Microbatch,
-        sends: &mut [Tensor],
-    ) -> Result<(), SectionError>;
+    fn backward(&mut self, context: &mut Context, microbatch: &Microbatch) -> Acted;
 
     /// I: computes the gradients to send, and may postpone the rest.
-    fn backward_input(
-        &mut self,
-        context: &mut Context,
-        microbatch: &Microbatch,
-        sends: &mut [Tensor],
-    ) -> Result<(), SectionError> {
-        self.backward(context, microbatch, sends)
+    fn backward_input(&mut self, context: &mut Context, microbatch: &Microbatch) -> Acted {
+        self.backward(context, microbatch)
     }
 
     /// W: adds to the accumulators what `backward_input` postponed, for a run of microbatches.
-    fn backward_weights(
-        &mut self,
-        _context: &mut Context,
-        _microbatches: &[Microbatch],
-    ) -> Result<(), SectionError> {
+    fn backward_weights(&mut self, _context: &mut Context, _microbatches: &[Microbatch]) -> Acted {
         Ok(())
     }
 }

@@ -111,6 +111,8 @@ impl Case {
         };
         let context = &mut Context {
             fetch: None,
+            sends: &mut [],
+            sums: &mut Tensor::zeros(DType::F32, &[1]),
             device: &mut Device::cpu(1).unwrap(),
             scratch: &mut Tensor::default(),
             weights: &mut weights,
@@ -123,14 +125,13 @@ impl Case {
         let microbatch = [Microbatch { dims: DIMS, inputs, ..Microbatch::default() }];
         // Twice at half the seed, so that an op that overwrites its accumulator is caught.
         for _ in 0..2 {
-            let sums = &mut Tensor::zeros(DType::F32, &[1]);
-            section.forward(context, &microbatch[0], &mut [], sums).unwrap();
+            section.forward(context, &microbatch[0]).unwrap();
             if split {
-                section.backward_input(context, &microbatch[0], &mut []).unwrap();
+                section.backward_input(context, &microbatch[0]).unwrap();
                 context.scratch.as_mut_bytes().fill(0xff);
                 section.backward_weights(context, &microbatch).unwrap();
             } else {
-                section.backward(context, &microbatch[0], &mut []).unwrap();
+                section.backward(context, &microbatch[0]).unwrap();
             }
         }
         let total = |uses: Vec<Tensor>| {

@@ -149,10 +149,8 @@ fn a_line_with_tools_takes_the_template_for_them_and_its_arguments_are_quoted_on
     folder.succeed("export saves plain");
     let name = "additional_chat_templates/tool_use.jinja";
     assert!(
-        ["tuned", "plain"]
-            .iter()
-            .all(|own| folder.read(&format!("{own}/{name}"))
-                == folder.read(&format!("model/{name}")))
+        ["tuned", "plain"].iter().all(|model| folder.read(&format!("{model}/{name}"))
+            == folder.read(&format!("model/{name}")))
     );
 
     let listed = [("default", ""), ("tool_use", CALLS)]
@@ -266,7 +264,7 @@ fn reasoning_inside_a_reply_is_not_dropped_in_silence() {
         TURNS.replace("}}TURN", ".split('</think>')[-1] }}").replace("content .", "content."),
     );
     let [thinking, blank] = ["<think>Sound it.</think>Yes.", "<think>\n</think>Yes."]
-        .map(|own| exchange(json!({"content": own})));
+        .map(|text| exchange(json!({"content": text})));
     assert_refused(
         &run(&folder, "preview", &[json!({"messages": thinking})]),
         2,

@@ -61,7 +61,9 @@ fn a_damaged_checkpoint_is_named_and_kept_and_the_one_before_it_is_used() {
             ))
             .stderr;
         assert!(
-            [&name, words, "warning", "Resuming after step 2"].iter().all(|own| said.contains(own)),
+            [&name, words, "warning", "Resuming after step 2"]
+                .iter()
+                .all(|words| said.contains(words)),
             "{said}"
         );
         assert!(folder.weights("out") == unbroken.weights("out"));

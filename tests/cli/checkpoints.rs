@@ -16,7 +16,7 @@ fn outcome(folder: &Folder) -> (BTreeMap<u64, Json>, Weights) {
     for mut line in folder.log() {
         let step = line["step"].as_u64().unwrap();
         if line["event"] == "resume" {
-            steps.retain(|&own, _| own <= step);
+            steps.retain(|&number, _| number <= step);
         } else if line["event"] == "step" {
             line["step_ms"].take();
             assert!(steps.insert(step, line).is_none(), "step {step} ran twice");
@@ -70,7 +70,7 @@ fn a_resumed_run_has_the_bits_of_an_unbroken_one_under_any_layout() {
         check(&folder, "model.hidden=[16,8,8] train.precision=fp16 optimizer.loss_scale=16777216");
     assert!(
         steps[&3]["skipped"] == true
-            && steps.values().filter(|own| own["skipped"] == false).count() > 6,
+            && steps.values().filter(|line| line["skipped"] == false).count() > 6,
         "{steps:?}"
     );
     write_ids(&folder);

@@ -349,5 +349,8 @@ fn as_root_another_users_rank_joins_only_with_the_secret() {
     let [other, own] = run(&[]);
     assert_refused(&other, 1, &["another user's"]);
     assert_refused(&own, 1, &["still waiting for rank 1"]);
-    assert_eq!(run(&[("STERNWHEEL_SECRET", "one that both know")]).map(|own| own.status), [0, 0]);
+    assert_eq!(
+        run(&[("STERNWHEEL_SECRET", "one that both know")]).map(|ended| ended.status),
+        [0, 0]
+    );
 }

@@ -324,7 +324,7 @@ fn a_cached_model_outlasts_a_new_commit_a_silent_hub_and_a_dead_proxy() {
 
     let silent = TcpListener::bind("127.0.0.1:0").unwrap();
     let [endpoint, proxy] =
-        ["http", "socks5"].map(|own| format!("{own}://{}", silent.local_addr().unwrap()));
+        ["http", "socks5"].map(|scheme| format!("{scheme}://{}", silent.local_addr().unwrap()));
     for way in [("HF_ENDPOINT", &*endpoint), ("http_proxy", &proxy)] {
         let ended = newer.run(
             &folder,

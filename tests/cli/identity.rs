@@ -141,7 +141,7 @@ fn lora_resumes_in_any_precision_and_saves_its_base_unrounded() {
         folder
             .weights("base")
             .iter()
-            .all(|(name, own)| folder.weights("out").get(name) == Some(own))
+            .all(|(name, tensor)| folder.weights("out").get(name) == Some(tensor))
     );
 }
 
@@ -209,7 +209,7 @@ fn stages_that_would_each_load_a_part_of_another_model_are_refused() {
     folder.succeed("train job.toml model.pretrained=language/llama output.model_dir=other");
     for command in ["train job.toml", EVAL] {
         let [first, second] = ["language/llama", "other"]
-            .map(|own| format!("{command} parallel.stages=2 model.pretrained={own}"));
+            .map(|model| format!("{command} parallel.stages=2 model.pretrained={model}"));
         assert_all_refused(
             start_ranks(&folder, &[&first, &second]),
             2,

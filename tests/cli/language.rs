@@ -50,7 +50,7 @@ fn a_step_on_ragged_masked_lines_has_the_gradients_of_transformers() {
             let after = folder.weights("after");
             assert_eq!(after.iter().count(), gradients.iter().count());
             for (name, gradient) in gradients.iter() {
-                let [before, after] = [&before, &after].map(|own| own.get(name).unwrap());
+                let [before, after] = [&before, &after].map(|model| model.get(name).unwrap());
                 assert_eq!(after.shape(), gradient.shape(), "{name}");
                 for ((before, after), expected) in
                     before.to_f32().iter().zip(after.to_f32()).zip(gradient.to_f32())
@@ -207,7 +207,7 @@ fn lora_trains_only_its_factors_and_both_exports_are_the_trained_model() {
             folder
                 .weights(&format!("{at}/adapter_model.safetensors"))
                 .into_iter()
-                .map(|(name, own)| (name, own.shape().to_vec())),
+                .map(|(name, tensor)| (name, tensor.shape().to_vec())),
         )
     };
     assert_eq!(shapes("usual"), shapes("language/gpt2-adapter"));

@@ -168,8 +168,9 @@ fn what_a_config_asks_for_is_done_or_refused_by_name() {
 fn a_checkpoint_without_prefixes_and_with_old_buffers_is_the_same_model() {
     let folder = Folder::with_language_models();
     let (clean, weights) = (losses(&folder, ""), folder.weights("language/gpt2/model.safetensors"));
-    let bare =
-        weights.iter().map(|(name, own)| (name.trim_start_matches("transformer."), own.clone()));
+    let bare = weights
+        .iter()
+        .map(|(name, tensor)| (name.trim_start_matches("transformer."), tensor.clone()));
     let extra = [
         ("h.0.attn.bias", zeros(&[1, 1, 4, 4])),
         ("lm_head.weight", weights.get("transformer.wte.weight").unwrap().clone()),

@@ -22,13 +22,13 @@ fn one_trace_has_all_ranks_on_one_clock() {
     let events = events(&folder);
     let tracks = |name| {
         BTreeSet::from_iter(
-            events.iter().filter(|own| own["name"] == name).map(|own| own["tid"].as_u64()),
+            events.iter().filter(|event| event["name"] == name).map(|event| event["tid"].as_u64()),
         )
     };
     assert_eq!(["thread_name", "allreduce", "send"].map(|name| tracks(name).len()), [8, 4, 8]);
     let start = |name| {
-        let own = events.iter().filter(|own| own["name"] == name && own["args"]["step"] == 2);
-        own.map(|own| own["ts"].as_f64().unwrap()).reduce(f64::min).unwrap()
+        let own = events.iter().filter(|event| event["name"] == name && event["args"]["step"] == 2);
+        own.map(|event| event["ts"].as_f64().unwrap()).reduce(f64::min).unwrap()
     };
     assert!(["0F0", "1F0", "1B0", "0B0"].map(start).is_sorted());
     assert!(folder.read("step.svg").contains("Step 2 as it ran"));
@@ -40,13 +40,13 @@ fn a_job_that_fails_or_is_interrupted_still_writes_its_trace() {
     let job = "train job.toml parallel.stages=2 output.trace=trace.json train.steps=100000000";
     let diverging = "model.activation=relu optimizer.kind=sgd optimizer.lr=1e12";
     assert_refused(&folder.run(&format!("{job} {diverging}")), 1, &["not finite"]);
-    assert!(events(&folder).iter().any(|own| own["args"]["step"] == 1));
+    assert!(events(&folder).iter().any(|event| event["args"]["step"] == 1));
     let running = folder.start(&[], &format!("{job} output.log=log.jsonl"));
     wait_for_steps(&folder);
     running.signal("INT");
     assert_refused(&running.finish(), 1, &["stopped by a signal"]);
     let last =
-        events(&folder).iter().filter_map(|own| own["args"]["step"].as_f64()).reduce(f64::max);
+        events(&folder).iter().filter_map(|event| event["args"]["step"].as_f64()).reduce(f64::max);
     assert_eq!(last, column(&folder.log(), "step", "step").pop());
 }
 

@@ -30,7 +30,7 @@ fn assert_matches_one_process(
     );
     let numbers = || {
         let (log, weights) = (folder.log(), result(folder).1);
-        let weights = weights.iter().flat_map(|(_, own)| own.to_f32()).map(f64::from);
+        let weights = weights.iter().flat_map(|(_, tensor)| tensor.to_f32()).map(f64::from);
         Vec::from_iter(
             ["step", "eval"]
                 .into_iter()

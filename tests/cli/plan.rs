@@ -12,7 +12,7 @@ fn plan(folder: &Folder, line: &str) -> Json {
 }
 
 fn numbers(list: &Json) -> Vec<f64> {
-    list.as_array().unwrap().iter().map(|own| own.as_f64().unwrap()).collect()
+    list.as_array().unwrap().iter().map(|value| value.as_f64().unwrap()).collect()
 }
 
 #[test]
@@ -52,8 +52,9 @@ fn timings_are_kept_so_that_plan_inspect_and_train_agree() {
             && (0.0..1.0).contains(&first["bubble"].as_f64().unwrap())
     );
     assert_eq!(first["runners_up"].as_array().unwrap().len(), 5);
-    let cut =
-        Vec::from_iter(first["cut"].as_array().unwrap().iter().map(|own| own.as_str().unwrap()));
+    let cut = Vec::from_iter(
+        first["cut"].as_array().unwrap().iter().map(|value| value.as_str().unwrap()),
+    );
     let words =
         format!("planned as {}, cut at {}", first["schedule"].as_str().unwrap(), cut.join(", "));
     assert!(folder.succeed(&format!("train {job}")).stderr.contains(&words), "{words}");

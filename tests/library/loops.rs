@@ -21,7 +21,8 @@ fn weights_after(steps: u64) -> Weights {
 #[test]
 fn a_source_that_fails_or_is_refused_keeps_the_steps_before_it_and_the_trainer() {
     let mut trainer = trainer(&Optimizer::adam(0.1));
-    let failing = batches(2).map(|own| Ok(own?)).chain([Err(BoxError::from("the disk is gone"))]);
+    let failing =
+        batches(2).map(|batch| Ok(batch?)).chain([Err(BoxError::from("the disk is gone"))]);
     assert_eq!(
         trainer.train_on(failing, |_| Continue(())).unwrap_err().to_string(),
         "the disk is gone"

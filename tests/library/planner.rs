@@ -38,9 +38,9 @@ fn held(strategy: &Strategy) -> Vec<usize> {
 #[test]
 fn every_schedules_memory_is_predicted_within_5_percent() {
     let variants: [fn(Strategy) -> Strategy; 3] = [
-        |own| own,
-        |own| own.recompute(Recompute::Block),
-        |own| own.replicas(2).shard_optimizer(true),
+        |strategy| strategy,
+        |strategy| strategy.recompute(Recompute::Block),
+        |strategy| strategy.replicas(2).shard_optimizer(true),
     ];
     for (schedule, _) in SCHEDULES {
         for variant in variants {
@@ -93,8 +93,8 @@ fn a_product_counts_on_its_own_stage_when_a_cut_parts_it_from_its_activation() {
 #[test]
 fn recomputation_goes_only_as_far_as_the_limit_needs() {
     let base = paper().stages(2);
-    let [none, all] =
-        [Recompute::None, Recompute::Block].map(|own| plan(&base.clone().recompute(own)).unwrap());
+    let [none, all] = [Recompute::None, Recompute::Block]
+        .map(|recompute| plan(&base.clone().recompute(recompute)).unwrap());
     let limited =
         |bytes: f64| base.clone().recompute(Recompute::Auto).memory_limit_gib(bytes / GIB);
     assert_eq!(

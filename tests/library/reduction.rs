@@ -31,7 +31,8 @@ fn the_compressed_mean_is_close_at_any_magnitude_and_the_traffic_stays_bounded()
             floats(&[1001], seed).to_f32().iter().map(|x| x * 10f32.powi(exponent)).collect()
         };
         let gradients: Vec<Vec<f32>> = (0..replicas).map(gradient).collect();
-        let exact = |at: usize| gradients.iter().map(|own| f64::from(own[at])).sum::<f64>();
+        let exact =
+            |at: usize| gradients.iter().map(|gradient| f64::from(gradient[at])).sum::<f64>();
         for (wire, tolerance) in [(DType::F32, 1e-6), (DType::F16, 1e-3), (DType::BF16, 5e-3)] {
             let (sum, step) = reduce(wire, &gradients);
             let error =

@@ -55,7 +55,7 @@ impl Section for Dense {
     fn signature(&self) -> Signature {
         let own =
             Signature::new().parameter(self.weight, &[WIDTH; 2], Init::Xavier).sends(self.output);
-        let own = self.inputs.iter().fold(own, |own, name| own.receives(name));
+        let own = self.inputs.iter().fold(own, |signature, name| signature.receives(name));
         if self.is_last() {
             own.target("y").loss(Count::Samples).metric("size", Count::Samples)
         } else {
@@ -120,8 +120,7 @@ impl Section for Dense {
             match self.manner {
                 // Half of each row, twice.
                 Manner::InParts => {
-                    let halves =
-                        Vec::from_iter(outer.to_f32().iter().map(|own| own / 2.0)).repeat(2);
+                    let halves = Vec::from_iter(outer.to_f32().iter().map(|x| x / 2.0)).repeat(2);
                     let numbers = [0, 1, 2, 3].repeat(2);
                     action.add_gradient(self.weight, Gradient::Rows(&numbers, &rows(&halves)))?
                 }
@@ -162,7 +161,7 @@ impl Dense {
                 Manner::MisshapesTheGradient => action.send_gradient(name, floats(&[3], 0))?,
                 Manner::InParts => {
                     for share in [0.25, 0.75] {
-                        let part = Vec::from_iter(of_x.iter().map(|own| share * own));
+                        let part = Vec::from_iter(of_x.iter().map(|x| share * x));
                         action.send_gradient(name, rows(&part))?;
                     }
                 }
@@ -239,8 +238,8 @@ fn any_stages_and_schedule_give_the_same_bits_whether_or_not_they_split() {
     for base in [on_cpu(), on_cpu().replicas(2)] {
         let expected = run(&own_sections(Manner::Whole), &optimizer, &base, &batches());
         for (schedule, depth) in SCHEDULES {
-            for (stages, manner) in
-                (1..=4 / depth).flat_map(|own| [(own, Manner::Whole), (own, Manner::Split)])
+            for (stages, manner) in (1..=4 / depth)
+                .flat_map(|stages| [(stages, Manner::Whole), (stages, Manner::Split)])
             {
                 let layout = base.clone().stages(stages).schedule(schedule);
                 assert_eq!(
@@ -273,7 +272,7 @@ fn they_resume_under_another_layout_and_predict_without_their_target() {
     let unlabelled = Batch::new().with("x", batches[0].get("x").unwrap().clone());
     for name in ["h1", "fit"] {
         let [found, expected] =
-            [&mut second, &mut in_ops].map(|own| own.predict(&unlabelled, name).unwrap());
+            [&mut second, &mut in_ops].map(|trainer| trainer.predict(&unlabelled, name).unwrap());
         assert_eq!(found.shape(), [13, WIDTH]);
         assert!(
             found
@@ -287,8 +286,8 @@ fn they_resume_under_another_layout_and_predict_without_their_target() {
         second.predict(&Batch::new(), "fit").unwrap_err().to_string(),
         "the batch has no `x`"
     );
-    let [went_on, resumed] =
-        [first, second].map(|mut own| (own.step(&batches[2]).unwrap().loss, own.weights()));
+    let [went_on, resumed] = [first, second]
+        .map(|mut trainer| (trainer.step(&batches[2]).unwrap().loss, trainer.weights()));
     assert_eq!(went_on, resumed);
 }
 
@@ -338,7 +337,9 @@ impl Section for Scale {
         let (mut y, w) = (action.input("x")?.clone(), action.weight("w")?.to_f32()[0]);
         y.as_mut_slice::<f32>().iter_mut().for_each(|y| *y *= w);
         let mut mask = action.input("label")?.clone();
-        mask.as_mut_slice::<i64>().iter_mut().for_each(|own| *own = (*own != Batch::MASKED).into());
+        mask.as_mut_slice::<i64>()
+            .iter_mut()
+            .for_each(|label| *label = (*label != Batch::MASKED).into());
         action.send("y", y)?;
         action.send("scalar", Tensor::new(&[], &[w])?)?;
         Ok(action.send("is_scored", mask)?)

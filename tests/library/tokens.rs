@@ -51,7 +51,7 @@ fn reference(steps: &[&[usize]]) -> Run {
     let (mut weights, mut losses) = (trainer.weights().unwrap(), Vec::new());
     for lengths in steps {
         let (mut mean, mut loss) =
-            (Vec::from_iter(weights.iter().map(|(name, own)| (name, zeros_like(own)))), 0.0);
+            (Vec::from_iter(weights.iter().map(|(name, tensor)| (name, zeros_like(tensor)))), 0.0);
         for &len in *lengths {
             let share = len as f32 / lengths.iter().sum::<usize>() as f32;
             trainer.set_weights(weights.clone()).unwrap();
@@ -61,7 +61,7 @@ fn reference(steps: &[&[usize]]) -> Run {
                     .as_mut_slice::<f32>()
                     .iter_mut()
                     .zip(own.to_f32())
-                    .for_each(|(total, own)| *total += share * own);
+                    .for_each(|(total, term)| *total += share * term);
             }
         }
         weights = Weights::from_iter(mean);

@@ -129,8 +129,9 @@ pub fn assert_reference_gradients(
 ) {
     let stored = Weights::load(target::root().join("tests/data").join(file)).unwrap();
     let get = |name: &str| stored.get(name).unwrap().clone();
-    let start =
-        stored.iter().filter_map(|(name, own)| Some((name.strip_prefix("weight/")?, own.clone())));
+    let start = stored
+        .iter()
+        .filter_map(|(name, tensor)| Some((name.strip_prefix("weight/")?, tensor.clone())));
     let start = Weights::from_iter(start);
     for (stages, precision, tolerance) in [
         (1, Precision::F32, 2e-6),

@@ -36,7 +36,8 @@ pub fn program(name: &str) -> Command {
 pub fn free_endpoints(count: usize) -> String {
     let listeners =
         Vec::from_iter((0..count).map(|_| std::net::TcpListener::bind("127.0.0.1:0").unwrap()));
-    Vec::from_iter(listeners.iter().map(|own| own.local_addr().unwrap().to_string())).join(",")
+    Vec::from_iter(listeners.iter().map(|listener| listener.local_addr().unwrap().to_string()))
+        .join(",")
 }
 
 /// The variables that let NCCL link one of this many local ranks, on loopback alone. It allows two on

@@ -59,7 +59,7 @@ impl Half {
 
     fn around(&self, x: &Tensor, middle: impl Fn(&[Tensor]) -> Result<Tensor>) -> Result<Tensor> {
         let normal = normalize(x, &self.norm)?;
-        let parts = self.first.iter().map(|own| normal.apply(own)).collect::<Result<Vec<_>>>()?;
+        let parts = self.first.iter().map(|part| normal.apply(part)).collect::<Result<Vec<_>>>()?;
         x + middle(&parts)?.apply(&self.second)?
     }
 }

@@ -44,7 +44,7 @@ fn main() -> std::result::Result<(), BoxError> {
 
     // Plain candle starts from the same weights, and takes each batch whole.
     let plain: HashMap<_, _> = variables(trainer.weights()?.iter())?;
-    let tensors = plain.iter().map(|(name, own)| (name.clone(), own.as_tensor().clone()));
+    let tensors = plain.iter().map(|(name, var)| (name.clone(), var.as_tensor().clone()));
     let weights = VarBuilder::from_tensors(tensors.collect(), DType::F32, &Device::Cpu);
     let mut optimizer = candle_nn::SGD::new(plain.values().cloned().collect(), RATE)?;
 

@@ -23,7 +23,7 @@ fn from_candle(tensor: &Tensor) -> Result<sternwheel::Tensor, BoxError> {
 pub fn variables<'a>(
     weights: impl IntoIterator<Item = (&'a str, &'a sternwheel::Tensor)>,
 ) -> candle_core::Result<HashMap<String, Var>> {
-    let variable = |(name, own): (&str, _)| Ok((name.into(), Var::from_tensor(&to_candle(own)?)?));
+    let variable = |(name, tensor): (&str, _)| Ok((name.into(), Var::from_tensor(&to_candle(tensor)?)?));
     weights.into_iter().map(variable).collect()
 }
 
@@ -51,7 +51,7 @@ impl Candle {
         layers(&sample, VarBuilder::from_varmap(&found, DType::F32, &Device::Cpu))?;
         let found = found.data().lock().expect("nothing else has it");
         let mut shapes =
-            Vec::from_iter(found.iter().map(|(name, own)| (name.clone(), own.dims().to_vec())));
+            Vec::from_iter(found.iter().map(|(name, tensor)| (name.clone(), tensor.dims().to_vec())));
         // Every process must list them in one order.
         shapes.sort();
         Ok(Self {
@@ -94,7 +94,7 @@ impl Section for Candle {
             self.weights = variables(lent.collect::<sternwheel::Result<Vec<_>>>()?)?;
         }
         let tensors =
-            self.weights.iter().map(|(name, own)| (name.clone(), own.as_tensor().clone()));
+            self.weights.iter().map(|(name, var)| (name.clone(), var.as_tensor().clone()));
         let weights = VarBuilder::from_tensors(tensors.collect(), DType::F32, &Device::Cpu);
         let input = Var::from_tensor(&to_candle(action.input(self.input)?)?)?;
         let output = (self.layers)(&input, weights)?;

@@ -11,7 +11,7 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
             &frame
         {
             let bytes =
-                form.shape.iter().try_fold(form.dtype().size(), |all, &len| all.checked_mul(len));
+                form.shape.iter().try_fold(form.dtype.size(), |all, &len| all.checked_mul(len));
             assert!(bytes.is_some());
         }
         let mut again = Vec::new();

@@ -24,6 +24,8 @@ struct Group<'a> {
     keys: &'a [f32],
     values: &'a [f32],
     heads: Range<usize>,
+    /// Where its products pack their right factors.
+    packed: &'a mut Tensor,
 }
 
 fn by_rows(data: &[f32], row_stride: usize) -> Left<'_> {
@@ -41,19 +43,13 @@ impl<'a> Group<'a> {
         x: &'a [f32],
         counters: &[[i64; 2]],
         [sample, group]: [usize; 2],
+        packed: &'a mut Tensor,
     ) -> Self {
         let (counter, sharing) = (counters.get(sample).copied(), sizes.heads / sizes.groups);
         let sample = &x[sample * sizes.sequence * sizes.pitches()[0]..];
         let [keys, values] = sizes.keys_and_values(group).map(|start| &sample[start..]);
-        Self {
-            arch,
-            sizes,
-            sample,
-            counter,
-            keys,
-            values,
-            heads: group * sharing..(group + 1) * sharing,
-        }
+        let heads = group * sharing..(group + 1) * sharing;
+        Self { arch, sizes, sample, counter, keys, values, heads, packed }
     }
 
     /// Each head with each band, the last band first: it meets every key.
@@ -77,44 +73,20 @@ impl<'a> Group<'a> {
         &self.sample[band.start * self.sizes.pitches()[0] + head * self.sizes.width..]
     }
 
-    fn multiply(
-        &self,
-        (left, right): (Left, Right),
-        depth: usize,
-        start: Start,
-        y: MatrixMut,
-        buffer: &mut Tensor,
-    ) {
-        Multiply { left, right, depth, start, activation: None }.run(self.arch, y, buffer);
+    fn multiply(&mut self, (left, right): (Left, Right), depth: usize, start: Start, y: MatrixMut) {
+        Multiply { left, right, depth, start, activation: None }.run(self.arch, y, self.packed);
     }
 
     /// Fills `[band, band.end]` with each row's product with each packed position.
-    fn meet(
-        &self,
-        factors: (Left, Right),
-        band: &Range<usize>,
-        y: &mut [f32],
-        buffer: &mut Tensor,
-    ) {
+    fn meet(&mut self, factors: (Left, Right), band: &Range<usize>, y: &mut [f32]) {
         let y = MatrixMut::new(y, band.len(), band.end, band.end);
-        self.multiply(factors, self.sizes.width, Start::Zero, y, buffer);
+        self.multiply(factors, self.sizes.width, Start::Zero, y);
     }
 
     /// The attention weights, before dropout.
-    fn weigh(
-        &self,
-        head: usize,
-        band: &Range<usize>,
-        keys: Right,
-        y: &mut [f32],
-        buffer: &mut Tensor,
-    ) {
-        self.meet(
-            (by_rows(self.queries(head, band), self.sizes.pitches()[0]), keys),
-            band,
-            y,
-            buffer,
-        );
+    fn weigh(&mut self, head: usize, band: &Range<usize>, keys: Right, y: &mut [f32]) {
+        let queries = by_rows(self.queries(head, band), self.sizes.pitches()[0]);
+        self.meet((queries, keys), band, y);
         let scale = self.sizes.scale();
         vectorized!(self.arch, {
             for (position, row) in band.clone().zip(y.chunks_exact_mut(band.end)) {
@@ -153,19 +125,22 @@ pub fn forward(
     let (arch, [pitch, result_pitch], share) = (team.arch(), sizes.pitches(), share(team, sizes));
     let y = MatrixMut::new(y, samples * sequence, result_pitch, result_pitch);
     let parts = blocks(groups, share).zip(y.split_columns(share * heads / groups * width));
-    team.run(parts, |(own, (columns, mut y)), workspace| {
+    team.run(parts, |(groups, (columns, mut y)), workspace| {
         let Workspace { packed, images, patches, .. } = workspace;
-        for index in (0..samples).flat_map(|sample| own.clone().map(move |group| [sample, group])) {
-            let (group, first) = (Group::new(arch, sizes, x, counters, index), index[0] * sequence);
+        for index in
+            (0..samples).flat_map(|sample| groups.clone().map(move |group| [sample, group]))
+        {
+            let mut group = Group::new(arch, sizes, x, counters, index, packed);
+            let first = index[0] * sequence;
             let keys = group.pack(group.keys, images);
             for (head, band) in group.bands() {
                 let (weights, column) =
                     (floats(patches, band.len() * band.end), head * width - columns.start);
-                group.weigh(head, &band, keys, weights, packed);
+                group.weigh(head, &band, keys, weights);
                 group.thin(head, &band, weights);
                 let factors = (by_rows(weights, band.end), Right::Rows(group.values, pitch));
                 let y = y.part(first + band.start..first + band.end, column..column + width);
-                group.multiply(factors, band.end, Start::Zero, y, packed);
+                group.multiply(factors, band.end, Start::Zero, y);
             }
         }
     });
@@ -189,22 +164,24 @@ pub fn gradient(
         .zip(queries.split_columns(share * heads / groups * width).zip(shared));
     team.run(
         parts,
-        |(own, ((columns, mut of_queries), ((_, mut of_keys), (_, mut of_values)))), workspace| {
+        |(groups, ((columns, mut of_queries), ((_, mut of_keys), (_, mut of_values)))),
+         workspace| {
             let Workspace { packed, images, patches, features, .. } = workspace;
             for index in
-                (0..samples).flat_map(|sample| own.clone().map(move |group| [sample, group]))
+                (0..samples).flat_map(|sample| groups.clone().map(move |group| [sample, group]))
             {
-                let (group, first) =
-                    (Group::new(arch, sizes, x, counters, index), index[0] * sequence);
+                let mut group = Group::new(arch, sizes, x, counters, index, packed);
+                let first = index[0] * sequence;
                 let (keys, values) =
                     (group.pack(group.keys, images), group.pack(group.values, features));
-                let shared = (index[1] - own.start) * width..(index[1] - own.start + 1) * width;
+                let shared =
+                    (index[1] - groups.start) * width..(index[1] - groups.start + 1) * width;
                 for (turn, (head, band)) in group.bands().enumerate() {
                     let (len, column) = (band.len() * band.end, head * width - columns.start);
                     let (weights, slopes) = floats(patches, 2 * len).split_at_mut(len);
                     let upstream = &gradient[(first + band.start) * result_pitch + head * width..];
-                    group.weigh(head, &band, keys, weights, packed);
-                    group.meet((by_rows(upstream, result_pitch), values), &band, slopes, packed);
+                    group.weigh(head, &band, keys, weights);
+                    group.meet((by_rows(upstream, result_pitch), values), &band, slopes);
                     group.thin(head, &band, slopes);
                     vectorized!(arch, through_softmax(weights, slopes, &band, sizes.scale()));
                     group.thin(head, &band, weights);
@@ -212,20 +189,14 @@ pub fn gradient(
                     let factors = (by_rows(slopes, band.end), Right::Rows(group.keys, pitch));
                     let y = of_queries
                         .part(first + band.start..first + band.end, column..column + width);
-                    group.multiply(factors, band.end, Start::Zero, y, packed);
+                    group.multiply(factors, band.end, Start::Zero, y);
                     let start = if turn == 0 { Start::Zero } else { Start::Output };
                     for (left, right, y) in [
                         (&*slopes, Right::Rows(group.queries(head, &band), pitch), &mut of_keys),
                         (&*weights, Right::Rows(upstream, result_pitch), &mut of_values),
                     ] {
                         let y = y.part(first..first + band.end, shared.clone());
-                        group.multiply(
-                            (by_columns(left, band.end), right),
-                            band.len(),
-                            start,
-                            y,
-                            packed,
-                        );
+                        group.multiply((by_columns(left, band.end), right), band.len(), start, y);
                     }
                 }
             }

@@ -34,12 +34,14 @@ fn share_planes(
     let plane_share = planes.div_ceil((threads / conv.samples).max(1));
     let mut rest = output;
     let parts = blocks(conv.samples, conv.samples.div_ceil(threads))
-        .flat_map(|samples| blocks(planes, plane_share).map(move |own| (samples.clone(), own)))
-        .map(|(samples, own)| {
-            let part = rest.split_off_mut(..samples.len() * own.len() * pixels);
-            (samples, own, part.expect("the parts tile the output"))
+        .flat_map(|samples| {
+            blocks(planes, plane_share).map(move |planes| (samples.clone(), planes))
+        })
+        .map(|(samples, planes)| {
+            let part = rest.split_off_mut(..samples.len() * planes.len() * pixels);
+            (samples, planes, part.expect("the parts tile the output"))
         });
-    team.run(parts, |(samples, own, part), workspace| task(samples, own, part, workspace));
+    team.run(parts, |(samples, planes, part), workspace| task(samples, planes, part, workspace));
 }
 
 /// One band of `[samples, filters, pixels]`, as `[filters, band]`.
@@ -73,8 +75,8 @@ pub fn forward(
             for band in padded.bands() {
                 let features = floats(&mut workspace.features, filters.len() * band.stride());
                 for channels in even_blocks(conv.channels, channels_per_block(conv)) {
-                    let (own, buffer) = (channels.clone(), &mut workspace.patches);
-                    let patches = vectorized!(arch, padded.unfold_by_tap(&band, own, buffer));
+                    let (block, buffer) = (channels.clone(), &mut workspace.patches);
+                    let patches = vectorized!(arch, padded.unfold_by_tap(&band, block, buffer));
                     let data = &weight[filters.start * taps + channels.start * window..];
                     let product = Multiply {
                         left: Left { data, row_stride: taps, depth_stride: 1 },
@@ -104,20 +106,20 @@ pub fn input_gradient(
 ) {
     let arch = team.arch();
     let window = area(conv.window);
-    share_planes(team, conv, conv.channels, output, |samples, own, mut output, workspace| {
+    share_planes(team, conv, conv.channels, output, |samples, range, mut output, workspace| {
         if sparse::pays(conv) {
             let gradient = &gradient[samples.start * conv.filters * area(conv.output())..];
-            return sparse::input_gradient(arch, conv, own, gradient, weight, output, workspace);
+            return sparse::input_gradient(arch, conv, range, gradient, weight, output, workspace);
         }
         for group in sample_groups(conv, samples) {
             let gradient = &gradient[group.start * conv.filters * area(conv.output())..];
-            let mut padded = Padded::zeros(conv, group.len(), own.len(), &mut workspace.images);
+            let mut padded = Padded::zeros(conv, group.len(), range.len(), &mut workspace.images);
             for band in padded.bands() {
                 let features = gather_band(conv, gradient, &band, &mut workspace.features);
-                for channels in even_blocks(own.len(), channels_per_block(conv)) {
+                for channels in even_blocks(range.len(), channels_per_block(conv)) {
                     let taps = channels.len() * window;
                     let patches = floats(&mut workspace.patches, taps * band.stride());
-                    let data = &weight[(own.start + channels.start) * window..];
+                    let data = &weight[(range.start + channels.start) * window..];
                     let product = Multiply {
                         left: Left { data, row_stride: 1, depth_stride: conv.channels * window },
                         right: Right::Ready(Panels::rows(features, band.stride())),
@@ -130,7 +132,7 @@ pub fn input_gradient(
                     vectorized!(arch, padded.fold(&band, channels, patches));
                 }
             }
-            let images = output.split_off_mut(..group.len() * own.len() * area(conv.image));
+            let images = output.split_off_mut(..group.len() * range.len() * area(conv.image));
             padded.crop(images.expect("the groups tile the output"));
         }
     });
@@ -160,17 +162,17 @@ pub fn weight_gradient(
     let parts = MatrixMut::new(output, conv.filters, taps, taps)
         .split_columns(conv.channels.div_ceil(channel_parts) * window)
         .flat_map(|(taps, part)| {
-            let own = taps.start / window..taps.end / window;
-            part.split_rows(filter_share).map(move |(filters, part)| (filters, own.clone(), part))
+            let range = taps.start / window..taps.end / window;
+            part.split_rows(filter_share).map(move |(filters, part)| (filters, range.clone(), part))
         });
-    team.run(parts, |(filters, own, mut output), workspace| {
+    team.run(parts, |(filters, range, mut output), workspace| {
         if sparse::pays(conv) {
-            let part = [filters, own];
+            let part = [filters, range];
             return sparse::weight_gradient(arch, conv, part, gradient, images, output, workspace);
         }
         for group in sample_groups(conv, 0..conv.samples) {
             let gradient = &gradient[group.start * conv.filters * area(conv.output())..];
-            let padded = Padded::load(conv, images, group, own.clone(), &mut workspace.images);
+            let padded = Padded::load(conv, images, group, range.clone(), &mut workspace.images);
             for band in padded.bands() {
                 let features = gather_band(conv, gradient, &band, &mut workspace.features);
                 let data = &features[filters.start * band.stride()..];

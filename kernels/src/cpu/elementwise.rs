@@ -41,7 +41,7 @@ fn combine(
     function: impl Fn(f32, f32) -> f32 + Sync,
 ) {
     let arch = team.arch();
-    let strides = [left_shape, right_shape].map(|own| broadcast_strides(own, shape.len()));
+    let strides = [left_shape, right_shape].map(|side| broadcast_strides(side, shape.len()));
     let walk = Walk::new(shape, [&strides[0], &strides[1]]);
     team.run_rows(y, 1, ELEMENT_COST, |elements, y, _| {
         vectorized!(arch, {

@@ -7,9 +7,8 @@ use super::math::exp_of_negative;
 use super::matrix::MatrixMut;
 use super::product;
 use super::threads::{ELEMENT_COST, HeadBuffers, Team, even_blocks, floats};
-use crate::MASKED;
 use crate::tensor::simd::vectorized;
-use crate::{Head, PANEL, Product, RightLayout, Store, Stray};
+use crate::{Head, MASKED, PANEL, Product, RightLayout, Store, Stray};
 
 const RUN: usize = Head::CPU_RUN;
 /// The classes in each part of the input's gradient. In one long sum, the many unlikely classes would
@@ -28,7 +27,7 @@ pub fn run(
     let HeadBuffers { mut scored, mut rows, mut packed, mut logits } =
         std::mem::take(&mut team.head);
     scored.clear();
-    for (position, &label) in labels.iter().enumerate().filter(|own| *own.1 != MASKED) {
+    for (position, &label) in labels.iter().enumerate().filter(|pair| *pair.1 != MASKED) {
         if !(0..classes as i64).contains(&label) {
             return Err(Stray::Label { position, label, classes });
         }
@@ -52,8 +51,8 @@ pub fn run(
         let threads = team.threads_for(logits.len() * 4 * ELEMENT_COST);
         let share = count.div_ceil(threads).next_multiple_of(PANEL);
         let parts = MatrixMut::new(logits, classes, count, count).split_columns(share);
-        team.run(parts.zip(losses.chunks_mut(share)), |((own, logits), losses), _| {
-            let labels = run[own].iter().map(|&position| labels[position] as usize);
+        team.run(parts.zip(losses.chunks_mut(share)), |((rows, logits), losses), _| {
+            let labels = run[rows].iter().map(|&position| labels[position] as usize);
             vectorized!(arch, score(logits, classes, labels, seed, losses));
         });
         total += losses.iter().sum::<f64>();

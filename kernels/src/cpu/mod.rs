@@ -23,9 +23,8 @@ mod scores;
 mod threads;
 mod wire;
 
-use crate::InstructionSet;
 use crate::tensor::span::{Input, Operands, Output};
-use crate::{DType, Kernel, RowMove, Rows, Store, Stray, Tensor};
+use crate::{DType, InstructionSet, Kernel, RowMove, Stray, Tensor};
 use bytemuck::{cast_slice, cast_slice_mut};
 use threads::Team;
 
@@ -72,7 +71,7 @@ impl Cpu {
             Kernel::Compress => {
                 let (x, bound) = (
                     cast_slice(inputs[0].bytes),
-                    inputs.get(1).map(|own| *bytemuck::from_bytes(own.bytes)),
+                    inputs.get(1).map(|bound| *bytemuck::from_bytes(bound.bytes)),
                 );
                 let scale = wire::compress(team.arch(), x, bound, &mut outputs[0]);
                 outputs[1].bytes.copy_from_slice(&scale.to_ne_bytes());
@@ -128,7 +127,8 @@ impl Cpu {
             }
         });
         arithmetic(&mut self.team, kernel, &inputs, &mut wide.collect::<Operands<_>>())?;
-        for (output, result) in outputs.iter_mut().zip(results).filter(|own| is_narrow(own.0.dtype))
+        for (output, result) in
+            outputs.iter_mut().zip(results).filter(|pair| is_narrow(pair.0.dtype))
         {
             cast::convert(arch, Input { dtype: DType::F32, bytes: result.as_bytes() }, output);
         }
@@ -152,7 +152,8 @@ fn arithmetic(
     };
     let optional = |index: usize| (index < inputs.len()).then(|| x(index));
     let labels = |classes| scores::checked_labels(cast_slice(inputs[1].bytes), classes);
-    let counters = |index: usize| inputs.get(index).map_or(&[][..], |own| cast_slice(own.bytes));
+    let counters =
+        |index: usize| inputs.get(index).map_or(&[][..], |input| cast_slice(input.bytes));
     let mut outputs = outputs.iter_mut().map(|output| cast_slice_mut::<u8, f32>(output.bytes));
     let y = outputs.next().expect("every kernel has an output");
     match *kernel {
@@ -212,12 +213,7 @@ fn arithmetic(
         Kernel::Accuracy { classes } => scores::accuracy(classes, x(0), labels(classes)?, y),
         Kernel::ScatterRows { width, .. } => {
             y.fill(0.0);
-            let rows = RowMove {
-                width,
-                from: Rows::InOrder,
-                to: Rows::Table { first: 0 },
-                store: Store::Add,
-            };
+            let rows = RowMove::scatter(width);
             let mut table = Output { dtype: DType::F32, bytes: cast_slice_mut(y) };
             rows::run(team, &rows, inputs, &mut table)?;
         }

@@ -51,7 +51,7 @@ pub fn gradient(
                 let (mean, factor) = moments(sizes, row);
                 let pull = |y: &mut [f32]| {
                     y.copy_from_slice(gradient);
-                    y.iter_mut().zip(weight.unwrap_or_default()).for_each(|(y, own)| *y *= own);
+                    y.iter_mut().zip(weight.unwrap_or_default()).for_each(|(y, w)| *y *= w);
                 };
                 let average = |y: &[f32]| (sum_of(y, f64::from) / width as f64) as f32;
                 pull(y);

@@ -85,16 +85,16 @@ impl Common<'_> {
         let share = height.div_ceil(threads).max(1);
         let mut state = state.map(|state| state.chunks_mut(share * width));
         let parts =
-            blocks(height, share).zip(weight.chunks_mut(share * width)).map(|(own, weight)| {
+            blocks(height, share).zip(weight.chunks_mut(share * width)).map(|(part, weight)| {
                 let listed =
                     |row: usize| self.rows.partition_point(|&id| id < (first + row) as i64);
-                let rows = &self.rows[listed(own.start)..listed(own.end)];
+                let rows = &self.rows[listed(part.start)..listed(part.end)];
                 let len = if sparse.is_some() { rows.len() * width } else { weight.len() };
                 let gradient = gradient.split_off_mut(..len).expect("a gradient for each row");
                 let state = state
                     .each_mut()
                     .map(|chunks| chunks.next().expect("state as long as the weight"));
-                (first + own.start, rows, weight, gradient, state)
+                (first + part.start, rows, weight, gradient, state)
             });
         team.run(parts, |(first, rows, weight, gradient, mut state), workspace| {
             if sparse.is_none() {
@@ -119,7 +119,10 @@ impl Common<'_> {
                 return listed.for_each(|(row, gradient)| descend(row, gradient));
             }
             for row in 0..height {
-                descend(row, listed.next_if(|own| own.0 == row).map_or(&mut *zeros, |own| own.1));
+                descend(
+                    row,
+                    listed.next_if(|pair| pair.0 == row).map_or(&mut *zeros, |pair| pair.1),
+                );
             }
         });
     }

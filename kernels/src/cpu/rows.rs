@@ -40,8 +40,8 @@ pub fn run(team: &mut Team, rows: &RowMove, inputs: &[Input], y: &mut Output) ->
         (own, Output { dtype, bytes })
     });
     let strays = Mutex::new(Vec::new());
-    team.run(parts, |(own, y), _| {
-        if let Err(stray) = move_into(arch, rows, inputs, (own, height), y) {
+    team.run(parts, |(range, y), _| {
+        if let Err(stray) = move_into(arch, rows, inputs, (range, height), y) {
             strays.lock().push(stray);
         }
     });

@@ -40,35 +40,23 @@ fn scaled_softmax(logits: &[f32], factor: f32, y: &mut [f32]) {
     }
 }
 
-/// Calls `task` with the number of each row of `classes` scores, and its `width` outputs.
-fn each_row(
-    team: &mut Team,
-    classes: usize,
-    y: &mut [f32],
-    width: usize,
-    task: impl Fn(usize, &mut [f32]) + Sync,
-) {
-    let arch = team.arch();
-    team.run_rows(y, width, classes * SCORE_COST, |rows, y, _| {
-        vectorized!(arch, {
-            for (row, y) in rows.zip(y.chunks_exact_mut(width)) {
-                task(row, y);
-            }
-        });
-    });
+/// Runs its body for the number of each row of `classes` scores, with that row's `width` outputs.
+/// As a macro, it has the body compiled for each instruction set.
+macro_rules! each_row {
+    ($team:ident, $classes:ident, $all:ident, $width:expr, |$row:ident, $y:ident| $body:block) => {{
+        let arch = $team.arch();
+        $team.run_rows($all, $width, $classes * SCORE_COST, |rows, y, _| {
+            vectorized!(arch, {
+                for ($row, $y) in rows.zip(y.chunks_exact_mut($width)) $body
+            });
+        })
+    }};
 }
 
 pub fn softmax(team: &mut Team, classes: usize, logits: &[f32], y: &mut [f32]) {
-    each_row(
-        team,
-        classes,
-        y,
-        classes,
-        #[inline(always)]
-        |row, y| {
-            scaled_softmax(&logits[row * classes..][..classes], 1.0, y);
-        },
-    );
+    each_row!(team, classes, y, classes, |row, y| {
+        scaled_softmax(&logits[row * classes..][..classes], 1.0, y);
+    });
 }
 
 pub fn softmax_gradient(
@@ -78,23 +66,16 @@ pub fn softmax_gradient(
     gradient: &[f32],
     y: &mut [f32],
 ) {
-    each_row(
-        team,
-        classes,
-        y,
-        classes,
-        #[inline(always)]
-        |row, y| {
-            let pairs = probabilities[row * classes..].iter().zip(&gradient[row * classes..]);
-            for (y, (p, g)) in y.iter_mut().zip(pairs.clone()) {
-                *y = p * g;
-            }
-            let mean = sum_of(y, f64::from) as f32;
-            for (y, (p, g)) in y.iter_mut().zip(pairs) {
-                *y = p * (g - mean);
-            }
-        },
-    );
+    each_row!(team, classes, y, classes, |row, y| {
+        let pairs = probabilities[row * classes..].iter().zip(&gradient[row * classes..]);
+        for (y, (p, g)) in y.iter_mut().zip(pairs.clone()) {
+            *y = p * g;
+        }
+        let mean = sum_of(y, f64::from) as f32;
+        for (y, (p, g)) in y.iter_mut().zip(pairs) {
+            *y = p * (g - mean);
+        }
+    });
 }
 
 pub fn cross_entropy(
@@ -105,29 +86,22 @@ pub fn cross_entropy(
     labels: &[i64],
     y: &mut [f32],
 ) {
-    each_row(
-        team,
-        classes,
-        y,
-        1,
-        #[inline(always)]
-        |row, y| {
-            let scores = &scores[row * classes..][..classes];
-            let chosen = scores[labels[row] as usize];
-            y[0] = match kind {
-                Scores::Probabilities => -chosen.ln(),
-                Scores::Logits => {
-                    let top = highest(scores);
-                    let total = sum_of(
-                        scores,
-                        #[inline(always)]
-                        |logit| exp_of_negative(logit - top).into(),
-                    );
-                    (total.ln() + (f64::from(top) - f64::from(chosen))) as f32
-                }
-            };
-        },
-    );
+    each_row!(team, classes, y, 1, |row, y| {
+        let scores = &scores[row * classes..][..classes];
+        let chosen = scores[labels[row] as usize];
+        y[0] = match kind {
+            Scores::Probabilities => -chosen.ln(),
+            Scores::Logits => {
+                let top = highest(scores);
+                let total = sum_of(
+                    scores,
+                    #[inline(always)]
+                    |logit| exp_of_negative(logit - top).into(),
+                );
+                (total.ln() + (f64::from(top) - f64::from(chosen))) as f32
+            }
+        };
+    });
 }
 
 pub fn cross_entropy_gradient(
@@ -139,26 +113,19 @@ pub fn cross_entropy_gradient(
     gradient: &[f32],
     y: &mut [f32],
 ) {
-    each_row(
-        team,
-        classes,
-        y,
-        classes,
-        #[inline(always)]
-        |row, y| {
-            let (scores, label) = (&scores[row * classes..][..classes], labels[row] as usize);
-            match kind {
-                Scores::Probabilities => {
-                    y.fill(0.0);
-                    y[label] = -gradient[row] / scores[label];
-                }
-                Scores::Logits => {
-                    scaled_softmax(scores, gradient[row], y);
-                    y[label] -= gradient[row];
-                }
+    each_row!(team, classes, y, classes, |row, y| {
+        let (scores, label) = (&scores[row * classes..][..classes], labels[row] as usize);
+        match kind {
+            Scores::Probabilities => {
+                y.fill(0.0);
+                y[label] = -gradient[row] / scores[label];
             }
-        },
-    );
+            Scores::Logits => {
+                scaled_softmax(scores, gradient[row], y);
+                y[label] -= gradient[row];
+            }
+        }
+    });
 }
 
 pub fn accuracy(classes: usize, scores: &[f32], labels: &[i64], y: &mut [f32]) {

@@ -1,10 +1,10 @@
 //! Causal attention as stacks of products, a band of queries at a time. A stack has one head of
 //! each group. A band meets only the keys up to its own end, and the backward pass finds the weights
-//! again.
+//! again. The usual heads in 16 bits go to `fused_attention` instead.
 
 use super::product::{Stack, multiply_stacks};
 use super::stream::launch::Words;
-use super::{Buffer, Cuda, Result, cast, dropout};
+use super::{Buffer, Cuda, Result, cast, dropout, fused_attention};
 use crate::{Attention, DType, Product, RightLayout, Store};
 use std::ops::Range;
 
@@ -66,31 +66,27 @@ impl Band<'_> {
         Stack { buffer, pitch, stride: self.queries.len() * pitch }
     }
 
+    /// One for each group.
+    fn products(&self, sizes: [usize; 3]) -> Product {
+        Product::plain(self.sizes.groups, sizes)
+    }
+
     /// `scores = own · sharedᵀ`
     fn meet(&self, cuda: &mut Cuda, own: Stack, shared: Stack, scores: Buffer) -> Result {
-        let sizes = Product::plain(
-            self.sizes.groups,
-            [self.queries.len(), self.sizes.width, self.queries.end],
-        );
+        let sizes = self.products([self.queries.len(), self.sizes.width, self.queries.end]);
         let sizes = Product { right: RightLayout::Transposed, ..sizes };
         multiply_stacks(cuda, &sizes, [own, shared, self.scores(scores)], None)
     }
 
     /// `own = scores · shared`
     fn collect(&self, cuda: &mut Cuda, scores: Buffer, shared: Stack, own: Stack) -> Result {
-        let sizes = Product::plain(
-            self.sizes.groups,
-            [self.queries.len(), self.queries.end, self.sizes.width],
-        );
+        let sizes = self.products([self.queries.len(), self.queries.end, self.sizes.width]);
         multiply_stacks(cuda, &sizes, [self.scores(scores), shared, own], None)
     }
 
     /// `shared += scoresᵀ · own`
     fn spread(&self, cuda: &mut Cuda, scores: Buffer, own: Stack, shared: Stack) -> Result {
-        let sizes = Product::plain(
-            self.sizes.groups,
-            [self.queries.end, self.queries.len(), self.sizes.width],
-        );
+        let sizes = self.products([self.queries.end, self.queries.len(), self.sizes.width]);
         let sizes = Product { left_transposed: true, store: Store::Add, ..sizes };
         multiply_stacks(cuda, &sizes, [self.scores(scores), own, shared], None)
     }
@@ -121,13 +117,16 @@ pub fn forward(
     counters: Option<Buffer>,
     y: Buffer,
 ) -> Result {
+    if fused_attention::takes(cuda, sizes, &[x, y]) {
+        return fused_attention::forward(cuda, sizes, x, counters, y);
+    }
     let (dropout, [pitch, result_pitch]) =
         (dropout::describe(sizes.dropout.zip(counters), sizes.samples), sizes.pitches());
     let [scores, weights] =
         cuda.workspace([DType::F32, x.dtype].map(|dtype| (dtype, scores_len(sizes))))?;
     for band in (0..sizes.samples).flat_map(|sample| bands(sizes, sample)) {
         let [x, y] = [(x, pitch), (y, result_pitch)]
-            .map(|(own, pitch)| sample_of(sizes, own, pitch, band.sample));
+            .map(|(whole, pitch)| sample_of(sizes, whole, pitch, band.sample));
         let [keys, values] = band.shared(x);
         band.meet(cuda, band.own(x), keys, scores)?;
         band.weigh(cuda, [scores, Buffer::NULL, weights, Buffer::NULL], &dropout)?;
@@ -140,10 +139,13 @@ pub fn forward(
 pub fn gradient(
     cuda: &mut Cuda,
     sizes: &Attention,
-    [x, gradient]: [Buffer; 2],
+    [x, gradient, result]: [Buffer; 3],
     counters: Option<Buffer>,
     y: Buffer,
 ) -> Result {
+    if fused_attention::takes(cuda, sizes, &[x, gradient, result, y]) {
+        return fused_attention::gradient(cuda, sizes, [x, gradient, result], counters, y);
+    }
     let (dropout, [pitch, result_pitch]) =
         (dropout::describe(sizes.dropout.zip(counters), sizes.samples), sizes.pitches());
     let [wide, narrow] = [DType::F32, x.dtype].map(|dtype| (dtype, scores_len(sizes)));
@@ -151,7 +153,7 @@ pub fn gradient(
         cuda.workspace([wide, wide, narrow, narrow, (DType::F32, sizes.sequence * pitch)])?;
     for sample in 0..sizes.samples {
         let [x, gradient, y] = [(x, pitch), (gradient, result_pitch), (y, pitch)]
-            .map(|(own, pitch)| sample_of(sizes, own, pitch, sample));
+            .map(|(whole, pitch)| sample_of(sizes, whole, pitch, sample));
         cast::zero(cuda, sums)?;
         for band in bands(sizes, sample) {
             let ([keys, values], [of_keys, of_values]) = (band.shared(x), band.shared(sums));

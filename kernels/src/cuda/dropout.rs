@@ -14,7 +14,7 @@ pub fn describe(dropout: Option<(Dropout, Buffer)>, samples: usize) -> Words {
 pub fn run(cuda: &mut Cuda, dropout: Dropout, x: Buffer, counters: Buffer, y: Buffer) -> Result {
     let samples = counters.len / 2;
     let (len, dropout) = (y.len / samples.max(1), describe(Some((dropout, counters)), samples));
-    let operands = [x, y].map(|own| own.floats(samples * len));
+    let operands = [x, y].map(|buffer| buffer.floats(samples * len));
     cuda.run(
         c"drop_out",
         cuda.thread_each(samples * len.div_ceil(4)),

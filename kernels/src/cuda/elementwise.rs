@@ -13,13 +13,13 @@ pub fn activate(
     bias: Option<Buffer>,
     y: Buffer,
 ) -> Result {
-    let ([x, y], bias) = ([x, y].map(|own| own.floats(y.len)), bias.unwrap_or(Buffer::NULL));
+    let ([x, y], bias) = ([x, y].map(|buffer| buffer.floats(y.len)), bias.unwrap_or(Buffer::NULL));
     let grid = cuda.thread_per_quad(y.len);
     cuda.run(c"activate", grid, &[&x, &bias, &y, &y.len, &bias.len, &activation])
 }
 
 pub fn scale(cuda: &mut Cuda, factor: f32, x: Buffer, y: Buffer) -> Result {
-    let operands = [x, y].map(|own| own.floats(y.len));
+    let operands = [x, y].map(|buffer| buffer.floats(y.len));
     cuda.run(c"scale", cuda.thread_per_quad(y.len), &[&operands, &y.len, &factor])
 }
 
@@ -40,12 +40,12 @@ pub fn binary(
         Binary::BinaryCrossEntropyTargetSlope => 6,
         Binary::ActivationGradient(activation) => 7 + activation as usize,
     };
-    let sides = operands.map(|(buffer, own)| buffer.floats(own.iter().product()));
+    let sides = operands.map(|(buffer, lens)| buffer.floats(lens.iter().product()));
     let (y, len) = (y.floats(shape.iter().product()), y.len);
     if sides.iter().all(|side| side.len == len) {
         return cuda.run(c"binary", cuda.thread_per_quad(len), &[&sides, &y, &len, &op]);
     }
-    let [left, right] = operands.map(|(_, own)| broadcast_strides(own, shape.len()));
+    let [left, right] = operands.map(|(_, lens)| broadcast_strides(lens, shape.len()));
     let walk = walk(shape, [&left, &right])?;
     cuda.run(c"binary_broadcast", cuda.thread_each(len), &[&sides, &y, &len, &op, &walk])
 }

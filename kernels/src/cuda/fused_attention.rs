@@ -10,7 +10,8 @@ const POSITIONS: usize = 64;
 
 /// Whether these kernels can do the work. The first operand's type is that of all.
 pub fn takes(cuda: &Cuda, sizes: &Attention, operands: &[Buffer]) -> bool {
-    let fits = |own: &Buffer| own.dtype == operands[0].dtype && own.address.is_multiple_of(16);
+    let fits =
+        |buffer: &Buffer| buffer.dtype == operands[0].dtype && buffer.address.is_multiple_of(16);
     cuda.gpu.model().architecture >= 80
         && matches!(sizes.width, 64 | 128)
         && operands[0].dtype != DType::F32
@@ -33,7 +34,7 @@ fn run(
     let &Attention { samples, sequence, heads, groups, width, dropout } = sizes;
     let grid = Grid { blocks: samples * units * padded(sizes) / POSITIONS, threads: 2 * POSITIONS };
     let (addresses, numbers) =
-        (operands.map(|own| own.address), [sequence, padded(sizes), heads, groups]);
+        (operands.map(|buffer| buffer.address), [sequence, padded(sizes), heads, groups]);
     let dropout = dropout::describe(dropout.zip(counters), samples);
     cuda.run_from(
         (Unit::FusedAttention(x.dtype, width), name),

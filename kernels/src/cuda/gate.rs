@@ -5,8 +5,8 @@ use crate::Gate;
 
 /// The gate or the slope of the first input, times the others.
 pub fn run(cuda: &mut Cuda, gate: Gate, is_slope: bool, inputs: &[Buffer], y: Buffer) -> Result {
-    let inputs =
-        [0, 1, 2].map(|index| inputs.get(index).map_or(Buffer::NULL, |own| own.floats(y.len)));
+    let inputs = [0, 1, 2]
+        .map(|index| inputs.get(index).map_or(Buffer::NULL, |buffer| buffer.floats(y.len)));
     let grid = cuda.thread_per_quad(y.len);
     cuda.run(c"gate", grid, &[&inputs, &y.floats(y.len), &y.len, &(gate as usize), &is_slope])
 }

@@ -136,17 +136,9 @@ impl Cuda {
             Kernel::Gate(gate) => gate::run(self, gate, false, x, y),
             Kernel::GateGradient(gate) => gate::run(self, gate, true, x, y),
             Kernel::Rotate(ref sizes) => rotary::run(self, sizes, x[0], y),
-            Kernel::Attention(ref sizes) if fused_attention::takes(self, sizes, &[x[0], y]) => {
-                fused_attention::forward(self, sizes, x[0], optional(1), y)
-            }
-            Kernel::AttentionGradient(ref sizes)
-                if fused_attention::takes(self, sizes, &[x[0], x[1], x[2], y]) =>
-            {
-                fused_attention::gradient(self, sizes, [x[0], x[1], x[2]], optional(3), y)
-            }
             Kernel::Attention(ref sizes) => attention::forward(self, sizes, x[0], optional(1), y),
             Kernel::AttentionGradient(ref sizes) => {
-                attention::gradient(self, sizes, [x[0], x[1]], optional(3), y)
+                attention::gradient(self, sizes, [x[0], x[1], x[2]], optional(3), y)
             }
             Kernel::Head(head) => {
                 let gradients = head.gradients_among(self.buffers(&outputs[1..]));
@@ -168,12 +160,12 @@ impl Cuda {
                 scores::softmax_gradient(self, classes, x[0], x[1], y)
             }
             Kernel::CrossEntropy { classes, scores } => {
-                scores::cross_entropy(self, classes, scores, x[0], x[1], y)
+                scores::per_label(self, classes, Some(scores), [x[0], x[1]], y)
             }
             Kernel::CrossEntropyGradient { classes, scores } => {
                 scores::cross_entropy_gradient(self, classes, scores, [x[0], x[1], x[2]], y)
             }
-            Kernel::Accuracy { classes } => scores::accuracy(self, classes, x[0], x[1], y),
+            Kernel::Accuracy { classes } => scores::per_label(self, classes, None, [x[0], x[1]], y),
             Kernel::Rows(ref moved) => rows::run(self, moved, [x[0], x[1]], optional(2), y),
             Kernel::ScatterRows { width, .. } => rows::scatter(self, width, [x[0], x[1]], y),
             Kernel::Compress => wire::compress(self, x[0], optional(1), y, self.buffer(outputs[1])),

@@ -26,7 +26,7 @@ pub fn forward(
     y: Buffer,
 ) -> Result {
     let [weight, bias] =
-        parameters.map(|own| own.map_or(Buffer::NULL, |own| own.floats(sizes.width)));
+        parameters.map(|given| given.map_or(Buffer::NULL, |buffer| buffer.floats(sizes.width)));
     run(cuda, c"normalize", sizes, y.len, &[x.floats(y.len), weight, bias, y.floats(y.len)])
 }
 
@@ -37,8 +37,8 @@ pub fn gradient(
     weight: Option<Buffer>,
     y: Buffer,
 ) -> Result {
-    let [x, gradient, y] = [x, gradient, y].map(|own| own.floats(y.len));
-    let weight = weight.map_or(Buffer::NULL, |own| own.floats(sizes.width));
+    let [x, gradient, y] = [x, gradient, y].map(|buffer| buffer.floats(y.len));
+    let weight = weight.map_or(Buffer::NULL, |buffer| buffer.floats(sizes.width));
     run(cuda, c"normalize_gradient", sizes, y.len, &[x, weight, gradient, y])
 }
 
@@ -49,7 +49,8 @@ pub fn weight_gradient(
     store: Store,
     y: Buffer,
 ) -> Result {
-    let (rows, [x, gradient]) = (x.len / sizes.width, [x, gradient].map(|own| own.floats(x.len)));
+    let (rows, [x, gradient]) =
+        (x.len / sizes.width, [x, gradient].map(|buffer| buffer.floats(x.len)));
     let [moments, totals] =
         cuda.workspace([(DType::F32, 2 * rows), reduce::column_totals(rows, sizes.width)])?;
     run(cuda, c"row_moments", sizes, x.len, &packed(&[&x, &moments.address]))?;

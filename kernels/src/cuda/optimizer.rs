@@ -21,7 +21,8 @@ fn dense_update(kernel: &Kernel) -> Option<&Update> {
 }
 
 pub fn share_a_launch<'a>(first: &Launch<'a>, second: &Launch<'a>) -> bool {
-    let [one, other] = [first, second].map(|own| dense_update(&own.kernel).map(|own| own.rule));
+    let [one, other] =
+        [first, second].map(|launch| dense_update(&launch.kernel).map(|update| update.rule));
     one.is_some() && one == other && first.inputs[0].is(second.inputs[0])
 }
 
@@ -91,6 +92,6 @@ pub fn gradient_factor(
 ) -> Result {
     let (count, limit) = (norms.len, clip_norm.unwrap_or(0.0));
     let [norms, scale, y] =
-        [(norms, count), (loss_scale, 1), (y, 1)].map(|(own, len)| own.pointer(F32, len));
+        [(norms, count), (loss_scale, 1), (y, 1)].map(|(buffer, len)| buffer.pointer(F32, len));
     cuda.run(c"gradient_factor", Grid::blocks(1), &[&norms, &count, &scale, &limit, &y])
 }

@@ -66,8 +66,8 @@ pub fn run(
     let right_pitch = if product.right == RightLayout::Plain { columns } else { depth };
     for first in (0..count).step_by(MAX_PAIRS) {
         let end = count.min(first + MAX_PAIRS);
-        let [left, right, y] =
-            operands.map(|(own, size)| own.floats(count * size).slice(first * size..end * size));
+        let [left, right, y] = operands
+            .map(|(buffer, size)| buffer.floats(count * size).slice(first * size..end * size));
         let stacks = [(left, left_pitch), (right, right_pitch), (y, columns)]
             .map(|(buffer, pitch)| Stack { buffer, pitch, stride: buffer.len / (end - first) });
         multiply_stacks(cuda, &Product { count: end - first, ..*product }, stacks, bias)?;

@@ -42,8 +42,8 @@ pub fn sum(
     let (strides, targets) =
         (broadcast_strides(from, from.len()), broadcast_strides(to, from.len()));
     let axes = |is_kept: bool| {
-        let own = (0..from.len()).filter(|&axis| (targets[axis] != 0) == is_kept);
-        let (shape, strides): (Shape, Shape) = own.map(|axis| (from[axis], strides[axis])).unzip();
+        let axes = (0..from.len()).filter(|&axis| (targets[axis] != 0) == is_kept);
+        let (shape, strides): (Shape, Shape) = axes.map(|axis| (from[axis], strides[axis])).unzip();
         walk(&shape, [&strides])
     };
     let walks = [axes(true)?, axes(false)?];

@@ -11,7 +11,7 @@ pub fn run(cuda: &mut Cuda, rotary: &Rotary, x: Buffer, y: Buffer) -> Result {
         .zip(&*rotary.frequencies)
         .for_each(|(turns, radians)| *turns = radians / TAU);
     let (rows, operands) =
-        (y.len / (rotary.heads * 2 * pairs), [x, y].map(|own| own.floats(y.len)));
+        (y.len / (rotary.heads * 2 * pairs), [x, y].map(|buffer| buffer.floats(y.len)));
     let sizes = [rows, rotary.sequence, rotary.heads, pairs];
     cuda.run(c"rotate", cuda.thread_each(rows * pairs), &[&operands, &sizes, &turns])
 }

@@ -17,7 +17,7 @@ fn each_row(
 }
 
 pub fn softmax(cuda: &mut Cuda, classes: usize, logits: Buffer, y: Buffer) -> Result {
-    let operands = [logits, y].map(|own| own.floats(y.len));
+    let operands = [logits, y].map(|buffer| buffer.floats(y.len));
     each_row(cuda, c"softmax", &[&operands], [y.len / classes, classes], &[])
 }
 
@@ -28,22 +28,25 @@ pub fn softmax_gradient(
     gradient: Buffer,
     y: Buffer,
 ) -> Result {
-    let operands = [probabilities, gradient, y].map(|own| own.floats(y.len));
+    let operands = [probabilities, gradient, y].map(|buffer| buffer.floats(y.len));
     each_row(cuda, c"softmax_gradient", &[&operands], [y.len / classes, classes], &[])
 }
 
-pub fn cross_entropy(
+/// The cross-entropy of scores of this kind or, with `None`, the accuracy.
+pub fn per_label(
     cuda: &mut Cuda,
     classes: usize,
-    kind: Scores,
-    scores: Buffer,
-    labels: Buffer,
+    kind: Option<Scores>,
+    [scores, labels]: [Buffer; 2],
     y: Buffer,
 ) -> Result {
     let (rows, alarm) = (labels.len, cuda.alarm(Some(classes))?);
     let (scores, labels) = (scores.floats(rows * classes), labels.pointer(DType::I64, rows));
-    let rest: [&dyn Argument; 2] = [&(kind == Scores::Logits), &alarm];
-    each_row(cuda, c"cross_entropy", &[&scores, &labels, &y.floats(rows)], [rows, classes], &rest)
+    let (name, rest) = match kind {
+        Some(kind) => (c"cross_entropy", packed(&[&(kind == Scores::Logits), &alarm])),
+        None => (c"accuracy", packed(&[&alarm])),
+    };
+    each_row(cuda, name, &[&scores, &labels, &y.floats(rows)], [rows, classes], &[&rest])
 }
 
 pub fn cross_entropy_gradient(
@@ -54,21 +57,9 @@ pub fn cross_entropy_gradient(
     y: Buffer,
 ) -> Result {
     let (rows, alarm) = (labels.len, cuda.alarm(Some(classes))?);
-    let [scores, y] = [scores, y].map(|own| own.floats(rows * classes));
+    let [scores, y] = [scores, y].map(|buffer| buffer.floats(rows * classes));
     let operands: [&dyn Argument; 4] =
         [&scores, &labels.pointer(DType::I64, rows), &gradient.floats(rows), &y];
     let rest: [&dyn Argument; 2] = [&(kind == Scores::Logits), &alarm];
     each_row(cuda, c"cross_entropy_gradient", &operands, [rows, classes], &rest)
-}
-
-pub fn accuracy(
-    cuda: &mut Cuda,
-    classes: usize,
-    scores: Buffer,
-    labels: Buffer,
-    y: Buffer,
-) -> Result {
-    let (rows, alarm) = (labels.len, cuda.alarm(Some(classes))?);
-    let (scores, labels) = (scores.floats(rows * classes), labels.pointer(DType::I64, rows));
-    each_row(cuda, c"accuracy", &[&scores, &labels, &y.floats(rows)], [rows, classes], &[&alarm])
 }

@@ -164,7 +164,7 @@ impl Device {
             launches.iter().for_each(|launch| check_overlaps(&launch.inputs, &launch.outputs));
             return cuda.launch_together(launches);
         }
-        launches.iter().try_for_each(|own| self.launch(&own.kernel, &own.inputs, &own.outputs))
+        launches.iter().try_for_each(|next| self.launch(&next.kernel, &next.inputs, &next.outputs))
     }
 
     /// Counts the time that the device spends on this work.
@@ -257,6 +257,11 @@ impl Device {
         self.resize(&mut tensor, dtype, shape).map(|()| tensor)
     }
 
+    /// Resizes a tensor to at least so many bytes, of no meaning.
+    pub fn make_room(&mut self, tensor: &mut Tensor, bytes: usize) -> Result<()> {
+        self.resize(tensor, DType::F32, &[bytes.div_ceil(DType::F32.size())])
+    }
+
     /// Moves a tensor from the host to the device, and waits for that.
     pub fn place(&mut self, mut host: Tensor) -> Result<Tensor> {
         if self.is_cpu() {
@@ -278,8 +283,7 @@ impl Device {
 
     /// Waits for a copy of a tensor on the host.
     pub fn fetch(&mut self, tensor: &Tensor) -> Result<Tensor> {
-        let mut copy = Tensor::default();
-        copy.resize(tensor.dtype(), tensor.shape())?;
+        let mut copy = Tensor::try_zeros(tensor.dtype(), tensor.shape())?;
         self.read(tensor, 0, &mut copy).map(|()| copy)
     }
 

@@ -183,7 +183,7 @@ pub struct Product {
 
 impl Product {
     /// This many pairs of `[rows, depth, columns]`, with nothing transposed or added.
-    pub(crate) fn plain(count: usize, [rows, depth, columns]: [usize; 3]) -> Self {
+    pub fn plain(count: usize, [rows, depth, columns]: [usize; 3]) -> Self {
         let (left_transposed, right, store) = (false, RightLayout::Plain, Store::Set);
         Self { count, rows, depth, columns, left_transposed, right, activation: None, store }
     }
@@ -319,6 +319,13 @@ pub struct RowMove {
     pub from: Rows,
     pub to: Rows,
     pub store: Store,
+}
+
+impl RowMove {
+    /// Adds each row to the row of a whole table that its id names.
+    pub fn scatter(width: usize) -> Self {
+        Self { width, from: Rows::InOrder, to: Rows::Table { first: 0 }, store: Store::Add }
+    }
 }
 
 /// A weight that is rows of `width` from row `first` of a table on. Its gradient has a row for each

@@ -27,7 +27,7 @@ pub fn attend(
         let kept = |seen| {
             dropout
                 .zip(counters)
-                .map_or(1.0, |(own, counters)| kept(own, counters, sample, line, seen))
+                .map_or(1.0, |(settings, counters)| kept(settings, counters, sample, line, seen))
         };
         let Some(upstream) = gradient.map(|gradient| &gradient[job * width..]) else {
             for (seen, lane) in (0..shares.len() * width).map(|term| (term / width, term % width)) {

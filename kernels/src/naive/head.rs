@@ -7,7 +7,7 @@ pub fn head(head: Head, inputs: &[&[f64]], outputs: &mut [Vec<f64>]) {
     let [mut of_x, mut of_weight] = head.gradients_among(gradients);
     sum[0] = 0.0;
     of_x.iter_mut().for_each(|of_x| of_x.fill(0.0));
-    for (row, &label) in labels.iter().enumerate().filter(|own| *own.1 != MASKED as f64) {
+    for (row, &label) in labels.iter().enumerate().filter(|pair| *pair.1 != MASKED as f64) {
         let logit = |class: &[f64]| class.iter().zip(&x[row * width..]).map(|(a, b)| a * b).sum();
         let shares = softmax(&Vec::from_iter(weight.chunks(width).map(logit)));
         sum[0] -= shares[label as usize].ln();

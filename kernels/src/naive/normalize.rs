@@ -12,8 +12,8 @@ fn normalized(sizes: Normalize, row: &[f64]) -> (Vec<f64>, f64) {
 pub fn normalize(sizes: Normalize, inputs: &[&[f64]], y: &mut [f64]) {
     for (y, row) in y.chunks_mut(sizes.width).zip(inputs[0].chunks(sizes.width)) {
         for (at, unit) in normalized(sizes, row).0.into_iter().enumerate() {
-            y[at] = unit * inputs.get(1).map_or(1.0, |own| own[at])
-                + inputs.get(2).map_or(0.0, |own| own[at]);
+            y[at] = unit * inputs.get(1).map_or(1.0, |weight| weight[at])
+                + inputs.get(2).map_or(0.0, |bias| bias[at]);
         }
     }
 }
@@ -25,7 +25,7 @@ pub fn normalize_gradient(sizes: Normalize, inputs: &[&[f64]], y: &mut [f64]) {
         for (at, other) in (0..width * width).map(|pair| (pair / width, pair % width)) {
             let shared = (f64::from(sizes.centers) + unit[at] * unit[other]) / width as f64;
             let slope = (f64::from(at == other) - shared) / spread;
-            let weight = inputs.get(2).map_or(1.0, |own| own[other]);
+            let weight = inputs.get(2).map_or(1.0, |weight| weight[other]);
             y[at] += inputs[1][row * width + other] * weight * slope;
         }
     }

@@ -133,11 +133,15 @@ impl Tensor {
     /// A tensor of zeros.
     ///
     /// # Panics
-    /// If the memory is refused. [`resize`](Self::resize) returns an error instead.
+    /// If the memory is refused. [`try_zeros`](Self::try_zeros) returns an error instead.
     pub fn zeros(dtype: DType, shape: &[usize]) -> Self {
+        Self::try_zeros(dtype, shape).unwrap_or_else(|error| panic!("{error}"))
+    }
+
+    /// A tensor of zeros, or an error if the memory is refused.
+    pub fn try_zeros(dtype: DType, shape: &[usize]) -> Result<Self, TensorError> {
         let mut tensor = Self::default();
-        tensor.resize(dtype, shape).unwrap_or_else(|error| panic!("{error}"));
-        tensor
+        tensor.resize(dtype, shape).map(|()| tensor)
     }
 
     /// Changes the type and shape. The bytes stay as they are, and any that it never held are zero.
@@ -240,6 +244,18 @@ impl Tensor {
         let target = &mut Output { dtype, bytes: copy.as_mut_bytes() };
         convert::convert(simd::InstructionSet::best().arch(), source, target);
         copy
+    }
+
+    /// The same, with no copy if it has that type already.
+    #[must_use]
+    pub fn into_dtype(self, dtype: DType) -> Self {
+        if self.dtype == dtype { self } else { self.cast(dtype) }
+    }
+
+    /// Its type and shape for a message, such as `f32[2, 3]`.
+    #[doc(hidden)]
+    pub fn form(&self) -> String {
+        format!("{}{:?}", self.dtype, self.shape)
     }
 
     /// Unlike a slice, this pointer leaves earlier ones to the same memory valid.

@@ -56,8 +56,9 @@ pub fn try_launch(
     fn inner(span: Span, margin: usize) -> Span {
         span.slice(margin..span.count() - margin)
     }
-    let sources: Vec<_> = read.iter().map(|own| inner(Span::read(own), margin)).collect();
-    let targets: Vec<_> = written.iter_mut().map(|own| inner(Span::write(own), margin)).collect();
+    let sources: Vec<_> = read.iter().map(|tensor| inner(Span::read(tensor), margin)).collect();
+    let targets: Vec<_> =
+        written.iter_mut().map(|tensor| inner(Span::write(tensor), margin)).collect();
     device.launch(kernel, &sources, &targets)?;
     device.wait()?;
     let mut outputs = outputs.to_vec();
@@ -126,8 +127,9 @@ impl Bench {
         let output = self.floats(len);
         self.check_into(&kernel, inputs, std::slice::from_ref(&output));
         let dtype = self.pick(&[DType::F16, DType::BF16]);
-        let narrow =
-            |own: &Tensor| own.cast(if own.dtype().is_float() { dtype } else { own.dtype() });
+        let narrow = |tensor: &Tensor| {
+            tensor.cast(if tensor.dtype().is_float() { dtype } else { tensor.dtype() })
+        };
         let output = match kernel {
             Kernel::Decompress(_) | Kernel::GradientFactor { .. } => return,
             Kernel::Product(Product { store: Store::Add, .. })
@@ -151,7 +153,10 @@ impl Bench {
         for (set, devices) in &mut self.devices {
             let results: Vec<_> =
                 devices.iter_mut().map(|d| launch(d, kernel, inputs, outputs)).collect();
-            assert!(results.iter().all(|own| *own == results[0]), "{set}: bits vary in {kernel:?}");
+            assert!(
+                results.iter().all(|result| *result == results[0]),
+                "{set}: bits vary in {kernel:?}"
+            );
             let misaligned = try_launch(&mut devices[0], kernel, inputs, outputs, 5).unwrap();
             let both = results[0].iter().zip(&expected).chain(misaligned.iter().zip(&expected));
             for (found, expected) in both {

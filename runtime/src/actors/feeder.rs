@@ -1,14 +1,13 @@
 //! Turns a batch into each stage's order for one step: its table, its microbatches' inputs, and
 //! the seeds that make the gradient that of the whole batch's mean.
 
-use crate::Purpose;
 use crate::batch::Bound;
 use crate::cluster::agreement::Intent;
 use crate::layout::even_piece;
 use crate::link::Tag;
 use crate::schedule::{self, Checked, Schedule};
 use crate::topology::{Direction, Origin, Topology};
-use crate::{Batch, Error, Layout, MAX_MICROBATCHES};
+use crate::{Batch, Error, Layout, MAX_MICROBATCHES, Purpose};
 use std::collections::HashMap;
 
 use std::sync::Arc;
@@ -174,7 +173,8 @@ impl Feeder {
             let table = self.table(purpose, self.layout.microbatches.count(share.len()))?;
             let pieces = self.layout.microbatches.split(share);
             let stages = self.layout.stages;
-            for (number, device) in self.devices.iter_mut().filter(|own| own.0 / stages == replica)
+            for (number, device) in
+                self.devices.iter_mut().filter(|device| device.0 / stages == replica)
             {
                 let feeds = &self.readers[*number % stages];
                 let mut buffers = spare.next().unwrap_or_default();

@@ -235,7 +235,7 @@ impl Monitor {
         if self.first.is_none() {
             tokio::time::sleep(3 * GLANCE).await;
         }
-        let waits = Some(self.waits()).filter(|own| !own.is_empty()).unwrap_or(theirs);
+        let waits = Some(self.waits()).filter(|waits| !waits.is_empty()).unwrap_or(theirs);
         Some((Error::Lost { rank, actor, cause, waits }, 0))
     }
 
@@ -244,7 +244,7 @@ impl Monitor {
         let of = |is_actor| {
             self.watched
                 .iter()
-                .filter(move |own| own.0.is_some() == is_actor)
+                .filter(move |entry| entry.0.is_some() == is_actor)
                 .filter_map(describe_wait)
         };
         let waits: Vec<_> = of(true).collect();
@@ -264,7 +264,7 @@ impl Monitor {
         for (rank, (_, theirs)) in &self.others {
             waits.extend(theirs.iter().map(|wait| format!("on rank {rank}, {wait}")));
         }
-        Some((beats + self.others.values().map(|own| own.0).sum::<u64>(), waits))
+        Some((beats + self.others.values().map(|rank| rank.0).sum::<u64>(), waits))
     }
 }
 

@@ -6,7 +6,7 @@ use super::manifest::{ATTACHED, Manifest, Seal, is_own_file, part_name};
 use super::reader::first_sound;
 use super::{Checkpoint, Contents, Fault, FaultKind, Snapshot, folder, part};
 use crate::cluster::{Cluster, Topic};
-use crate::error::Halt;
+use crate::error::{CallError, Halt};
 use crate::watch::Watch;
 use crossbeam_channel::{Receiver, bounded};
 use same_file::Handle;
@@ -18,18 +18,8 @@ use std::sync::Arc;
 use std::thread;
 use std::time::{Duration, Instant};
 
-/// A refusal, which every rank gets and which changes nothing, inside the end of the job.
-type Outcome<T> = Result<Result<T, Fault>, Halt>;
-
-/// `?` for the refusal.
-macro_rules! agreed {
-    ($outcome:expr) => {
-        match $outcome? {
-            Ok(value) => value,
-            Err(fault) => return Ok(Err(fault)),
-        }
-    };
-}
+/// What every rank gets, unless the job ends first.
+type Verdict<T> = Result<Result<T, Fault>, Halt>;
 
 /// Where a job keeps its checkpoints, and what it adds to them.
 #[derive(Clone, Debug)]
@@ -81,36 +71,27 @@ pub struct Ranks {
 
 impl Ranks {
     fn place(&self) -> [usize; 2] {
-        self.cluster.as_ref().map_or([0, 1], |own| [own.rank, own.devices.len()])
+        self.cluster.as_ref().map_or([0, 1], |cluster| [cluster.rank, cluster.devices.len()])
     }
 
     /// If no rank has a fault, rank 0 judges what they all say.
-    fn decide<Report, Verdict>(
+    fn decide<Report: Serialize + DeserializeOwned, T: Serialize + DeserializeOwned>(
         &self,
         own: Result<Report, Fault>,
-        judge: impl FnOnce(Vec<Report>) -> Result<Verdict, Fault>,
-    ) -> Outcome<Verdict>
-    where
-        Report: Serialize + DeserializeOwned,
-        Verdict: Serialize + DeserializeOwned,
-    {
+        judge: impl FnOnce(Vec<Report>) -> Result<T, Fault>,
+    ) -> Verdict<T> {
         // Damage comes first, because it can look like any other trouble to another rank.
         let judge = |all: Vec<Result<Report, Fault>>| match all
             .iter()
-            .filter_map(|own| own.as_ref().err())
-            .min_by_key(|own| own.kind)
+            .filter_map(|report| report.as_ref().err())
+            .min_by_key(|fault| fault.kind)
         {
             Some(fault) => Err(fault.clone()),
             None => judge(all.into_iter().flatten().collect()),
         };
+        let purpose = &|| "to do its part of a checkpoint".into();
         match &self.cluster {
-            Some(cluster) => cluster.decide(
-                &self.watch,
-                Topic::Checkpoints,
-                &|| "to do its part of a checkpoint".into(),
-                own,
-                judge,
-            ),
+            Some(cluster) => cluster.decide(&self.watch, Topic::Checkpoints, purpose, own, judge),
             None => Ok(judge(vec![own])),
         }
     }
@@ -118,8 +99,8 @@ impl Ranks {
     fn on_first<T: Serialize + DeserializeOwned>(
         &self,
         work: impl FnOnce() -> Result<T, Fault>,
-    ) -> Outcome<T> {
-        self.decide(Ok(()), |_| work())
+    ) -> Result<T, CallError> {
+        Ok(self.decide(Ok(()), |_| work())??)
     }
 
     /// Has each rank write into a new draft, and rank 0 finish it. Whatever is left of it is deleted.
@@ -129,8 +110,8 @@ impl Ranks {
         step: u64,
         write: impl FnOnce(&Path) -> Result<Report, Fault>,
         finish: impl FnOnce(&Path, Vec<Report>) -> Result<(), Fault>,
-    ) -> Outcome<()> {
-        let draft = folder.join(agreed!(self.on_first(|| folder::begin_draft(folder, step))));
+    ) -> Result<(), CallError> {
+        let draft = folder.join(self.on_first(|| folder::begin_draft(folder, step))?);
         let own = match draft.is_dir() {
             true => write(&draft),
             false => Err(FaultKind::Unwritable.at(
@@ -145,7 +126,7 @@ impl Ranks {
         if self.place()[0] == 0 {
             folder::discard(&draft);
         }
-        outcome
+        Ok(outcome??)
     }
 
     fn write(
@@ -154,7 +135,7 @@ impl Ranks {
         lock: Option<&Handle>,
         mut manifest: Manifest,
         snapshots: &[Snapshot],
-    ) -> Outcome<()> {
+    ) -> Result<(), CallError> {
         let write_own = |draft: &Path| {
             let write_part = |snapshot: &Snapshot| {
                 let name = part_name(snapshot.device);
@@ -190,7 +171,7 @@ struct Claim {
 }
 
 /// What the background thread did, and the snapshots that it hands back.
-type Finished = (Outcome<Option<Saved>>, Vec<Snapshot>);
+type Finished = (Result<Option<Saved>, CallError>, Vec<Snapshot>);
 
 pub struct Checkpointer {
     pub contents: Contents,
@@ -207,11 +188,11 @@ impl Checkpointer {
     }
 
     /// Takes a folder for this job, and makes sure that every rank can write there. Returns its steps.
-    fn claim(&mut self, store: &Store) -> Outcome<Vec<u64>> {
+    fn claim(&mut self, store: &Store) -> Result<Vec<u64>, CallError> {
         let (folder, mut lock) = (&store.folder, None);
         if self.claim.as_ref().is_none_or(|claim| claim.folder != *folder) {
             self.claim = None;
-            agreed!(self.ranks.on_first(|| folder::lock(folder).map(|own| lock = Some(own))));
+            self.ranks.on_first(|| folder::lock(folder).map(|handle| lock = Some(handle)))?;
             let try_out = |draft: &Path| {
                 part::write_file(
                     &draft.join(part_name(self.ranks.place()[0])),
@@ -219,50 +200,44 @@ impl Checkpointer {
                     &self.ranks.watch,
                 )
             };
-            agreed!(self.ranks.draft(folder, 0, try_out, |_, _| Ok(())));
+            self.ranks.draft(folder, 0, try_out, |_, _| Ok(()))?;
             self.claim =
                 Some(Claim { folder: folder.clone(), lock: lock.map(Arc::new), current: None });
         }
         self.ranks.on_first(|| folder::steps(folder))
     }
 
-    fn open(&self, path: &Path, facts: &BTreeMap<String, String>) -> Outcome<Checkpoint> {
+    fn open(&self, path: &Path, facts: &BTreeMap<String, String>) -> Verdict<Checkpoint> {
         let opened = Checkpoint::open_share(path, self.ranks.place(), &self.ranks.watch);
         let own = opened
             .as_ref()
             .map_err(Fault::clone)
-            .and_then(|own| own.check_job(&self.contents, facts));
+            .and_then(|found| found.check_job(&self.contents, facts));
         Ok(self.ranks.decide(own, |_| Ok(()))?.and(opened))
     }
 
     /// One checkpoint that fits this job, or the newest sound one of a folder.
-    pub fn find(&self, path: &Path) -> Outcome<Checkpoint> {
-        let steps = agreed!(
-            self.ranks
-                .on_first(|| (!Checkpoint::is_at(path)).then(|| folder::steps(path)).transpose())
-        );
+    pub fn find(&self, path: &Path) -> Result<Checkpoint, CallError> {
+        let steps = self
+            .ranks
+            .on_first(|| (!Checkpoint::is_at(path)).then(|| folder::steps(path)).transpose())?;
         let open = |path: &Path| self.open(path, &BTreeMap::new());
-        steps.map_or_else(|| open(path), |steps| first_sound(path, &steps, open))
+        Ok(steps.map_or_else(|| open(path), |steps| first_sound(path, &steps, open))??)
     }
 
     /// Claims a folder, and finds what the job goes on from, if the folder has anything.
-    pub fn resume(&mut self, store: &Store) -> Outcome<Option<Checkpoint>> {
-        let steps = agreed!(self.claim(store));
+    pub fn resume(&mut self, store: &Store) -> Result<Option<Checkpoint>, CallError> {
+        let steps = self.claim(store)?;
         if steps.is_empty() {
-            return Ok(Ok(None));
+            return Ok(None);
         }
         // A folder that it cannot go on from is not this job's to save in.
         let claim = self.claim.take();
-        let found =
-            agreed!(first_sound(&store.folder, &steps, |path| self.open(path, &store.facts)));
-        agreed!(
-            self.ranks.on_first(|| folder::set_aside_after(
-                &store.folder,
-                steps[found.passed_over.len()]
-            ))
-        );
+        let found = first_sound(&store.folder, &steps, |path| self.open(path, &store.facts))??;
+        self.ranks
+            .on_first(|| folder::set_aside_after(&store.folder, steps[found.passed_over.len()]))?;
         self.claim = claim.map(|claim| Claim { current: Some(found.step()), ..claim });
-        Ok(Ok(Some(found)))
+        Ok(Some(found))
     }
 
     /// Says that the trainer's state has changed other than by a step.
@@ -271,18 +246,16 @@ impl Checkpointer {
     }
 
     /// Whether there is anything to save.
-    pub fn prepare(&mut self, store: &Store, step: u64) -> Outcome<bool> {
-        agreed!(self.ranks.on_first(|| store.check_names()));
+    pub fn prepare(&mut self, store: &Store, step: u64) -> Result<bool, CallError> {
+        self.ranks.on_first(|| store.check_names())?;
         if self.claim.as_ref().is_none_or(|claim| claim.folder != store.folder)
-            && !agreed!(self.claim(store)).is_empty()
+            && !self.claim(store)?.is_empty()
         {
             self.claim = None;
-            return Ok(Err(FaultKind::Unwritable.at(
-                &store.folder,
-                "it holds checkpoints that this trainer has not resumed from",
-            )));
+            let cause = "it holds checkpoints that this trainer has not resumed from";
+            return Err(FaultKind::Unwritable.at(&store.folder, cause).into());
         }
-        Ok(Ok(self.claim.as_ref().is_some_and(|claim| claim.current != Some(step))))
+        Ok(self.claim.as_ref().is_some_and(|claim| claim.current != Some(step)))
     }
 
     /// Starts to write the snapshots, which training has stood still for since `paused`.
@@ -306,13 +279,9 @@ impl Checkpointer {
             claim.lock.clone()
         });
         let writing = self.in_background(store, move |ranks, snapshots| {
-            agreed!(ranks.write(&own, lock.as_deref(), manifest, snapshots));
-            Ok(Ok(Some(Saved {
-                step,
-                path: own.folder.join(folder::name(step)),
-                pause,
-                write: started.elapsed(),
-            })))
+            ranks.write(&own, lock.as_deref(), manifest, snapshots)?;
+            let path = own.folder.join(folder::name(step));
+            Ok(Some(Saved { step, path, pause, write: started.elapsed() }))
         });
         writing.inspect_err(|_| self.forget_current())
     }
@@ -321,14 +290,14 @@ impl Checkpointer {
     pub fn start_making_room(&mut self, store: &Store) -> Result<(), Fault> {
         self.in_background(store, |_, snapshots| {
             snapshots.iter_mut().for_each(Snapshot::make_room);
-            Ok(Ok(None))
+            Ok(None)
         })
     }
 
     fn in_background(
         &mut self,
         store: &Store,
-        work: impl FnOnce(Ranks, &mut [Snapshot]) -> Outcome<Option<Saved>> + Send + 'static,
+        work: impl FnOnce(Ranks, &mut [Snapshot]) -> Result<Option<Saved>, CallError> + Send + 'static,
     ) -> Result<(), Fault> {
         let (ranks, mut snapshots, (done, news)) =
             (self.ranks.clone(), std::mem::take(&mut self.snapshots), bounded(1));
@@ -343,14 +312,14 @@ impl Checkpointer {
     }
 
     /// Waits for the checkpoint that is being written, if there is one.
-    pub fn finish(&mut self, watch: &Watch) -> Outcome<Option<Saved>> {
-        let Some(news) = self.writing.take() else { return Ok(Ok(None)) };
+    pub fn finish(&mut self, watch: &Watch) -> Result<Option<Saved>, CallError> {
+        let Some(news) = self.writing.take() else { return Ok(None) };
         let outcome;
         (outcome, self.snapshots) =
             watch.receive(&news, || "its checkpoint to be written".into())?;
         // A write that the end of the job cut short is no fault of the disk's.
         self.ranks.watch.check()?;
-        if !matches!(outcome, Ok(Ok(_))) {
+        if outcome.is_err() {
             self.forget_current();
         }
         outcome

@@ -20,8 +20,8 @@ pub fn name(step: u64) -> String {
 }
 
 pub fn step_of(path: &Path) -> Option<u64> {
-    let own = path.file_name()?.to_str()?;
-    own.strip_prefix("step-")?.parse().ok().filter(|&step| name(step) == own)
+    let found = path.file_name()?.to_str()?;
+    found.strip_prefix("step-")?.parse().ok().filter(|&step| name(step) == found)
 }
 
 /// A name beside a checkpoint's that nothing else has.
@@ -103,8 +103,8 @@ pub fn begin_draft(folder: &Path, step: u64) -> Result<String, Fault> {
 /// What cannot be deleted now is tried again by the next job.
 pub fn discard(draft: &Path) {
     if !draft.is_symlink() {
-        let own = names(draft).unwrap_or_default().into_iter().filter(|name| is_own_file(name));
-        own.for_each(|name| _ = fs::remove_file(draft.join(name)));
+        let files = names(draft).unwrap_or_default().into_iter().filter(|name| is_own_file(name));
+        files.for_each(|name| _ = fs::remove_file(draft.join(name)));
         let _ = fs::remove_dir(draft);
     }
 }

@@ -69,7 +69,7 @@ pub fn part_name(device: usize) -> String {
 
 pub fn is_part(name: &str) -> bool {
     let number = name.strip_prefix("part-").and_then(|rest| rest.strip_suffix(".safetensors"));
-    number.and_then(|own| own.parse().ok()).is_some_and(|own| part_name(own) == name)
+    number.and_then(|digits| digits.parse().ok()).is_some_and(|device| part_name(device) == name)
 }
 
 /// Whether a checkpoint may hold a file of this name. None can lead out of its folder.

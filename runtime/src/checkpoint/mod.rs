@@ -6,6 +6,7 @@
 
 mod checkpointer;
 mod folder;
+pub mod header;
 mod manifest;
 mod part;
 mod reader;

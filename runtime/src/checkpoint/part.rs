@@ -1,23 +1,16 @@
 //! A checkpoint's files. A part is a safetensors file of flat slices, named `KIND/START/PARAMETER`.
 
 use super::manifest::{Seal, hex};
-use super::{Fault, FaultKind, Snapshot, read_fault, write_fault};
+use super::{Fault, FaultKind, Snapshot, header, read_fault, write_fault};
 use crate::watch::Watch;
 use parking_lot::Mutex;
-use safetensors::Dtype;
-use safetensors::tensor::{Metadata, TensorInfo};
+use safetensors::tensor::TensorInfo;
 use std::fs::File;
-use std::io::{self, BufReader, BufWriter, Read, Seek, SeekFrom, Write};
+use std::io::{self, BufWriter, Read, Seek, SeekFrom, Write};
 use std::path::{Path, PathBuf};
 use sternwheel_kernels::{DType, Tensor};
 use xxhash_rust::xxh3::Xxh3Default;
 
-/// Each type with the bits of its exponent, all of which are set if a number is not finite.
-const DTYPES: [(DType, Dtype, u32); 3] = [
-    (DType::F32, Dtype::F32, 0x7f80_0000),
-    (DType::F16, Dtype::F16, 0x7c00),
-    (DType::BF16, Dtype::BF16, 0x7f80),
-];
 /// Small enough to stay in the cache between the checksum and the write.
 const STRETCH: usize = 1 << 18;
 
@@ -42,41 +35,33 @@ pub fn write_file<'a>(
     attempt().map_err(write_fault(path))
 }
 
-pub fn write(path: &Path, snapshot: &Snapshot, watch: &Watch) -> Result<Seal, Fault> {
-    let (mut infos, mut end) = (Vec::new(), 0);
-    for ((kind, start, name), tensor) in &snapshot.pieces {
-        let &(_, dtype, exponent) =
-            DTYPES.iter().find(|own| own.0 == tensor.dtype()).expect("it is a float");
-        let is_non_finite = match dtype {
-            Dtype::F32 => bytemuck::cast_slice(tensor.as_bytes())
-                .iter()
-                .fold(false, |any, bits: &u32| any | (bits & exponent == exponent)),
-            _ => bytemuck::cast_slice(tensor.as_bytes())
-                .iter()
-                .any(|&bits: &u16| u32::from(bits) & exponent == exponent),
-        };
-        // It must not push a sound checkpoint out.
-        if is_non_finite {
-            return Err(
-                FaultKind::Unwritable.at(path, format!("the {kind} of `{name}` is not finite"))
-            );
-        }
-        let data_offsets = (end, end + tensor.as_bytes().len());
-        end = data_offsets.1;
-        infos.push((
-            format!("{kind}/{start}/{name}"),
-            TensorInfo { dtype, shape: vec![tensor.len()], data_offsets },
-        ));
+/// All the bits of an exponent are set if a number is not finite.
+fn is_finite(tensor: &Tensor) -> bool {
+    let narrow = |exponent: u16| {
+        bytemuck::cast_slice(tensor.as_bytes()).iter().all(|bits: &u16| bits & exponent != exponent)
+    };
+    match tensor.dtype() {
+        DType::F16 => narrow(0x7c00),
+        DType::BF16 => narrow(0x7f80),
+        // With no early exit, it is vectorised.
+        _ => tensor.as_slice::<f32>().iter().fold(true, |all, value| all & value.is_finite()),
     }
-    let mut header = serde_json::to_vec(&Metadata::new(None, infos).expect("they are end to end"))
-        .expect("it is plain data");
-    header.resize(header.len().next_multiple_of(8), b' ');
-    let len = (header.len() as u64).to_le_bytes();
-    write_file(
-        path,
-        [&len[..], &header].into_iter().chain(snapshot.pieces.values().map(Tensor::as_bytes)),
-        watch,
-    )
+}
+
+pub fn write(
+    path: &Path,
+    Snapshot { pieces, .. }: &Snapshot,
+    watch: &Watch,
+) -> Result<Seal, Fault> {
+    // It must not push a sound checkpoint out.
+    if let Some(((kind, _, name), _)) = pieces.iter().find(|(_, tensor)| !is_finite(tensor)) {
+        return Err(FaultKind::Unwritable.at(path, format!("the {kind} of `{name}` is not finite")));
+    }
+    let slices = pieces.iter().map(|((kind, start, name), tensor)| {
+        (format!("{kind}/{start}/{name}"), vec![tensor.len()], tensor)
+    });
+    let header = header::encode(slices, None);
+    write_file(path, [&header[..]].into_iter().chain(pieces.values().map(Tensor::as_bytes)), watch)
 }
 
 /// Where one slice of a parameter is.
@@ -135,38 +120,20 @@ impl Opened {
         let damaged = |cause: &dyn std::fmt::Display| {
             FaultKind::Damaged.at(&self.path, format!("its header is damaged: {cause}"))
         };
-        let mut len = [0; 8];
-        self.read(0, &mut len)?;
-        let (len, file) = (u64::from_le_bytes(len), self.file.lock());
-        let header: Metadata = serde_json::from_reader(BufReader::new((&*file).take(len)))
-            .map_err(|cause| damaged(&cause))?;
-        if u128::from(len) + 8 + header.data_len() as u128 != u128::from(self.seal.bytes) {
-            return Err(damaged(&"it claims another length"));
-        }
-        let slice = |(key, info): (&str, &TensorInfo)| {
+        let (header_end, header) =
+            header::read(&self.file.lock()).map_err(|cause| damaged(&cause))?;
+        let slice = |key: &str, info: &TensorInfo| {
             let (kind, rest) = key.split_once('/')?;
-            let ((start, name), &[count]) = (rest.split_once('/')?, &info.shape[..]) else {
+            let ((start, name), &[len]) = (rest.split_once('/')?, &info.shape[..]) else {
                 return None;
             };
-            let (dtype, offset) = (
-                DTYPES.iter().find(|own| own.1 == info.dtype)?.0,
-                8 + len + info.data_offsets.0 as u64,
-            );
-            Some(Slice {
-                kind: kind.into(),
-                name: name.into(),
-                start: start.parse().ok()?,
-                len: count,
-                dtype,
-                offset,
-            })
+            let dtype = header::dtype(info.dtype).filter(|dtype| dtype.is_float())?;
+            let (start, offset) = (start.parse().ok()?, header_end + info.data_offsets.0 as u64);
+            Some(Slice { kind: kind.into(), name: name.into(), start, len, dtype, offset })
         };
-        header
-            .tensors()
-            .into_iter()
-            .map(|(key, info)| {
-                slice((&key, info)).ok_or_else(|| damaged(&format!("{key:?} is no slice")))
-            })
-            .collect()
+        let checked = |(key, info): (String, _)| {
+            slice(&key, info).ok_or_else(|| damaged(&format!("{key:?} is no slice")))
+        };
+        header.tensors().into_iter().map(checked).collect()
     }
 }

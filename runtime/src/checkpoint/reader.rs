@@ -29,10 +29,11 @@ pub(super) fn first_sound<E>(
     let mut passed_over = Vec::new();
     for &step in steps {
         match attempt(&folder.join(folder::name(step)))? {
-            Ok(own) if own.step() != step => passed_over
-                .push(FaultKind::Damaged.at(&own.path, format!("it holds step {}", own.step()))),
+            Ok(found) if found.step() != step => passed_over.push(
+                FaultKind::Damaged.at(&found.path, format!("it holds step {}", found.step())),
+            ),
             Err(fault) if fault.kind == FaultKind::Damaged => passed_over.push(fault),
-            result => return Ok(result.map(|own| Checkpoint { passed_over, ..own })),
+            result => return Ok(result.map(|found| Checkpoint { passed_over, ..found })),
         }
     }
     Ok(Err(FaultKind::Damaged.at(
@@ -49,10 +50,10 @@ pub fn facts_difference<'a>(
     own: impl IntoIterator<Item = (impl AsRef<str>, impl AsRef<str>)>,
     saved: impl Fn(&str) -> Option<&'a str>,
 ) -> Option<String> {
-    own.into_iter().find_map(|(name, own)| {
-        let (name, own) = (name.as_ref(), own.as_ref());
-        let saved = saved(name).filter(|&saved| saved != own)?;
-        Some(format!("it was saved with `{name}` {saved}, but here that is {own}"))
+    own.into_iter().find_map(|(name, here)| {
+        let (name, here) = (name.as_ref(), here.as_ref());
+        let saved = saved(name).filter(|&saved| saved != here)?;
+        Some(format!("it was saved with `{name}` {saved}, but here that is {here}"))
     })
 }
 
@@ -99,9 +100,9 @@ impl Checkpoint {
         for name in manifest.parameters.keys() {
             slices.entry((WEIGHT.into(), name.clone())).or_default();
         }
-        for ((kind, name), own) in &mut slices {
-            own.sort_by_key(|(slice, _)| slice.start);
-            let end = own
+        for ((kind, name), parts) in &mut slices {
+            parts.sort_by_key(|(slice, _)| slice.start);
+            let end = parts
                 .iter()
                 .try_fold(0, |end, (slice, _)| (slice.start == end).then_some(end + slice.len));
             let len = manifest.parameters.get(name).and_then(|shape| {
@@ -113,6 +114,10 @@ impl Checkpoint {
             }
         }
         Ok(Self { path: path.into(), manifest, files, slices, passed_over: Vec::new() })
+    }
+
+    fn foreign(&self, cause: String) -> Fault {
+        FaultKind::Foreign.at(&self.path, cause)
     }
 
     /// Its own folder.
@@ -148,7 +153,7 @@ impl Checkpoint {
 
     /// A whole parameter in `f32`.
     pub fn weight(&self, name: &str) -> Result<Tensor, Fault> {
-        let missing = || FaultKind::Foreign.at(&self.path, format!("it has no parameter `{name}`"));
+        let missing = || self.foreign(format!("it has no parameter `{name}`"));
         let shape = self.shapes().get(name).ok_or_else(missing)?;
         let mut tensor = self.read(WEIGHT, name, 0..shape.iter().product())?;
         tensor.resize(DType::F32, shape).expect("it does not grow");
@@ -162,13 +167,8 @@ impl Checkpoint {
         name: &str,
         range: Range<usize>,
     ) -> Result<Tensor, Fault> {
-        let zeros = |dtype, len| {
-            let mut tensor = Tensor::default();
-            tensor
-                .resize(dtype, &[len])
-                .map(|()| tensor)
-                .map_err(|cause| FaultKind::Unreadable.at(&self.path, cause))
-        };
+        let refused = |cause| FaultKind::Unreadable.at(&self.path, cause);
+        let zeros = |dtype, len| Tensor::try_zeros(dtype, &[len]).map_err(refused);
         let mut result = zeros(DType::F32, range.len())?;
         for (slice, file) in &self.slices[&(kind.into(), name.into())] {
             let (start, end) =
@@ -205,7 +205,7 @@ impl Checkpoint {
         };
         let difference = facts_difference(facts, |name| Some(self.facts().get(name)?))
             .or_else(|| shapes.keys().chain(self.shapes().keys()).find_map(misfit));
-        difference.map_or(Ok(()), |cause| Err(FaultKind::Foreign.at(&self.path, cause)))
+        difference.map_or(Ok(()), |cause| Err(self.foreign(cause)))
     }
 
     /// The same, and it must have the state of this optimizer for the same parameters.
@@ -218,10 +218,9 @@ impl Checkpoint {
         let (rule, kinds, saved) =
             (contents.rule.name(), contents.rule.state(), &self.manifest.optimizer);
         if rule != saved {
-            return Err(FaultKind::Foreign.at(
-                &self.path,
-                format!("it has the state of the optimizer {saved}, but here that is {rule}"),
-            ));
+            return Err(self.foreign(format!(
+                "it has the state of the optimizer {saved}, but here that is {rule}"
+            )));
         }
         for (name, kind) in
             contents.shapes.keys().flat_map(|name| kinds.iter().map(move |(kind, _)| (name, kind)))
@@ -230,8 +229,7 @@ impl Checkpoint {
             if self.slices.contains_key(&(kind.to_string(), name.clone())) != is_trained {
                 let [then, now] =
                     if is_trained { ["frozen", "trained"] } else { ["trained", "frozen"] };
-                return Err(FaultKind::Foreign
-                    .at(&self.path, format!("`{name}` was {then}, but here it is {now}")));
+                return Err(self.foreign(format!("`{name}` was {then}, but here it is {now}")));
             }
         }
         Ok(())

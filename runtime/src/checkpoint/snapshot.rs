@@ -32,13 +32,13 @@ impl Contents {
         }
         plan.parameters
             .iter()
-            .filter(|own| own.has_master)
-            .for_each(|own| _ = stages.remove(&own.name));
-        let rule = plan.parameters.first().map_or(Rule::Sgd, |own| own.update.rule);
+            .filter(|entry| entry.has_master)
+            .for_each(|entry| _ = stages.remove(&entry.name));
+        let rule = plan.parameters.first().map_or(Rule::Sgd, |entry| entry.update.rule);
         Self {
             shapes,
             rule,
-            trained: plan.parameters.iter().map(|own| own.name.clone()).collect(),
+            trained: plan.parameters.iter().map(|entry| entry.name.clone()).collect(),
             stages,
         }
     }

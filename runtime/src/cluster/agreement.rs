@@ -34,12 +34,8 @@ pub enum Intent {
 
 impl Intent {
     pub fn run(purpose: Purpose, manner: String, batch: &Batch) -> Self {
-        let describe = |(name, own): (&str, &Tensor)| {
-            (
-                format!("`{name}`"),
-                format!("{}{:?}", own.dtype(), own.shape()),
-                xxh3_64(own.as_bytes()),
-            )
+        let describe = |(name, tensor): (&str, &Tensor)| {
+            (format!("`{name}`"), tensor.form(), xxh3_64(tensor.as_bytes()))
         };
         let mut inputs: Vec<_> = batch.iter().map(describe).collect();
         inputs.sort();
@@ -51,7 +47,7 @@ impl Intent {
 
     pub fn set_weights(weights: &BTreeMap<String, Tensor>) -> Self {
         Self::SetWeights(
-            weights.values().fold(0, |hash, own| xxh3_64_with_seed(own.as_bytes(), hash)),
+            weights.values().fold(0, |hash, weight| xxh3_64_with_seed(weight.as_bytes(), hash)),
         )
     }
 
@@ -89,23 +85,23 @@ impl Cluster {
     }
 
     fn judge(&self, steps: u64, all: &[Intent]) -> Result<bool, String> {
-        let mut refusals = all.iter().enumerate().filter_map(|(rank, own)| {
-            if let Intent::Refuse(cause) = own { Some((rank, cause)) } else { None }
+        let mut refusals = all.iter().enumerate().filter_map(|(rank, intent)| {
+            if let Intent::Refuse(cause) = intent { Some((rank, cause)) } else { None }
         });
         if let Some((rank, cause)) = refusals.next() {
-            return Err(if all.iter().all(|own| *own == all[0]) {
+            return Err(if all.iter().all(|intent| *intent == all[0]) {
                 cause.clone()
             } else {
                 format!("{}: {cause}", self.name(rank))
             });
         }
-        if all.iter().all(|own| matches!(own, Intent::Vote(_))) {
+        if all.iter().all(|intent| matches!(intent, Intent::Vote(_))) {
             return Ok(all.contains(&Intent::Vote(true)));
         }
         if all.contains(&Intent::Break) {
             return Ok(false);
         }
-        let Some(rank) = all.iter().position(|own| *own != all[0]) else {
+        let Some(rank) = all.iter().position(|intent| *intent != all[0]) else {
             return Ok(all[0] != Intent::End);
         };
         let other = self.name(rank);

@@ -12,7 +12,7 @@ mod transport;
 mod weights;
 mod world;
 
-pub use rendezvous::Terms;
+pub use rendezvous::{Terms, first_difference};
 pub use transport::Choice;
 pub use weights::TensorPart;
 pub use world::{Misread, Transport, Variables, World, assign_devices, environment};
@@ -64,7 +64,7 @@ impl Cluster {
         terms.push(("peer_timeout_s".into(), format!("{:?}", world.peer_timeout)));
         terms.push((
             "the link".into(),
-            world.transport.map_or("auto".into(), |own| own.to_string()),
+            world.transport.map_or("auto".into(), |link| link.to_string()),
         ));
         let rendezvous::Met { devices, streams } =
             rendezvous::meet(world, layout.stages, terms).map_err(Error::Start)?;
@@ -92,7 +92,7 @@ impl Cluster {
             // Only rank 0 judges whether the job has stalled.
             for (_, connection) in connections
                 .iter()
-                .filter(|own| own.0 == 0 || !matches!(alarm, Alarm::Heartbeat { .. }))
+                .filter(|peer| peer.0 == 0 || !matches!(alarm, Alarm::Heartbeat { .. }))
             {
                 connection.post(Parcel::Note(ALARMS, encode(alarm)));
             }

@@ -25,6 +25,15 @@ struct Hello {
 /// Each rank's device and address, or why there is no job.
 type Roster = Result<Vec<(usize, SocketAddr)>, String>;
 
+struct Meeting<'a> {
+    world: &'a World,
+    /// Where rank 0 listens.
+    hub: Vec<SocketAddr>,
+    stages: usize,
+    terms: Terms,
+    deadline: Instant,
+}
+
 pub struct Met {
     /// Of each rank.
     pub devices: Vec<usize>,
@@ -90,7 +99,7 @@ fn absent<T>(world: &World, listener: &Listener<T>, ranks: impl Iterator<Item = 
 
 pub fn meet(world: &World, stages: usize, terms: Terms) -> Result<Met, String> {
     let (hub, deadline) = (resolve(&world.meeting, world)?, Instant::now() + world.startup_timeout);
-    let name = world.meeting.rsplit_once(':').map_or("", |own| own.0);
+    let name = world.meeting.rsplit_once(':').map_or("", |parts| parts.0);
     let is_by_name = name != "localhost" && world.meeting.parse::<SocketAddr>().is_err();
     // Debian gives a machine's own name the address 127.0.1.1.
     if is_by_name && hub[0].ip().is_loopback() && world.local_size < world.size {
@@ -99,23 +108,14 @@ pub fn meet(world: &World, stages: usize, terms: Terms) -> Result<Met, String> {
             hub[0].ip()
         ));
     }
-    if world.rank == 0 {
-        host(world, &hub, stages, terms, deadline)
-    } else {
-        join(world, &hub, stages, terms, deadline)
-    }
+    let meeting = Meeting { world, hub, stages, terms, deadline };
+    if world.rank == 0 { host(meeting) } else { join(meeting) }
 }
 
-fn host(
-    world: &World,
-    own: &[SocketAddr],
-    stages: usize,
-    terms: Terms,
-    deadline: Instant,
-) -> Result<Met, String> {
-    let mut listener = open::<Hello>(own, world)?;
+fn host(Meeting { world, hub, stages, terms, deadline }: Meeting) -> Result<Met, String> {
+    let mut listener = open::<Hello>(&hub, world)?;
     let (mut streams, mut announced, mut addresses) =
-        (BTreeMap::new(), vec![world.stage; world.size], vec![own[0]; world.size]);
+        (BTreeMap::new(), vec![world.stage; world.size], vec![hub[0]; world.size]);
     let mut difference = None;
     while streams.len() + 1 < world.size {
         let Some((mut stream, hello)) = listener.admit(deadline) else { break };
@@ -127,7 +127,8 @@ fn host(
                 }
                 (_, false) => format!("there is a rank {rank} already"),
                 _ => {
-                    difference = difference.or_else(|| compare(&terms, rank, &hello.terms));
+                    difference =
+                        difference.or(first_difference(&terms, &hello.terms).zip(Some(rank)));
                     (announced[rank], addresses[rank]) = (hello.stage, hello.address);
                     streams.insert(rank, stream);
                     continue;
@@ -140,7 +141,9 @@ fn host(
         listener.last_refusal = Some(refusal);
     }
     let roster: Roster = match difference {
-        Some(difference) => Err(difference),
+        Some(([name, here, there], rank)) => {
+            Err(format!("the ranks differ in {name}: {here} on rank 0, but {there} on rank {rank}"))
+        }
         None if streams.len() + 1 < world.size => Err(absent(
             world,
             &listener,
@@ -158,7 +161,8 @@ fn host(
     Ok(Met { devices: roster?.into_iter().map(|(device, _)| device).collect(), streams })
 }
 
-fn compare(own: &Terms, rank: usize, theirs: &Terms) -> Option<String> {
+/// The first term in which a rank differs from rank 0: its name, and its value on each of them.
+pub fn first_difference(own: &Terms, theirs: &Terms) -> Option<[String; 3]> {
     let [here, there] = [own, theirs]
         .map(|terms| BTreeMap::from_iter(terms.iter().map(|(name, value)| (name, value.as_str()))));
     let name = own
@@ -167,16 +171,10 @@ fn compare(own: &Terms, rank: usize, theirs: &Terms) -> Option<String> {
         .map(|term| &term.0)
         .find(|name| here.get(name) != there.get(name))?;
     let [here, there] = [here, there].map(|terms| terms.get(name).copied().unwrap_or("missing"));
-    Some(format!("the ranks differ in {name}: {here} on rank 0, but {there} on rank {rank}"))
+    Some([name, here, there].map(String::from))
 }
 
-fn join(
-    world: &World,
-    hub: &[SocketAddr],
-    stages: usize,
-    terms: Terms,
-    deadline: Instant,
-) -> Result<Met, String> {
+fn join(Meeting { world, hub, stages, terms, deadline }: Meeting) -> Result<Met, String> {
     let (rank, unreachable) = (world.rank, |cause| {
         format!("rank {} cannot join rank 0 at {}: {cause}", world.rank, world.meeting)
     });
@@ -199,7 +197,7 @@ fn join(
         address: listener.address().map_err(unreachable)?,
         terms,
     };
-    let mut stream = handshake::call(hub, secret(world), deadline, &hello).map_err(unreachable)?;
+    let mut stream = handshake::call(&hub, secret(world), deadline, &hello).map_err(unreachable)?;
     // Rank 0 knows who is missing, so it gets a moment to say so.
     let left = deadline.saturating_duration_since(Instant::now()) + Duration::from_secs(1);
     let roster =
@@ -221,7 +219,7 @@ fn join(
     };
     let mut streams = BTreeMap::from([(0, stream)]);
     for (other, &(_, address)) in
-        roster.iter().enumerate().take(rank).skip(1).filter(|own| trades(&own.0))
+        roster.iter().enumerate().take(rank).skip(1).filter(|entry| trades(&entry.0))
     {
         let stream = handshake::call(&[address], secret(world), deadline, &rank);
         streams.insert(
@@ -241,7 +239,7 @@ fn join(
             )
         };
         let (stream, other) = listener.admit(deadline).ok_or_else(|| missing(&listener))?;
-        if let Some(at) = awaited.iter().position(|&own| own == other) {
+        if let Some(at) = awaited.iter().position(|&rank| rank == other) {
             streams.insert(awaited.remove(at), stream);
         }
     }

@@ -38,13 +38,13 @@ fn choose(wanted: Option<Transport>, offers: &[Offer]) -> Result<Choice, String>
         let (rank, why) = offers
             .iter()
             .enumerate()
-            .find_map(|(rank, own)| Some((rank, part(own).clone().err()?)))?;
+            .find_map(|(rank, offer)| Some((rank, part(offer).clone().err()?)))?;
         Some(format!("on rank {rank}, {why}"))
     };
-    let (no_mpi, no_nccl) = (lack(|own| &own.mpi), lack(|own| &own.nccl));
+    let (no_mpi, no_nccl) = (lack(|offer| &offer.mpi), lack(|offer| &offer.nccl));
     // Only `auto` minds this, because newer NCCLs can be told to allow it.
-    let shared_gpu = offers.iter().enumerate().find_map(|(later, own)| {
-        let earlier = offers[..later].iter().position(|other| other.gpu == own.gpu)?;
+    let shared_gpu = offers.iter().enumerate().find_map(|(later, offer)| {
+        let earlier = offers[..later].iter().position(|other| other.gpu == offer.gpu)?;
         Some(format!("ranks {earlier} and {later} share a GPU"))
     });
     match (wanted, no_mpi, no_nccl) {
@@ -134,7 +134,7 @@ mod tests {
             (Some(Transport::Mpi), [on_gpu(0), bare], "the link cannot be MPI: on rank 1, no MPI"),
         ] {
             assert_eq!(
-                choose(wanted, &offers).map_or_else(|why| why, |own| own.to_string()),
+                choose(wanted, &offers).map_or_else(|why| why, |choice| choice.to_string()),
                 expected
             );
         }

@@ -2,7 +2,7 @@
 
 use super::{Cluster, Topic};
 use crate::error::Halt;
-use crate::link::{Link, Remote};
+use crate::link::{Call, Link, Remote};
 use crate::watch::Watch;
 use std::collections::{BTreeMap, BTreeSet};
 use sternwheel_kernels::{Device, Tensor};
@@ -39,13 +39,8 @@ impl Cluster {
                 .cloned()
                 .collect()
         };
-        let shared = self.decide(
-            watch,
-            Topic::Parameters,
-            &|| "to read the weights".into(),
-            own.clone(),
-            judge,
-        )?;
+        let purpose = &|| "to read the weights".into();
+        let shared = self.decide(watch, Topic::Parameters, purpose, own.clone(), judge)?;
         Ok((shared, each))
     }
 
@@ -58,7 +53,7 @@ impl Cluster {
     ) {
         let parts = weights.into_iter().map(|(name, values)| ((name, None), values));
         let (places, tensors): (Vec<_>, Vec<_>) = parts
-            .chain(masters.into_iter().map(|own| ((own.name, Some(own.start)), own.values)))
+            .chain(masters.into_iter().map(|part| ((part.name, Some(part.start)), part.values)))
             .unzip();
         self.send(rank, Topic::Parameters, &places);
         let link = Remote::new(self.connection(rank), Topic::Parameters as u64);
@@ -74,13 +69,12 @@ impl Cluster {
     ) -> Result<(), Halt> {
         let places: Vec<(String, Option<usize>)> =
             self.receive(watch, rank, Topic::Parameters, &|| "to send its weights".into())?;
-        let (link, host) = (
-            Remote::new(self.connection(rank), Topic::Parameters as u64),
-            &mut Device::cpu(1).map_err(Halt::failed)?,
-        );
+        let link = Remote::new(self.connection(rank), Topic::Parameters as u64);
+        let device = &mut Device::cpu(1).map_err(Halt::failed)?;
+        let call = &mut Call::untagged(watch, device);
         for (name, start) in places {
             let (_, values) =
-                link.receive(watch, host, &|| format!("`{name}` from {}", self.name(rank)))?;
+                link.receive(call, &|| format!("`{name}` from {}", self.name(rank)))?;
             match start {
                 Some(start) => masters.push(TensorPart { name, start, values }),
                 None => drop(weights.insert(name, values)),

@@ -191,7 +191,7 @@ impl World {
                 "MASTER_ADDR",
                 "it is not set; it must name the machine of rank 0".to_owned(),
             ))?;
-        let is_taken = variables("TORCHELASTIC_USE_AGENT_STORE").is_some_and(|own| own == "True");
+        let is_taken = variables("TORCHELASTIC_USE_AGENT_STORE").is_some_and(|flag| flag == "True");
         let port: u16 =
             match (number(variables, "STERNWHEEL_PORT")?, number::<u16>(variables, "MASTER_PORT")?)
             {
@@ -205,8 +205,8 @@ impl World {
                 }
             };
         let host = host.trim();
-        let is_loopback = host == "localhost"
-            || host.parse().is_ok_and(|own: std::net::IpAddr| own.is_loopback());
+        let is_loopback =
+            host == "localhost" || host.parse().is_ok_and(|ip: std::net::IpAddr| ip.is_loopback());
         let local_size = local_size.unwrap_or(if is_loopback { count } else { 1 }).max(1);
         let meeting = if host.contains(':') && !host.starts_with('[') {
             format!("[{host}]:{port}")
@@ -233,7 +233,7 @@ pub fn assign_devices(announced: &[Option<usize>], stages: usize) -> Result<Vec<
         *replica += 1;
     }
     let replicas = announced.len().div_ceil(stages);
-    match taken.iter().enumerate().min_by_key(|own| own.1).filter(|own| *own.1 < replicas) {
+    match taken.iter().enumerate().min_by_key(|pair| pair.1).filter(|pair| *pair.1 < replicas) {
         Some((stage, 0)) => {
             Err(format!("with {MANUAL_STAGE} as it is, no rank runs stage {stage}"))
         }
@@ -252,7 +252,7 @@ mod tests {
         let variables = |name: &str| {
             assignments
                 .split(' ')
-                .find_map(|own| Some(own.strip_prefix(name)?.strip_prefix('=')?.into()))
+                .find_map(|pair| Some(pair.strip_prefix(name)?.strip_prefix('=')?.into()))
         };
         let world = World::read(&variables).map_err(|(name, cause)| format!("{name}: {cause}"))?;
         Ok((world.rank, world.size, world.local_size, world.meeting))

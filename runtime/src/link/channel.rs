@@ -1,17 +1,17 @@
 //! The link between actors of one process. Tensors move, so nothing is copied unless they change GPU.
 
-use super::{Contents, Link, Tag};
+use super::{Awaited, Call, Contents, Link, Tag};
 use crate::error::Halt;
 use crate::watch::Watch;
 use crossbeam_channel::{Receiver, Sender, TrySendError, bounded};
-use sternwheel_kernels::{Device, Ready, Tensor};
+use sternwheel_kernels::{Ready, Tensor};
 
 pub type Message = (Tag, Tensor, Ready);
 
 /// One end of a way to pass messages within a process, which is all that a [`Link`] there needs.
 pub trait Queue: Send {
     fn put(&self, message: Message) -> Result<(), Halt>;
-    fn take(&self, watch: &Watch, awaited: &dyn Fn() -> String) -> Result<Message, Halt>;
+    fn take(&self, watch: &Watch, awaited: Awaited) -> Result<Message, Halt>;
 }
 
 pub struct Channel {
@@ -36,39 +36,29 @@ impl Queue for Channel {
         }
     }
 
-    fn take(&self, watch: &Watch, awaited: &dyn Fn() -> String) -> Result<Message, Halt> {
+    fn take(&self, watch: &Watch, awaited: Awaited) -> Result<Message, Halt> {
         watch.receive(&self.inbox, awaited)
     }
 }
 
 impl<Q: Queue> Link for Q {
-    fn send(&self, device: &mut Device, tag: Tag, tensor: Tensor, _: Contents) -> Result<(), Halt> {
-        self.put((tag, tensor, device.ready()?))
+    fn send(&self, call: &mut Call, tensor: Tensor, _: Contents) -> Result<(), Halt> {
+        self.put((call.tag, tensor, call.device.ready()?))
     }
 
-    fn receive(
-        &self,
-        watch: &Watch,
-        device: &mut Device,
-        awaited: &dyn Fn() -> String,
-    ) -> Result<(Tag, Tensor), Halt> {
-        let (tag, mut tensor, ready) = self.take(watch, awaited)?;
-        device.receive(&mut tensor, &ready)?;
+    fn receive(&self, call: &mut Call, awaited: Awaited) -> Result<(Tag, Tensor), Halt> {
+        let (tag, mut tensor, ready) = self.take(call.watch, awaited)?;
+        call.device.receive(&mut tensor, &ready)?;
         Ok((tag, tensor))
     }
 
-    fn release(&self, device: &mut Device, tensor: Tensor) -> Result<(), Halt> {
-        self.send(device, Tag::default(), tensor, Contents::Blank)
+    fn release(&self, call: &mut Call, tensor: Tensor) -> Result<(), Halt> {
+        self.send(call, tensor, Contents::Blank)
     }
 
-    fn reclaim(
-        &self,
-        watch: &Watch,
-        device: &mut Device,
-        awaited: &dyn Fn() -> String,
-    ) -> Result<Tensor, Halt> {
-        let (_, mut tensor, ready) = self.take(watch, awaited)?;
-        device.reclaim(&mut tensor, &ready)?;
+    fn reclaim(&self, call: &mut Call, awaited: Awaited) -> Result<Tensor, Halt> {
+        let (_, mut tensor, ready) = self.take(call.watch, awaited)?;
+        call.device.reclaim(&mut tensor, &ready)?;
         Ok(tensor)
     }
 }

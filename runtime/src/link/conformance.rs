@@ -4,10 +4,11 @@ use super::nccl::{Counts, Heading, Launch, Membership, NcclActor, StepHandle};
 use super::*;
 use crate::error::Role;
 use crate::link::tcp::peer::Peer;
+use crate::watch::Watch;
 use std::net::{TcpListener, TcpStream};
 use std::thread;
 use std::time::Duration;
-use sternwheel_kernels::{DType, Gpu, Nccl};
+use sternwheel_kernels::{DType, Device, Gpu, Nccl};
 
 /// One end of two links, which share whatever links of their kind can.
 struct End<'a> {
@@ -38,13 +39,17 @@ impl<'a> End<'a> {
         }
     }
 
+    fn call(&mut self, tag: Tag) -> Call<'_> {
+        Call { watch: &self.watch, device: &mut self.device, tag }
+    }
+
     fn send(&mut self, link: usize, tag: Tag, tensor: Tensor) {
         let tensor = self.device.place(tensor).unwrap();
-        self.links[link].send(&mut self.device, tag, tensor, Contents::All).unwrap();
+        self.links[link].send(&mut self.call(tag), tensor, Contents::All).unwrap();
     }
 
     fn receive(&mut self, link: usize) -> (Tag, Tensor) {
-        self.links[link].receive(&self.watch, &mut self.device, &String::new).unwrap()
+        self.links[link].receive(&mut self.call(Tag::default()), &String::new).unwrap()
     }
 
     fn fetch(&mut self, link: usize) -> (Tag, Tensor) {
@@ -63,9 +68,9 @@ impl<'a> End<'a> {
         };
         self.nccl_steps
             .iter()
-            .for_each(|own| own.begin((1, 1, groups.iter().map(launch).collect())).unwrap());
+            .for_each(|nccl| nccl.begin((1, 1, groups.iter().map(launch).collect())).unwrap());
         check(self);
-        self.nccl_steps.iter().for_each(|own| own.finish_step(&self.watch).unwrap());
+        self.nccl_steps.iter().for_each(|nccl| nccl.finish_step(&self.watch).unwrap());
     }
 
     fn conform(mut self) {
@@ -116,24 +121,25 @@ impl<'a> End<'a> {
     fn a_reclaim_waits_for_its_release_but_not_past_the_job(&mut self) {
         if !self.is_near {
             let (tensor, _go_ahead) = (self.receive(0).1, self.receive(1));
-            return self.links[0].release(&mut self.device, tensor).unwrap();
+            return self.links[0].release(&mut self.call(Tag::default()), tensor).unwrap();
         }
         self.send(0, tag(1, 0), counting(&[9], 0));
         let ended = Watch::default();
         ended.stop_step.stop_from(0);
         assert!(matches!(
-            self.links[0].reclaim(&ended, &mut self.device, &String::new),
+            self.links[0]
+                .reclaim(&mut Call { watch: &ended, ..self.call(Tag::default()) }, &String::new),
             Err(Halt::Stopped)
         ));
         self.send(1, tag(1, 0), counting(&[1], 0));
-        self.links[0].reclaim(&self.watch, &mut self.device, &String::new).unwrap();
+        self.links[0].reclaim(&mut self.call(Tag::default()), &String::new).unwrap();
     }
 
     fn a_blank_comes_back_as_zeros_that_it_can_grow_into(&mut self, len: usize) {
         if !self.is_near {
             let (tag, mut tensor) = self.receive(1);
             self.device.write(&vec![0; len * DType::F32.size()], &mut tensor).unwrap();
-            return self.links[1].send(&mut self.device, tag, tensor, Contents::Blank).unwrap();
+            return self.links[1].send(&mut self.call(tag), tensor, Contents::Blank).unwrap();
         }
         self.send(1, tag(1, 0), counting(&[len], 1));
         let (_, mut back) = self.receive(1);

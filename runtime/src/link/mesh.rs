@@ -21,7 +21,7 @@ struct Mailbox {
 /// One replica's end of its link to another.
 pub struct Mesh {
     mailboxes: Arc<[Mailbox]>,
-    own: usize,
+    replica: usize,
     peer: usize,
 }
 
@@ -30,17 +30,17 @@ impl Mesh {
     pub fn ends(count: usize) -> impl Fn(usize, usize) -> Self {
         let mailbox = |_| Mailbox { channel: unbounded(), early: Mutex::default() };
         let mailboxes = Arc::from_iter((0..count).map(mailbox));
-        move |own, peer| Self { mailboxes: Arc::clone(&mailboxes), own, peer }
+        move |replica, peer| Self { mailboxes: Arc::clone(&mailboxes), replica, peer }
     }
 }
 
 impl Queue for Mesh {
     fn put(&self, message: Message) -> Result<(), Halt> {
-        self.mailboxes[self.peer].channel.0.send((self.own, message)).map_err(|_| Halt::Stopped)
+        self.mailboxes[self.peer].channel.0.send((self.replica, message)).map_err(|_| Halt::Stopped)
     }
 
     fn take(&self, watch: &Watch, awaited: &dyn Fn() -> String) -> Result<Message, Halt> {
-        let Mailbox { channel, early } = &self.mailboxes[self.own];
+        let Mailbox { channel, early } = &self.mailboxes[self.replica];
         let (mut early, all_of) = (early.lock(), |sender| (sender, 0)..(sender + 1, 0));
         if let Some((_, message)) = early.extract_if(all_of(self.peer), |_, _| true).next() {
             return Ok(message);

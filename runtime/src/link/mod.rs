@@ -5,6 +5,7 @@
 //!
 //! It may import `schedule` and the plain types.
 
+mod call;
 mod channel;
 #[cfg(test)]
 mod conformance;
@@ -15,6 +16,7 @@ pub mod nccl;
 mod rate;
 pub mod tcp;
 
+pub use call::Call;
 pub use channel::Channel;
 pub use mesh::Mesh;
 pub use rate::LinkRate;
@@ -24,10 +26,9 @@ use crate::Actor;
 use crate::error::Halt;
 use crate::journal::Activity;
 use crate::topology::Holder;
-use crate::watch::Watch;
 use serde::{Deserialize, Serialize};
 use std::sync::Arc;
-use sternwheel_kernels::{Device, Span, Tensor};
+use sternwheel_kernels::{Span, Tensor};
 
 /// Which message of a value this is.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -58,33 +59,20 @@ pub enum Traffic {
     Gradients,
 }
 
-/// One end of a way to carry tensors. `awaited` says what a wait is for.
-pub trait Link: Send {
-    fn send(
-        &self,
-        device: &mut Device,
-        tag: Tag,
-        tensor: Tensor,
-        contents: Contents,
-    ) -> Result<(), Halt>;
+/// Says what a wait is for, if it comes to an error.
+pub type Awaited<'a> = &'a dyn Fn() -> String;
 
-    fn receive(
-        &self,
-        watch: &Watch,
-        device: &mut Device,
-        awaited: &dyn Fn() -> String,
-    ) -> Result<(Tag, Tensor), Halt>;
+/// One end of a way to carry tensors.
+pub trait Link: Send {
+    fn send(&self, call: &mut Call, tensor: Tensor, contents: Contents) -> Result<(), Halt>;
+
+    fn receive(&self, call: &mut Call, awaited: Awaited) -> Result<(Tag, Tensor), Halt>;
 
     /// Says that a tensor that was received is finished with.
-    fn release(&self, device: &mut Device, tensor: Tensor) -> Result<(), Halt>;
+    fn release(&self, call: &mut Call, tensor: Tensor) -> Result<(), Halt>;
 
     /// Waits for such a release, and returns a buffer of any shape.
-    fn reclaim(
-        &self,
-        watch: &Watch,
-        device: &mut Device,
-        awaited: &dyn Fn() -> String,
-    ) -> Result<Tensor, Halt>;
+    fn reclaim(&self, call: &mut Call, awaited: Awaited) -> Result<Tensor, Halt>;
 }
 
 /// A link, with the names that messages need.
@@ -95,45 +83,32 @@ pub struct Port {
 }
 
 impl Port {
-    pub fn send(
-        &self,
-        Watch { journal, .. }: &Watch,
-        device: &mut Device,
-        tag: Tag,
-        tensor: Tensor,
-        contents: Contents,
-    ) -> Result<(), Halt> {
+    pub fn send(&self, call: &mut Call, tensor: Tensor, contents: Contents) -> Result<(), Halt> {
         let bytes = if contents == Contents::All { Span::read(&tensor).bytes() } else { 0 };
-        let (began, peer) = (journal.begin(device)?, self.peer);
-        self.link.send(device, tag, tensor, contents)?;
-        journal.count_sent(peer, bytes);
-        journal.end(device, began, || Activity::Send { value: self.value.clone(), peer, bytes })
+        let activity = || Activity::Send { value: self.value.clone(), peer: self.peer, bytes };
+        call.record(activity, |call| self.link.send(call, tensor, contents))?;
+        call.watch.journal.count_sent(self.peer, bytes);
+        Ok(())
     }
 
-    pub fn receive(
-        &self,
-        watch: &Watch,
-        device: &mut Device,
-        expected: Tag,
-    ) -> Result<Tensor, Halt> {
-        let (value, peer, began) = (&self.value, self.peer, watch.journal.begin(device)?);
-        let (tag, mut tensor) =
-            self.link.receive(watch, device, &|| match expected.microbatch {
-                Some(microbatch) => format!("{value} of microbatch {microbatch} from {peer}"),
-                None => format!("{value} from {peer}"),
-            })?;
+    pub fn receive(&self, call: &mut Call) -> Result<Tensor, Halt> {
+        let (value, peer, expected) = (&self.value, self.peer, call.tag);
+        let awaited = || match expected.microbatch {
+            Some(microbatch) => format!("{value} of microbatch {microbatch} from {peer}"),
+            None => format!("{value} from {peer}"),
+        };
+        let activity = || Activity::Receive { value: value.clone(), peer };
+        let (tag, mut tensor) = call.record(activity, |call| self.link.receive(call, &awaited))?;
         if tag != expected {
             return Err(Halt::Failed(format!("{peer} sent {value} as {tag:?}, not {expected:?}")));
         }
-        device.count(&mut tensor);
-        watch.journal.end(device, began, || Activity::Receive { value: value.clone(), peer })?;
+        call.device.count(&mut tensor);
         Ok(tensor)
     }
 
     /// Takes back a buffer that the peer has finished with.
-    pub fn reclaim(&self, watch: &Watch, device: &mut Device) -> Result<Tensor, Halt> {
-        self.link.reclaim(watch, device, &|| {
-            format!("{} to finish with an earlier {}", self.peer, self.value)
-        })
+    pub fn reclaim(&self, call: &mut Call) -> Result<Tensor, Halt> {
+        self.link
+            .reclaim(call, &|| format!("{} to finish with an earlier {}", self.peer, self.value))
     }
 }

@@ -1,12 +1,12 @@
 //! Measures a link, by passing tensors to and fro.
 
-use super::{Channel, Contents, Link, Tag};
+use super::{Call, Channel, Contents, Link};
 use crate::error::Halt;
 use crate::watch::Watch;
 use crate::{Error, Hardware};
 use serde::{Deserialize, Serialize};
 use std::time::Instant;
-use sternwheel_kernels::{DType, Device, Kernel, Span};
+use sternwheel_kernels::{DType, Device, Span};
 
 /// The elements of a small and of a large tensor, and how often each goes round.
 const PROBES: [(usize, usize); 2] = [(16, 41), (1 << 19, 7)];
@@ -50,20 +50,21 @@ impl LinkRate {
         device: &mut Device,
         is_first: bool,
     ) -> Result<Self, Halt> {
+        let call = &mut Call::untagged(watch, device);
         let mut one_way = |(len, laps): (usize, usize)| {
-            let (mut own, mut times) = (device.zeros(DType::F32, &[len])?, Vec::new());
+            let (mut own, mut times) = (call.device.zeros(DType::F32, &[len])?, Vec::new());
             if is_first {
-                let opening = device.zeros(DType::F32, &[len])?;
-                link.send(device, Tag::default(), opening, Contents::All)?;
+                let opening = call.device.zeros(DType::F32, &[len])?;
+                link.send(call, opening, Contents::All)?;
             }
             for lap in 1..=laps {
                 let started = Instant::now();
-                let (tag, got) = link.receive(watch, device, &|| "a trial of the link".into())?;
-                device.launch(&Kernel::Cast, &[Span::read(&got)], &[Span::write(&mut own)])?;
-                device.wait()?;
+                let (_, got) = link.receive(call, &|| "a trial of the link".into())?;
+                call.copy(Span::read(&got), Span::write(&mut own))?;
+                call.device.wait()?;
                 let answer = std::mem::replace(&mut own, got);
                 if !(is_first && lap == laps) {
-                    link.send(device, tag, answer, Contents::All)?;
+                    link.send(call, answer, Contents::All)?;
                 }
                 times.push(started.elapsed().as_secs_f64() / 2.0);
             }

@@ -28,7 +28,7 @@ impl Assembly {
         let supervisor = Supervisor::start(layout, world.is_some())?;
         let join = |(world, terms): (&World, _)| {
             Cluster::join(world, layout, terms, supervisor.events.clone())
-                .map(|own| (own, world.clone()))
+                .map(|cluster| (cluster, world.clone()))
         };
         let (watch, cluster) = (supervisor.watch(None, false), world.map(join).transpose()?);
         Ok(Self { layout, supervisor, watch, cluster, polls: neighbours * layout.threads <= cores })

@@ -2,7 +2,7 @@
 
 use crate::actors::supervisor::Supervisor;
 use crate::cluster::{Choice, Cluster, Topic, Transport, World};
-use crate::error::{Halt, Role};
+use crate::error::{CallError, Halt, Role};
 use crate::link::nccl::{Membership, NcclActor};
 use crate::link::tcp::frame::encode;
 use crate::link::{Link, Remote, Traffic};
@@ -38,11 +38,8 @@ impl Engine {
         watch: &Watch,
         world: &World,
         hardware: &Hardware,
-    ) -> Result<Result<(Choice, Self), String>, Halt> {
-        let choice = match cluster.choose_transport(watch, world, hardware)? {
-            Ok(choice) => choice,
-            Err(refusal) => return Ok(Err(refusal)),
-        };
+    ) -> Result<(Choice, Self), CallError> {
+        let choice = cluster.choose_transport(watch, world, hardware)?.map_err(Error::Start)?;
         let engine = match choice.transport {
             Transport::Tcp => Self::Tcp,
             #[cfg(feature = "mpi")]
@@ -55,13 +52,10 @@ impl Engine {
             Transport::Mpi => unreachable!("no rank offered it"),
             Transport::Nccl => {
                 let gpu = hardware.first_gpu().expect("it was offered");
-                match invite_to_nccl(cluster, watch, gpu)? {
-                    Ok(actor) => Self::Nccl(Box::new(actor.into())),
-                    Err(refusal) => return Ok(Err(refusal)),
-                }
+                Self::Nccl(Box::new(invite_to_nccl(cluster, watch, gpu)?.into()))
             }
         };
-        Ok(Ok((choice, engine)))
+        Ok((choice, engine))
     }
 
     /// The first or the second end of a value's link.
@@ -105,25 +99,19 @@ impl Engine {
                     post.run(watch, reached).map_err(|halt| unless_echo(halt, watch))
                 })
             }
-            Self::Nccl(nccl) => supervisor.spawn(
-                actor,
-                false,
-                (nccl.into_inner(), reached),
-                |(nccl, reached), watch| {
+            Self::Nccl(nccl) => {
+                let state = (nccl.into_inner(), reached);
+                supervisor.spawn(actor, false, state, |(nccl, reached), watch| {
                     nccl.run(watch, reached).map_err(|halt| unless_echo(halt, watch))
-                },
-            ),
+                })
+            }
         }?;
         Ok(news)
     }
 }
 
 /// The first member of each communicator invites the others, by way of rank 0.
-fn invite_to_nccl(
-    cluster: &Cluster,
-    watch: &Watch,
-    gpu: &Gpu,
-) -> Result<Result<NcclActor, String>, Halt> {
+fn invite_to_nccl(cluster: &Cluster, watch: &Watch, gpu: &Gpu) -> Result<NcclActor, CallError> {
     let (place, layout) = (cluster.place(), cluster.layout);
     let places = [(place.stage, layout.stages), (place.replica.unwrap_or(0), layout.replicas)];
     let own = places.map(|(member, size)| {
@@ -131,8 +119,8 @@ fn invite_to_nccl(
         invitation.transpose().map_err(|error| format!("{}: {error}", cluster.name(cluster.rank)))
     });
     let all = cluster.decide(watch, Topic::Intents, &|| "to start NCCL".into(), own, |all| all)?;
-    if let Some(Err(cause)) = all.iter().flatten().find(|own| own.is_err()) {
-        return Ok(Err(cause.clone()));
+    if let Some(Err(cause)) = all.iter().flatten().find(|offer| offer.is_err()) {
+        return Err(Error::start(cause).into());
     }
     let hosts = [Actor { stage: 0, ..place }, Actor { replica: None, ..place }];
     let memberships = [0, 1].map(|among| {
@@ -140,5 +128,5 @@ fn invite_to_nccl(
             (places[among], all[cluster.rank_of(hosts[among])][among].clone().ok()??);
         Some(Membership { invitation, member, size })
     });
-    Ok(NcclActor::new(gpu, memberships).map_err(|error| error.to_string()))
+    Ok(NcclActor::new(gpu, memberships).map_err(Error::start)?)
 }

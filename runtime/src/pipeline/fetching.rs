@@ -2,8 +2,7 @@
 
 use super::Pipeline;
 use crate::actors::stage::Command;
-use crate::cluster::Cluster;
-use crate::cluster::TensorPart;
+use crate::cluster::{Cluster, TensorPart};
 use crate::error::Halt;
 use crate::watch::Watch;
 use crate::{Batch, Error, Outcome, Purpose};
@@ -19,8 +18,8 @@ impl Pipeline {
             let own = stages.ask_all("to hand over a value", Command::TakeFetched)?;
             let piece = |(start, values)| TensorPart { name: name.into(), start, values };
             let mut pieces = own.into_iter().flatten().map(piece).collect();
-            cluster.iter().try_for_each(|own| share(own, &stages.watch, &mut pieces))?;
-            Ok(join(name, pieces, outcome.samples))
+            cluster.iter().try_for_each(|cluster| share(cluster, &stages.watch, &mut pieces))?;
+            Ok(join(name, pieces, outcome.samples)?)
         })?;
         Ok((outcome, value))
     }
@@ -54,16 +53,17 @@ fn join(name: &str, mut pieces: Vec<TensorPart>, samples: usize) -> Result<Tenso
         }
     }
     let first = &pieces.first().ok_or(Error::Batch("the batch has no samples".into()))?.values;
-    let (mut shape, mut whole) = (first.shape().to_vec(), Tensor::default());
-    let differs = |own: &&Tensor| own.dtype() != first.dtype() || own.shape()[1..] != shape[1..];
+    let mut shape = first.shape().to_vec();
+    let differs = |part: &&Tensor| part.dtype() != first.dtype() || part.shape()[1..] != shape[1..];
     if let Some(other) = pieces.iter().map(|piece| &piece.values).find(differs) {
-        let [first, other] = [first, other].map(|own| format!("{}{:?}", own.dtype(), own.shape()));
+        let [first, other] = [first, other].map(|part| part.form());
         return Err(Error::Batch(format!(
             "`{name}` is {first} in one microbatch, and {other} in another"
         )));
     }
     shape[0] = samples;
-    whole.resize(first.dtype(), &shape).map_err(|cause| Error::Batch(cause.to_string()))?;
+    let mut whole = Tensor::try_zeros(first.dtype(), &shape)
+        .map_err(|cause| Error::Batch(cause.to_string()))?;
     let mut rest = whole.as_mut_bytes();
     for bytes in pieces.iter().map(|piece| piece.values.as_bytes()) {
         rest.split_off_mut(..bytes.len()).expect("they add up").copy_from_slice(bytes);

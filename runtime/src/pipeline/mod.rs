@@ -16,16 +16,15 @@ pub use stages::Outcome;
 pub use streaming::Source;
 pub use wiring::{Model, PREFETCH};
 
-use crate::Purpose;
 use crate::actors::feeder::{Buffers, Feeder};
 use crate::actors::stage::Command;
 use crate::actors::supervisor::Supervisor;
 use crate::checkpoint::Checkpointer;
 use crate::cluster::agreement::{Intent, Verdict};
 use crate::cluster::{Choice, Cluster, Topic};
-use crate::error::Halt;
+use crate::error::{CallError, Halt};
 use crate::watch::Watch;
-use crate::{Batch, Error};
+use crate::{Batch, Error, Purpose};
 use stages::{Stages, agree};
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -108,17 +107,13 @@ impl Pipeline {
             let verdict = admit(cluster.as_deref(), &stages.watch, steps, is_cancelled, || {
                 feeder.intent(purpose, batch, fetch)
             })?;
-            let orders = go_on(verdict).and_then(|()| {
-                feeder.orders(purpose, batch, fetch, spare.pop().unwrap_or_default())
-            });
-            let (header, orders) = match orders {
-                Ok(both) => both,
-                Err(error) => return Ok(Err(error)),
-            };
+            go_on(verdict)?;
+            let (header, orders) =
+                feeder.orders(purpose, batch, fetch, spare.pop().unwrap_or_default())?;
             stages.tell(orders.into_iter().map(Command::Run))?;
             let (outcome, buffers) = stages.collect(cluster.as_deref(), &header)?;
             spare.push(buffers);
-            Ok(Ok(outcome))
+            Ok(outcome)
         })
     }
 
@@ -129,7 +124,7 @@ impl Pipeline {
     ) -> Result<BTreeMap<String, Tensor>, Error> {
         self.call_agreed(
             || Intent::ReadWeights,
-            |this| this.stages.weights(this.cluster.as_deref(), left_out).map(Ok),
+            |this| Ok(this.stages.weights(this.cluster.as_deref(), left_out)?),
         )
     }
 
@@ -140,21 +135,21 @@ impl Pipeline {
             || Intent::set_weights(&weights),
             |this| {
                 this.checkpointer.forget_current();
-                this.stages.tell(std::iter::repeat_with(|| Command::Write(weights.clone()))).map(Ok)
+                Ok(this.stages.tell(std::iter::repeat_with(|| Command::Write(weights.clone())))?)
             },
         )
     }
 
     /// Takes this rank's part in a call that it has already refused, so that the others refuse it too.
     pub fn refuse(&mut self, cause: String) {
-        let _ = self.call_agreed(|| Intent::Refuse(cause), |_| Ok(Ok(())));
+        let _ = self.call_agreed(|| Intent::Refuse(cause), |_| Ok(()));
     }
 
     /// Whether any rank says yes.
     pub fn vote(&mut self, says_yes: bool) -> Result<bool, Error> {
         self.call(|Self { feeder, stages, cluster, .. }| {
-            let Some(cluster) = cluster else { return Ok(Ok(says_yes)) };
-            cluster.agree(&stages.watch, feeder.steps, Intent::Vote(says_yes))
+            let Some(cluster) = cluster else { return Ok(says_yes) };
+            Ok(cluster.agree(&stages.watch, feeder.steps, Intent::Vote(says_yes))??)
         })
     }
 
@@ -162,10 +157,14 @@ impl Pipeline {
     pub fn gather(&mut self, own: String) -> Result<Vec<String>, Error> {
         self.vote(false)?;
         self.call(|Self { stages, cluster, .. }| {
-            let Some(cluster) = cluster else { return Ok(Ok(vec![own])) };
-            cluster
-                .decide(&stages.watch, Topic::Intents, &|| "to answer".into(), own, |all| all)
-                .map(Ok)
+            let Some(cluster) = cluster else { return Ok(vec![own]) };
+            Ok(cluster.decide(
+                &stages.watch,
+                Topic::Intents,
+                &|| "to answer".into(),
+                own,
+                |all| all,
+            )?)
         })
     }
 
@@ -173,25 +172,23 @@ impl Pipeline {
     fn call_agreed<T>(
         &mut self,
         intent: impl FnOnce() -> Intent,
-        work: impl FnOnce(&mut Self) -> Result<Result<T, Error>, Halt>,
+        work: impl FnOnce(&mut Self) -> Result<T, CallError>,
     ) -> Result<T, Error> {
         self.call(|this| {
             let (cluster, steps) = (this.cluster.as_deref(), this.feeder.steps);
-            match go_on(agree(cluster, &this.stages.watch, steps, intent)?) {
-                Ok(()) => work(this),
-                Err(refusal) => Ok(Err(refusal)),
-            }
+            go_on(agree(cluster, &this.stages.watch, steps, intent)?)?;
+            work(this)
         })
     }
 
     /// Does work that may be refused, which changes nothing, or be halted, which ends the job.
     fn call<T>(
         &mut self,
-        work: impl FnOnce(&mut Self) -> Result<Result<T, Error>, Halt>,
+        work: impl FnOnce(&mut Self) -> Result<T, CallError>,
     ) -> Result<T, Error> {
         self.supervisor.failure().cloned().map_or(Ok(()), Err)?;
         self.cluster.iter().for_each(|cluster| cluster.set_busy(true));
-        let result = work(self).unwrap_or_else(|_| Err(self.failure()));
+        let result = work(self).map_err(|error| error.or_else(|| self.failure()));
         self.cluster.iter().for_each(|cluster| cluster.set_busy(false));
         // Several ranks may have been asked to cancel this one call.
         if let Err(Error::Cancelled) = result {
@@ -204,7 +201,7 @@ impl Pipeline {
     fn failure(&mut self) -> Error {
         self.outlast_saving();
         #[cfg(feature = "mpi")]
-        if self.choice.as_ref().is_some_and(|own| own.transport == crate::Transport::Mpi) {
+        if self.choice.as_ref().is_some_and(|choice| choice.transport == crate::Transport::Mpi) {
             crate::link::mpi::abandon();
         }
         let cause = self.supervisor.cause_of_halt();

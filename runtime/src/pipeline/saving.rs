@@ -3,9 +3,9 @@
 use super::Pipeline;
 use crate::Error;
 use crate::actors::stage::Command;
-use crate::checkpoint::{Checkpoint, Fault, Saved, Store};
+use crate::checkpoint::{Checkpoint, Saved, Store};
 use crate::cluster::agreement::Intent;
-use crate::error::Halt;
+use crate::error::{CallError, Halt};
 use std::path::Path;
 use std::sync::Arc;
 use std::time::Instant;
@@ -14,43 +14,37 @@ impl Pipeline {
     /// Copies the job's state, and writes it in the background. It first waits for the save before.
     pub fn save(&mut self, store: &Store) -> Result<(), Error> {
         self.keep(Intent::Save, |this| {
-            match this.checkpointer.prepare(store, this.feeder.steps)? {
-                Ok(true) => {}
-                other => return Ok(other.map(drop)),
+            if this.checkpointer.prepare(store, this.feeder.steps)? {
+                let paused = Instant::now();
+                this.take_snapshots(false)?;
+                this.checkpointer.start_writing(store, this.feeder.steps, paused)?;
             }
-            let paused = Instant::now();
-            this.take_snapshots(false)?;
-            Ok(this.checkpointer.start_writing(store, this.feeder.steps, paused))
+            Ok(())
         })
     }
 
     /// Waits for the checkpoint that is being written, if there is one.
     pub fn finish_saving(&mut self) -> Result<Option<Saved>, Error> {
-        self.call(|this| {
-            Ok(this.checkpointer.finish(&this.stages.watch)?.map_err(Error::Checkpoint))
-        })
+        self.call(|this| this.checkpointer.finish(&this.stages.watch))
     }
 
     /// Takes a folder for this job alone, and goes on from its newest sound checkpoint, if it has any.
     pub fn resume(&mut self, store: &Store) -> Result<Option<Arc<Checkpoint>>, Error> {
         self.keep(Intent::Load, |this| {
-            let found = match this.checkpointer.resume(store)? {
-                Ok(found) => found.map(|own| this.restore(own)).transpose()?,
-                Err(fault) => return Ok(Err(fault)),
-            };
+            let found = this.checkpointer.resume(store)?;
+            let found = found.map(|checkpoint| this.restore(checkpoint)).transpose()?;
             this.take_snapshots(true)?;
-            Ok(this.checkpointer.start_making_room(store).map(|()| found))
+            this.checkpointer.start_making_room(store)?;
+            Ok(found)
         })
     }
 
     /// Goes on from one checkpoint, or from the newest sound one of a folder, and writes nothing there.
     pub fn load(&mut self, path: &Path) -> Result<Arc<Checkpoint>, Error> {
-        self.keep(Intent::Load, |this| match this.checkpointer.find(path)? {
-            Ok(found) => {
-                this.checkpointer.forget_current();
-                this.restore(found).map(Ok)
-            }
-            Err(fault) => Ok(Err(fault)),
+        self.keep(Intent::Load, |this| {
+            let found = this.checkpointer.find(path)?;
+            this.checkpointer.forget_current();
+            Ok(this.restore(found)?)
         })
     }
 
@@ -58,10 +52,10 @@ impl Pipeline {
     fn keep<T>(
         &mut self,
         intent: Intent,
-        work: impl FnOnce(&mut Self) -> Result<Result<T, Fault>, Halt>,
+        work: impl FnOnce(&mut Self) -> Result<T, CallError>,
     ) -> Result<T, Error> {
         self.finish_saving()?;
-        self.call_agreed(|| intent, |this| Ok(work(this)?.map_err(Error::Checkpoint)))
+        self.call_agreed(|| intent, work)
     }
 
     fn take_snapshots(&mut self, is_rehearsal: bool) -> Result<(), Halt> {

@@ -123,7 +123,7 @@ impl Stages {
             let wanted = weights.iter().filter(|(name, _)| !each[rank].contains(*name));
             cluster.send_weights(
                 rank,
-                wanted.map(|(name, own)| (name.clone(), own.clone())).collect(),
+                wanted.map(|(name, tensor)| (name.clone(), tensor.clone())).collect(),
                 Vec::new(),
             );
         }

@@ -34,7 +34,7 @@ impl Pipeline {
         let mut linked = None;
         if let Some((cluster, world)) = &cluster {
             let verdict = Engine::agree_on(cluster, &watch, world, hardware);
-            linked = Some(verdict.map_err(|_| supervisor.cause_of_halt())?.map_err(Error::Start)?);
+            linked = Some(verdict.map_err(|error| error.or_else(|| supervisor.cause_of_halt()))?);
         }
         let (cluster, (choice, engine)) = (cluster.map(|(cluster, _)| cluster), linked.unzip());
 

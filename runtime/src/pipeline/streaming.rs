@@ -3,7 +3,7 @@
 use super::{Outcome, PREFETCH, Pipeline, admit};
 use crate::actors::stage::Command;
 use crate::cluster::agreement::Intent;
-use crate::error::Halt;
+use crate::error::{CallError, Halt};
 use crate::{Batch, Error, Purpose};
 use crossbeam_channel::bounded;
 use std::ops::ControlFlow;
@@ -37,7 +37,7 @@ impl Pipeline {
                         .expect("there is room for them all");
                 }
                 let (stages, cluster, unused) = (&*stages, cluster.as_deref(), free.clone());
-                let feed = move || {
+                let feed = move || -> Result<_, CallError> {
                     loop {
                         let buffers = free.recv().ok();
                         let is_cancelled = buffers.is_some() && cancel.swap(false, Relaxed);
@@ -52,25 +52,18 @@ impl Pipeline {
                                     (_, Some(batch)) => feeder.intent(purpose, batch, None),
                                 }
                             })?;
-                        let (buffers, batch) = match (verdict, buffers, batch) {
-                            (Err(refusal), ..) => return Ok(Err(refusal)),
-                            (Ok(true), Some(buffers), Some(batch)) => (buffers, batch),
-                            (_, leftover, _) => return Ok(Ok(leftover)),
+                        let (buffers, batch) = match (verdict?, buffers, batch) {
+                            (true, Some(buffers), Some(batch)) => (buffers, batch),
+                            (_, leftover, _) => return Ok(leftover),
                         };
-                        let (header, orders) = match feeder.orders(purpose, batch, None, buffers) {
-                            Ok(both) => both,
-                            Err(error) => return Ok(Err(error)),
-                        };
+                        let (header, orders) = feeder.orders(purpose, batch, None, buffers)?;
                         let told = stages.tell(orders.into_iter().map(Command::Run));
                         announce.send(header).map_err(|_| Halt::Stopped).and(told)?;
                     }
                 };
                 let feeding =
-                    match thread::Builder::new().name("sw-feeder".into()).spawn_scoped(scope, feed)
-                    {
-                        Ok(thread) => thread,
-                        Err(cause) => return Ok(Err(Error::no_thread(cause))),
-                    };
+                    thread::Builder::new().name("sw-feeder".into()).spawn_scoped(scope, feed);
+                let feeding = feeding.map_err(Error::no_thread)?;
                 let mut refill = Some(refill);
                 let collected = sent.into_iter().try_for_each(|header| {
                     let (outcome, buffers) = stages.collect(cluster, &header)?;
@@ -85,9 +78,9 @@ impl Pipeline {
                 });
                 drop(refill);
                 let fed = feeding.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic));
-                Ok(collected
-                    .and(fed)?
-                    .map(|leftover| spare.extend(unused.try_iter().chain(leftover))))
+                collected?;
+                spare.extend(unused.try_iter().chain(fed?));
+                Ok(())
             })
         })
     }

@@ -78,7 +78,7 @@ impl Wiring<'_> {
     /// The stages' contacts, by replica and then stage.
     pub fn start(&self, supervisor: &mut Supervisor) -> Result<Vec<StageHandle>, Error> {
         let Layout { stages, replicas, threads, .. } = self.layout;
-        if replicas > 1 && self.model.plan.parameters.iter().any(|own| own.wire.is_none()) {
+        if replicas > 1 && self.model.plan.parameters.iter().any(|update| update.wire.is_none()) {
             return Err(Error::Sections("there are replicas, but the plan reduces nothing".into()));
         }
         let mut reductions: Vec<_> = (0..stages).map(|stage| self.link_replicas(stage)).collect();
@@ -95,8 +95,11 @@ impl Wiring<'_> {
                 let on_stage = |hosted: &mut Hosted| self.topology.placement[hosted.index] == index;
                 let hosted: Vec<_> = sections.extract_if(.., on_stage).collect();
                 let meter = Arc::default();
-                let open =
-                    || self.hardware.device(handles.len(), threads).map(|own| own.metered(&meter));
+                let open = || {
+                    self.hardware
+                        .device(handles.len(), threads)
+                        .map(|device| device.metered(&meter))
+                };
                 // With no replicas, the gradient actor borrows the stage's thread and its device.
                 let (mut device, mut second) = (open()?, (replicas > 1).then(open).transpose()?);
                 let weights = hosted.iter().map(|hosted| self.weights(&mut device, hosted.index));
@@ -211,10 +214,9 @@ impl Wiring<'_> {
     fn initial(&self, spec: &ParameterSpec) -> Result<Tensor, Error> {
         let value = (self.model.initial)(spec).map_err(Error::start)?;
         if (value.dtype(), value.shape()) != (DType::F32, &spec.shape[..]) {
-            let (name, wanted, dtype, given) =
-                (&spec.name, &spec.shape, value.dtype(), value.shape());
+            let (name, wanted, given) = (&spec.name, &spec.shape, value.form());
             return Err(Error::Sections(format!(
-                "`{name}` must start as f32{wanted:?}, not {dtype}{given:?}"
+                "`{name}` must start as f32{wanted:?}, not {given}"
             )));
         }
         Ok(value)
@@ -224,8 +226,7 @@ impl Wiring<'_> {
         let mut weights = Parameters::default();
         for spec in &self.topology.signatures[section].parameters {
             let value = self.initial(spec)?;
-            let value = if spec.dtype == DType::F32 { value } else { value.cast(spec.dtype) };
-            weights.values.push(device.place(value).map_err(Error::start)?);
+            weights.values.push(device.place(value.into_dtype(spec.dtype)).map_err(Error::start)?);
             weights.gradients.push(
                 spec.uses
                     .iter()
@@ -254,8 +255,8 @@ impl Wiring<'_> {
     fn link_edges(&self, replica: usize, direction: Direction) -> Vec<Edges> {
         let Topology { signatures, placement, .. } = self.topology;
         let mut edges: Vec<Edges> = signatures.iter().map(|_| Edges::default()).collect();
-        for (own, signature) in edges.iter_mut().zip(signatures) {
-            own.outlets.resize_with(direction.ports(signature).sends.len(), Vec::new);
+        for (ends, signature) in edges.iter_mut().zip(signatures) {
+            ends.outlets.resize_with(direction.ports(signature).sends.len(), Vec::new);
         }
         let mut feeds_so_far = vec![0; self.layout.stages];
         for (to, signature) in signatures.iter().enumerate() {
@@ -324,7 +325,7 @@ impl Wiring<'_> {
             ));
         }
         let share = if self.is_sharded() { self.share(replica) } else { Share::WHOLE };
-        let own = |&number: &usize| {
+        let member = |&number: &usize| {
             let (plan, holders) =
                 (&self.model.plan.parameters[number], &self.topology.holders[number]);
             let borrower =
@@ -338,7 +339,7 @@ impl Wiring<'_> {
             }
             Ok(owned)
         };
-        members.numbers.iter().map(own).collect::<Result<_, _>>().map(BucketRole::Owner)
+        members.numbers.iter().map(member).collect::<Result<_, _>>().map(BucketRole::Owner)
     }
 
     /// For each stage of one replica. Stage 0 is linked to each of the others.
@@ -374,20 +375,23 @@ impl Wiring<'_> {
             return HashMap::from([(replica, Box::new(sums) as _)]);
         }
         let (mesh, value) = (Mesh::ends(count), Arc::<str>::from("gradients"));
-        let port = |own: usize, other: usize| {
+        let port = |replica: usize, other: usize| {
             let peer = self.updater(other, stage);
             let link = match self.cluster {
                 Some((cluster, engine)) => {
-                    engine.link(cluster, &value, Traffic::Gradients, own < other, peer)
+                    engine.link(cluster, &value, Traffic::Gradients, replica < other, peer)
                 }
-                None => Box::new(mesh(own, other)),
+                None => Box::new(mesh(replica, other)),
             };
             Port { value: value.clone(), peer, link }
         };
-        let exchange = |own| -> (_, Box<dyn Replicas>) {
-            let ports = (0..count).map(|other| (other != own).then(|| port(own, other)));
-            (own, Box::new(Exchange::new(own, ports.collect(), self.is_sharded())))
+        let exchange = |replica| -> (_, Box<dyn Replicas>) {
+            let ports = (0..count).map(|other| (other != replica).then(|| port(replica, other)));
+            (replica, Box::new(Exchange::new(replica, ports.collect(), self.is_sharded())))
         };
-        (0..count).filter(|&own| self.is_here(self.updater(own, stage))).map(exchange).collect()
+        (0..count)
+            .filter(|&replica| self.is_here(self.updater(replica, stage)))
+            .map(exchange)
+            .collect()
     }
 }

@@ -80,7 +80,7 @@ impl Checked {
         if !stuck.is_empty() {
             return Err(TableError::Deadlock(stuck.join("; ")));
         }
-        let in_flight = ticks.iter().map(|own| peak(&own.forward, &own.finished)).collect();
+        let in_flight = ticks.iter().map(|times| peak(&times.forward, &times.finished)).collect();
         let this = Self { table, ticks, turns, in_flight, neighbour_buffers: Vec::new() };
         let both = |next| [this.count_buffers(next - 1, next), this.count_buffers(next, next - 1)];
         Ok(Self { neighbour_buffers: (1..placement.len()).map(both).collect(), ..this })
@@ -220,11 +220,12 @@ mod tests {
                 let plain = Checked::new(plain, &placement, microbatches, false).unwrap();
                 let checked = Checked::new(table, &placement, microbatches, true).unwrap();
                 assert!(
-                    (0..placement.len()).all(|own| plain.in_flight(own) == microbatches.min(1))
+                    (0..placement.len())
+                        .all(|section| plain.in_flight(section) == microbatches.min(1))
                 );
                 Vec::from_iter((0..placement.len()).map(|section| checked.in_flight(section)))
             };
-            let falling = Vec::from_iter((0..stages).map(|own| microbatches.min(stages - own)));
+            let falling = Vec::from_iter((0..stages).map(|stage| microbatches.min(stages - stage)));
             assert_eq!(in_flight(GPipe), vec![microbatches; stages]);
             assert_eq!(in_flight(OneFOneB), falling);
             assert_eq!(in_flight(ZbH1), vec![microbatches.min(stages); stages]);
@@ -236,7 +237,9 @@ mod tests {
                 (DualPipeV, 2),
             ] {
                 let held = in_flight(schedule);
-                assert!(held.len() == depth * stages && held.iter().all(|&own| own <= 3 * stages));
+                assert!(
+                    held.len() == depth * stages && held.iter().all(|&count| count <= 3 * stages)
+                );
             }
         }
     }

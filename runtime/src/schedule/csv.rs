@@ -54,7 +54,7 @@ fn read_cell(cell: &str, row: &mut Vec<Action>) -> Result<(), String> {
     let pair = cell.strip_prefix('(').and_then(|rest| rest.strip_suffix(")OVERLAP_F_B"));
     match pair {
         _ if cell.is_empty() => Ok(()),
-        Some(pair) => pair.split(';').try_for_each(|own| read_action(own.trim(), row)),
+        Some(pair) => pair.split(';').try_for_each(|half| read_action(half.trim(), row)),
         None => read_action(cell, row),
     }
 }

@@ -103,7 +103,7 @@ fn play(
     for (stage, action @ Action { section, pass, microbatch }) in table.in_order() {
         let (own, at) = (&costs.sections[section], |section| section * microbatches + microbatch);
         let (before, after) =
-            (section.checked_sub(1), Some(section + 1).filter(|&own| own < sections));
+            (section.checked_sub(1), Some(section + 1).filter(|&next| next < sections));
         let (way, source, target, duration) = match pass {
             Pass::Forward if microbatch == 0 => (0, before, after, own.forward + own.prepare),
             Pass::Forward => (0, before, after, own.forward),
@@ -131,9 +131,9 @@ fn play(
 
 /// From when each stage has run its row, to when its weights are updated.
 fn finish(costs: &Costs, done: &[f64]) -> Vec<f64> {
-    let reduced = || done.iter().zip(&costs.stages).map(|(done, own)| done + own.reduction);
+    let reduced = || done.iter().zip(&costs.stages).map(|(done, stage)| done + stage.reduction);
     let barrier = if costs.has_barrier { reduced().fold(0.0, f64::max) } else { 0.0 };
-    let updated = reduced().zip(&costs.stages).map(|(at, own)| at.max(barrier) + own.update);
+    let updated = reduced().zip(&costs.stages).map(|(at, stage)| at.max(barrier) + stage.update);
     let mut ends = Vec::from_iter(updated);
     for tie in &costs.ties {
         ends[tie.owner] = ends[tie.owner].max(done[tie.borrower] + tie.transfer + tie.update);

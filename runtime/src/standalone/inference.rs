@@ -29,8 +29,7 @@ impl Inference {
         let (mut device, mut weights) = (hardware.device(0, threads)?, Parameters::default());
         for spec in &section.signature().parameters {
             let value = initial(spec).map_err(Error::start)?;
-            let value = if spec.dtype == DType::F32 { value } else { value.cast(spec.dtype) };
-            weights.values.push(device.place(value).map_err(Error::start)?);
+            weights.values.push(device.place(value.into_dtype(spec.dtype)).map_err(Error::start)?);
         }
         let (scratch, microbatch, result) = Default::default();
         Ok(Self { section, objective, device, weights, scratch, microbatch, result })
@@ -40,42 +39,36 @@ impl Inference {
     pub fn run(&mut self, batch: &Batch) -> Result<Result<Tensor, SectionError>, String> {
         let Self { section, objective, device, weights, scratch, microbatch, result } = self;
         let given = objective.feeds.iter().filter_map(|feed| Some((feed, batch.get(&feed.name)?)));
-        let described = given.clone().map(|(feed, own)| (&*feed.name, own.dtype(), own.shape()));
+        let described =
+            given.clone().map(|(feed, tensor)| (&*feed.name, tensor.dtype(), tensor.shape()));
         let whole = objective.bind(&Vec::from_iter(described))?;
-        given.clone().try_for_each(|(feed, own)| objective.check_indices(feed, own))?;
+        given.clone().try_for_each(|(feed, tensor)| objective.check_indices(feed, tensor))?;
         if whole.batch == 0 {
             return Err("the batch has no samples".into());
         }
         let mut run = || -> Result<Tensor, SectionError> {
             // Dropout takes step 0 for an evaluation.
-            let (counters, names) = (
-                Tensor::zeros(DType::I64, &[whole.batch, 2]),
-                &section.signature().forward.receives,
-            );
+            let counters = Tensor::zeros(DType::I64, &[whole.batch, 2]);
+            let names = &section.signature().forward.receives;
             microbatch.dims = whole;
             microbatch.inputs.resize_with(names.len(), Tensor::default);
             for (name, input) in names.iter().zip(&mut microbatch.inputs) {
                 let given = batch.get(name).unwrap_or(&counters);
                 device.upload(given.as_bytes(), input, given.dtype(), given.shape())?;
             }
-            let (seeds, on_finished) =
-                (&Tensor::default(), &mut |_: &mut Device, _: &mut Parameters, _| Ok(()));
             let context = &mut Context {
                 device,
                 scratch,
                 weights,
                 version: 0,
                 training: false,
-                seeds,
+                seeds: &Tensor::default(),
                 fetch: None,
-                on_finished,
+                sends: std::slice::from_mut(result),
+                sums: &mut Tensor::default(),
+                on_finished: &mut |_, _, _| Ok(()),
             };
-            section.forward(
-                context,
-                microbatch,
-                std::slice::from_mut(result),
-                &mut Tensor::default(),
-            )?;
+            section.forward(context, microbatch)?;
             device.wait()?;
             Ok(device.fetch(result)?)
         };

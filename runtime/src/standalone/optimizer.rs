@@ -3,15 +3,15 @@
 
 use crate::actors::feeder::distinct_ids;
 use crate::actors::gradient::{
-    Bucket, BucketRole, BucketSource, Call, Decision, GlobalNorm, GradientActor, Owned, Share,
+    Bucket, BucketRole, BucketSource, Decision, GlobalNorm, GradientActor, Owned, Share,
 };
 use crate::error::{Halt, Role};
-use crate::link::Tag;
+use crate::link::{Call, Tag};
 use crate::watch::Watch;
 use crate::{Actor, Error, Gradient, fit_gradient};
 use std::collections::BTreeMap;
 use std::mem;
-use sternwheel_kernels::{DType, Device, Kernel, RowMove, Rows, Span, Store, Tensor};
+use sternwheel_kernels::{DType, Device, Kernel, RowMove, Rows, Span, Tensor};
 use sternwheel_stages::{Optimizer, Parameter, ParameterSpec, Rate, Reduction, UpdatePlan, Usage};
 
 /// Weights with their optimizer state.
@@ -95,7 +95,7 @@ impl StandaloneOptimizer {
     }
 
     fn position(&self, name: &str) -> Option<usize> {
-        self.names.binary_search_by(|own| own.as_str().cmp(name)).ok()
+        self.names.binary_search_by(|known| known.as_str().cmp(name)).ok()
     }
 
     /// One weight, in its own type.
@@ -183,8 +183,7 @@ fn load(device: &mut Device, parameter: &mut Parameter, gradient: Gradient) -> R
     let width = parameter.value.len() / height;
     distinct_ids(&[&ids], height, &mut parameter.rows)?;
     total.resize(DType::F32, &[parameter.rows.len(), width])?;
-    let sum =
-        Kernel::Rows(RowMove { width, from: Rows::InOrder, to: Rows::Listed, store: Store::Add });
+    let sum = Kernel::Rows(RowMove { to: Rows::Listed, ..RowMove::scatter(width) });
     device.launch(&sum, &[values, &ids, &parameter.rows].map(Span::read), &[Span::write(total)])?;
     Ok(Usage::Sparse)
 }

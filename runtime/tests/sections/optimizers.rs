@@ -2,7 +2,7 @@
 
 use crate::scripted::*;
 use serde_json::Value as Json;
-use sternwheel_kernels::{Rule, Shape, Tensor};
+use sternwheel_kernels::{Rule, Shape};
 use sternwheel_runtime::{Pipeline, Purpose::Train};
 use sternwheel_stages::*;
 
@@ -14,22 +14,11 @@ impl Section for Given {
         &self.0
     }
 
-    fn forward(
-        &mut self,
-        _: &mut Context,
-        _: &Microbatch,
-        _: &mut [Tensor],
-        _: &mut Tensor,
-    ) -> Result<(), SectionError> {
+    fn forward(&mut self, _: &mut Context, _: &Microbatch) -> Result<(), SectionError> {
         Ok(())
     }
 
-    fn backward(
-        &mut self,
-        context: &mut Context,
-        _: &Microbatch,
-        _: &mut [Tensor],
-    ) -> Result<(), SectionError> {
+    fn backward(&mut self, context: &mut Context, _: &Microbatch) -> Result<(), SectionError> {
         context.weights.gradients[0][0] = vector(&self.1.remove(0));
         Ok(())
     }

@@ -2,7 +2,6 @@
 
 use crate::scripted::*;
 use std::time::Duration;
-use sternwheel_kernels::Tensor;
 use sternwheel_runtime::{Error, Layout, Purpose::Train};
 use sternwheel_stages::*;
 
@@ -14,13 +13,7 @@ impl Section for Stuck {
         &self.0
     }
 
-    fn forward(
-        &mut self,
-        _: &mut Context,
-        _: &Microbatch,
-        _: &mut [Tensor],
-        _: &mut Tensor,
-    ) -> Result<(), SectionError> {
+    fn forward(&mut self, _: &mut Context, _: &Microbatch) -> Result<(), SectionError> {
         Ok(())
     }
 
@@ -28,7 +21,6 @@ impl Section for Stuck {
         &mut self,
         context: &mut Context,
         microbatch: &Microbatch,
-        _: &mut [Tensor],
     ) -> Result<(), SectionError> {
         context.finished_with(0)?;
         if microbatch.first_sample == 0 {

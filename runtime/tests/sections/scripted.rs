@@ -63,8 +63,6 @@ impl Section for Multiply {
         &mut self,
         context: &mut Context,
         microbatch: &Microbatch,
-        sends: &mut [Tensor],
-        sums: &mut Tensor,
     ) -> Result<(), SectionError> {
         (self.hook)(self.index, 'F', context.version)?;
         let w = context.weights.values[0].to_f32()[0];
@@ -72,9 +70,9 @@ impl Section for Multiply {
         if self.is_last() {
             let errors =
                 y.zip(microbatch.inputs[1].to_f32()).map(|(y, target)| (y - target).powi(2));
-            sums.as_mut_slice::<f32>()[0] = errors.sum();
+            context.sums.as_mut_slice::<f32>()[0] = errors.sum();
         } else {
-            fill(&mut sends[0], y);
+            fill(&mut context.sends[0], y);
         }
         Ok(())
     }
@@ -83,7 +81,6 @@ impl Section for Multiply {
         &mut self,
         context: &mut Context,
         microbatch: &Microbatch,
-        sends: &mut [Tensor],
     ) -> Result<(), SectionError> {
         (self.hook)(self.index, 'B', context.version)?;
         let (w, upstream) =
@@ -91,7 +88,7 @@ impl Section for Multiply {
         for (x, gradient) in microbatch.inputs[0].to_f32().into_iter().zip(&upstream) {
             context.weights.gradients[0][0].as_mut_slice::<f32>()[0] += x * gradient;
         }
-        if let Some(send) = sends.first_mut() {
+        if let Some(send) = context.sends.first_mut() {
             fill(send, upstream.iter().map(|gradient| w * gradient));
         }
         Ok(())

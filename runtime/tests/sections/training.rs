@@ -147,15 +147,13 @@ impl Section for Fork {
         &mut self,
         context: &mut Context,
         microbatch: &Microbatch,
-        sends: &mut [Tensor],
-        sums: &mut Tensor,
     ) -> Result<(), SectionError> {
         let x: Vec<f32> = microbatch.inputs.iter().flat_map(Tensor::to_f32).collect();
-        for (send, weight) in sends.iter_mut().zip(&context.weights.values) {
+        for (send, weight) in context.sends.iter_mut().zip(&context.weights.values) {
             *send = vector(&[weight.to_f32()[0] * x[0]]);
         }
         if let [first, second, is_used] = x[..] {
-            *sums = vector(&[first + is_used * second]);
+            *context.sums = vector(&[first + is_used * second]);
         }
         Ok(())
     }
@@ -164,11 +162,10 @@ impl Section for Fork {
         &mut self,
         context: &mut Context,
         microbatch: &Microbatch,
-        sends: &mut [Tensor],
     ) -> Result<(), SectionError> {
         let x: Vec<f32> = microbatch.inputs.iter().flat_map(Tensor::to_f32).collect();
         if let [_, _, is_used] = x[..] {
-            sends[..1 + is_used as usize].fill(context.seeds.clone());
+            context.sends[..1 + is_used as usize].fill(context.seeds.clone());
         }
         for (totals, received) in context.weights.gradients.iter_mut().zip(&microbatch.gradients) {
             totals[0].as_mut_slice::<f32>()[0] += x[0] * received.to_f32().iter().sum::<f32>();

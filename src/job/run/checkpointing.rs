@@ -77,7 +77,7 @@ impl<'a> Checkpointing<'a> {
                 .output
                 .weights
                 .iter()
-                .chain(self.job.output.exports.iter().map(|own| &own.1))
+                .chain(self.job.output.exports.iter().map(|pair| &pair.1))
                 .next();
             let beside = result.and_then(|path| path.parent()).unwrap_or(Path::new(""));
             let made = RunFolder::create(beside, &self.job.name)

@@ -43,24 +43,24 @@ fn settings_of(job: &Spec) -> (Vec<Fact>, Vec<Fact>) {
 }
 
 fn with_facts(dir: &Path, facts: &[Fact]) -> Checkpoints {
-    facts.iter().fold(Checkpoints::new(dir), |own, (name, value)| own.fact(*name, value))
+    facts.iter().fold(Checkpoints::new(dir), |store, (name, value)| store.fact(*name, value))
 }
 
 impl Identity {
     pub fn new(job: &Spec, training: &Samples, base: Option<String>) -> Result<Self> {
         let (language, mut fixed) = (job.model.language(), job.model.facts());
         fixed.push(("train.seed", job.train.seed.to_string()));
-        fixed.extend(language.into_iter().flat_map(|own| own.training_facts()));
+        fixed.extend(language.into_iter().flat_map(|model| model.training_facts()));
         let mut data = vec![
             ("data.batch_size", job.data.batch_size.to_string()),
             ("data.shuffle", job.data.shuffle.to_string()),
         ];
-        data.extend(language.map(|own| ("data.seq_len", own.seq_len.to_string())));
+        data.extend(language.map(|model| ("data.seq_len", model.seq_len.to_string())));
         data.push(("training samples", training.dataset.samples().to_string()));
         data.push(("the training data", training.checksum()?));
         let (first_values, mut settings) = settings_of(job);
         fixed.extend(first_values);
-        settings.extend(language.map(|own| ("the dropout", own.dropout())));
+        settings.extend(language.map(|model| ("the dropout", model.dropout())));
         Ok(Self { fixed, data, settings, base, has_chats: training.has_chats })
     }
 
@@ -81,7 +81,7 @@ impl Identity {
     /// Reads all that the job's checkpoints carry now, and gives a folder to save in once its path is known.
     pub fn to_save(&self, job: &Spec) -> Result<impl Fn(&Path) -> Checkpoints + use<>> {
         let companions =
-            job.model.language().map(|own| own.companions(Export::Model, self.has_chats));
+            job.model.language().map(|model| model.companions(Export::Model, self.has_chats));
         let (companions, facts) = (companions.transpose()?, Vec::from_iter(self.facts()));
         let keep = if job.checkpoint.dir.is_some() {
             job.checkpoint.keep
@@ -90,8 +90,9 @@ impl Identity {
         };
         Ok(move |dir: &Path| {
             let folder = with_facts(dir, &facts);
-            let folder = companions.iter().fold(folder, |own, files| files.clone().attach_to(own));
-            keep.iter().fold(folder, |own, keep| own.keep(keep.get()))
+            let folder =
+                companions.iter().fold(folder, |store, files| files.clone().attach_to(store));
+            keep.iter().fold(folder, |store, keep| store.keep(keep.get()))
         })
     }
 

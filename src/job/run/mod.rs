@@ -40,11 +40,11 @@ impl Room {
             (job.check(program, training, true)?, job.copied_bytes(program));
         let world = sternwheel_runtime::World::read(&sternwheel_runtime::environment);
         let [ranks, neighbours] =
-            world.map_or([1, 1], |own| [own.size, own.local_size].map(|own| own as u64));
+            world.map_or([1, 1], |world| [world.size, world.local_size].map(|size| size as u64));
         // Rank 0 gathers the model, in what all of its machine's ranks have left.
         let (model, checkpoint) = (model / neighbours, checkpoint / ranks);
         let is_whole = job.output.weights.is_some()
-            || job.output.exports.iter().any(|own| own.0 == Export::Model);
+            || job.output.exports.iter().any(|pair| pair.0 == Export::Model);
         let named =
             u64::from(is_whole) * model + u64::from(job.checkpoint.dir.is_some()) * checkpoint;
         if named > spare {
@@ -67,7 +67,7 @@ impl Room {
 fn open_base<'a>(job: &'a Spec, program: &Program, resumes: bool) -> Result<Option<Base<'a>>> {
     let is_there = || match (&job.initial_weights, job.model.language()) {
         (Some(path), _) => Ok(path.exists()),
-        (None, language) => language.map_or(Ok(true), |own| own.has_weights()),
+        (None, language) => language.map_or(Ok(true), |model| model.has_weights()),
     };
     if resumes && !job.saves_from_base() && !is_there()? {
         tracing::warn!(
@@ -148,10 +148,10 @@ fn default_output(job: &Spec, identity: &Identity) -> Result<Option<(RunFolder, 
 
 /// What else decides which calls a rank makes.
 fn call_facts(job: &Spec, total: u64, held_out: Option<&Samples>) -> [Fact; 5] {
-    let shown = |count: Option<u64>| count.map_or("not set".into(), |own| own.to_string());
+    let shown = |count: Option<u64>| count.map_or("not set".into(), |count| count.to_string());
     [
         ("the job's steps", total.to_string()),
-        ("held-out samples", shown(held_out.map(|own| own.dataset.samples() as u64))),
+        ("held-out samples", shown(held_out.map(|set| set.dataset.samples() as u64))),
         ("train.eval_every", shown(job.train.eval_every.map(Into::into))),
         ("checkpoint.every", shown(job.checkpoint.every().map(Into::into))),
         ("checkpoint.new_data", job.checkpoint.takes_new_data.to_string()),
@@ -172,8 +172,10 @@ pub fn train(job: &Spec, observer: &dyn Observer) -> Result<Outcome> {
     let replaced = outputs::in_place(job);
     let start = replaced.as_ref().filter(|_| !resumes).and_then(Place::contents);
     let base = open_base(job, &program, resumes)?;
-    let checksum =
-        base.as_ref().filter(|_| !resumes || replaced.is_none()).map(|own| own.checksum(&program));
+    let checksum = base
+        .as_ref()
+        .filter(|_| !resumes || replaced.is_none())
+        .map(|base| base.checksum(&program));
     let mut identity = Identity::new(job, &training, checksum.transpose()?)?;
 
     let mut trainer = job.start(&program, &training.dataset, base.as_ref().filter(|_| !resumes))?;
@@ -202,7 +204,7 @@ pub fn train(job: &Spec, observer: &dyn Observer) -> Result<Outcome> {
 
     let is_first = trainer.rank() == 0;
     let receipt = replaced.zip(start).filter(|_| is_first).map(|(place, start)| {
-        let facts = identity.facts().filter(|own| own.0 != facts::BASE).chain(plan);
+        let facts = identity.facts().filter(|fact| fact.0 != facts::BASE).chain(plan);
         Receipt::new(place, start, &Vec::from_iter(facts))
     });
     if ranks::from_first(&mut trainer, receipt.as_ref().is_some_and(Receipt::is_redeemed))? {
@@ -245,8 +247,7 @@ pub fn train(job: &Spec, observer: &dyn Observer) -> Result<Outcome> {
 
     job.data.announce();
     tracing::info!("Training on {trainer}");
-    let has_lora = job.model.language().is_some_and(|own| own.has_lora());
-    let base = base.as_ref().and_then(Base::stored).filter(|_| has_lora);
+    let base = base.as_ref().and_then(Base::stored).filter(|_| job.model.has_lora());
     let (training, held_out, receipt) = (&training.dataset, held_out_batches, receipt.as_ref());
     Steps {
         job,

@@ -42,7 +42,7 @@ pub struct Receipt {
 impl Attempt {
     /// None if nothing will restart this process.
     fn own() -> Option<Self> {
-        let count = |name| environment(name).and_then(|own| own.parse().ok()).unwrap_or(0);
+        let count = |name| environment(name).and_then(|text| text.parse().ok()).unwrap_or(0);
         let (slurm, restarts) =
             (environment("SLURM_JOB_ID"), ["SLURM_RESTART_COUNT", RESTARTS].map(count));
         let can_restart = slurm.is_some() || count(MAX_RESTARTS) > 0 || restarts[1] > 0;
@@ -65,7 +65,7 @@ impl Receipt {
     /// Whether this is a restart of a job whose result is in place.
     pub fn is_redeemed(&self) -> bool {
         let follows = |last: Attempt| {
-            Attempt::own().is_some_and(|own| own.run == last.run && own.restarts > last.restarts)
+            Attempt::own().is_some_and(|this| this.run == last.run && this.restarts > last.restarts)
         };
         let is_redeemed = self
             .entry()

@@ -159,11 +159,17 @@ impl Steps<'_> {
         // Rank 0 can save the weights alone where the ranks share no folder, or the named one is full.
         let folder =
             (self.trainer.rank() == 0).then(|| self.checkpointing.run_folder().ok()).flatten();
-        let path = folder.map(|own| own.join(format!("step-{}.safetensors", self.trainer.steps())));
+        let path =
+            folder.map(|folder| folder.join(format!("step-{}.safetensors", self.trainer.steps())));
         let output =
-            Vec::from_iter(path.clone().map(|own| Output::file(own, self.job.model.facts())));
+            Vec::from_iter(path.clone().map(|path| Output::file(path, self.job.model.facts())));
         let staged = stage(self.job, self.trainer, self.base, &output, |_| reason.clone());
-        match staged.into_iter().flatten().flatten().find(|own| own.install(None).is_ok()).and(path)
+        match staged
+            .into_iter()
+            .flatten()
+            .flatten()
+            .find(|result| result.install(None).is_ok())
+            .and(path)
         {
             Some(path) => and(&format!("that step's weights are saved in {path:?}")),
             None => reason,
@@ -200,11 +206,11 @@ impl Steps<'_> {
         let blame = |name: &str| job.not_finite(training, Some(total), NonFinite::Weight(name));
         let mut unsaved = None;
         for result in stage(self.job, self.trainer, self.base, &self.outputs, blame)
-            .unwrap_or_else(|own| vec![Err(own)])
+            .unwrap_or_else(|error| vec![Err(error)])
         {
-            let is_done = result.and_then(|own| match own.place.is_taken() {
-                true => Ok(Some(own)),
-                false => own.install(None).map(|_| None),
+            let is_done = result.and_then(|result| match result.place.is_taken() {
+                true => Ok(Some(result)),
+                false => result.install(None).map(|_| None),
             });
             match is_done {
                 Ok(waiting) => staged.extend(waiting),
@@ -252,15 +258,16 @@ impl Steps<'_> {
 
     /// Puts results in places that are taken, and says where what was there is now.
     fn install(&self, staged: &mut Vec<Staged>) -> Result<Vec<(PathBuf, PathBuf)>> {
-        let receipt =
-            |own: &Staged| self.receipt.filter(|receipt| own.place.path() == receipt.place.path());
+        let receipt = |result: &Staged| {
+            self.receipt.filter(|receipt| result.place.path() == receipt.place.path())
+        };
         // The job's first weights go last, so that a restart that finds them replaced has nothing left to do.
-        staged.sort_by_key(|own| receipt(own).is_none());
+        staged.sort_by_key(|result| receipt(result).is_none());
         let mut set_aside = Vec::new();
-        while let Some(own) = staged.last() {
-            receipt(own).map_or(Ok(()), |receipt| receipt.write(own))?;
-            let aside = own.install(receipt(own).map(|receipt| &receipt.start))?;
-            set_aside.extend(aside.map(|aside| (own.place.path().into(), aside)));
+        while let Some(result) = staged.last() {
+            receipt(result).map_or(Ok(()), |receipt| receipt.write(result))?;
+            let aside = result.install(receipt(result).map(|receipt| &receipt.start))?;
+            set_aside.extend(aside.map(|aside| (result.place.path().into(), aside)));
             staged.pop();
         }
         self.receipt.into_iter().for_each(Receipt::close);

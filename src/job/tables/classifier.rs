@@ -3,7 +3,8 @@
 use crate::files::facts::Fact;
 use crate::job::settings::Settings;
 use crate::{Builder, Conv2d, DType, Dataset, Init, Program, Result, Value};
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
+use serde_json::json;
 use std::num::NonZeroUsize;
 
 pub const KEYS: &str = "
@@ -19,7 +20,7 @@ pub enum Kind {
     EmbeddingMlp,
 }
 
-#[derive(Clone, Copy, Deserialize)]
+#[derive(Clone, Copy, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Activation {
     Relu,
@@ -60,11 +61,7 @@ impl Classifier {
     /// What tells it from another model whose parameters have the same shapes.
     pub fn facts(&self) -> Vec<Fact> {
         let (Self::Mlp(mlp) | Self::EmbeddingMlp { mlp, .. }) = self else { return Vec::new() };
-        let activation = match mlp.activation {
-            Activation::Relu => "relu",
-            Activation::Tanh => "tanh",
-        };
-        vec![(ACTIVATION, activation.into())]
+        Vec::from_iter(json!(mlp.activation).as_str().map(|name| (ACTIVATION, name.into())))
     }
 
     /// The name and type of the input beside `label`.

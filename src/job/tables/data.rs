@@ -66,7 +66,7 @@ impl From<Dataset> for Samples {
 impl Samples {
     pub fn checksum(&self) -> Result<String> {
         self.checksum
-            .map_or_else(|| facts::of_samples(&self.dataset), |own| Ok(facts::checksum(own)))
+            .map_or_else(|| facts::of_samples(&self.dataset), |sum| Ok(facts::checksum(sum)))
     }
 }
 
@@ -198,8 +198,8 @@ impl DataSpec {
     }
 
     pub fn corpus(&self, path: &Path, language: &LanguageModel) -> Result<Corpus> {
-        let given = |own| {
-            if own == Format::Text { format::Format::Text } else { format::Format::Jsonl }
+        let given = |given| {
+            if given == Format::Text { format::Format::Text } else { format::Format::Jsonl }
         };
         Corpus::open(path, self.format.map(given), language)
     }

@@ -38,7 +38,7 @@ const MAX_BYTES: u64 = 64 << 20;
 /// The folder that holds the full set's files whose names start so.
 pub fn download(mirror: &str, prefix: &str) -> Result<PathBuf> {
     let folder = cache_folder()?.join("mnist");
-    let files = Vec::from_iter(MNIST_FILES.into_iter().filter(|own| own.0.starts_with(prefix)));
+    let files = Vec::from_iter(MNIST_FILES.into_iter().filter(|file| file.0.starts_with(prefix)));
     fetch_missing(mirror, &files, &folder).map(|()| folder)
 }
 

@@ -56,6 +56,10 @@ impl Model {
         }
     }
 
+    pub fn has_lora(&self) -> bool {
+        self.language().is_some_and(LanguageModel::has_lora)
+    }
+
     pub fn language(&self) -> Option<&LanguageModel> {
         if let Self::Language(language) = self { Some(language) } else { None }
     }

@@ -30,16 +30,17 @@ pub fn environment() -> Environment<'static> {
     jinja.add_filter("string", string);
     jinja.add_filter("tojson", to_json);
     // What is undefined is empty.
-    let length =
-        |own: &Value| if own.is_undefined() { Ok(0) } else { minijinja::filters::length(own) };
+    let length = |value: &Value| {
+        if value.is_undefined() { Ok(0) } else { minijinja::filters::length(value) }
+    };
     jinja.add_filter("length", length);
     jinja.add_filter("count", length);
-    jinja.add_filter("items", |own: &Value| match own.is_undefined() {
+    jinja.add_filter("items", |value: &Value| match value.is_undefined() {
         true => Ok(Value::from(Vec::<Value>::new())),
-        false => minijinja::filters::items(own),
+        false => minijinja::filters::items(value),
     });
-    jinja.add_test("iterable", |own: &Value| !own.is_none() && own.try_iter().is_ok());
-    jinja.add_test("sequence", |own: &Value| own.is_undefined() || own.len().is_some());
+    jinja.add_test("iterable", |value: &Value| !value.is_none() && value.try_iter().is_ok());
+    jinja.add_test("sequence", |value: &Value| value.is_undefined() || value.len().is_some());
     jinja
 }
 
@@ -53,7 +54,7 @@ fn string(value: &Value) -> Result<String, Error> {
 
 /// Python's `json.dumps`, which unlike Jinja's own filter escapes nothing for HTML.
 pub fn to_json(value: &Value, is_ascii: Option<Value>, options: Kwargs) -> Result<String, Error> {
-    let is_on = |own: Option<Value>| own.is_some_and(|own| own.is_true());
+    let is_on = |flag: Option<Value>| flag.is_some_and(|flag| flag.is_true());
     let indent = match options.get::<Option<Value>>("indent")? {
         Some(width) if width.is_integer() => Some(" ".repeat(u8::try_from(width)?.into())),
         text => text.map(|text| text.to_string()),

@@ -60,12 +60,12 @@ pub fn with_calls(
     key: &str,
     mut change: impl FnMut(&str) -> Option<Value>,
 ) -> Value {
-    let Some(calls) = field(message, "tool_calls").filter(|own| own.kind() == ValueKind::Seq)
+    let Some(calls) = field(message, "tool_calls").filter(|calls| calls.kind() == ValueKind::Seq)
     else {
         return message.clone();
     };
     let mut changed = |function: &Value| {
-        let value = field(function, key).and_then(|own| change(own.as_str()?));
+        let value = field(function, key).and_then(|value| change(value.as_str()?));
         value.map_or(function.clone(), |value| with(function, key, value))
     };
     let calls = calls.try_iter().into_iter().flatten().map(|call| match field(&call, "function") {
@@ -89,7 +89,7 @@ pub fn read_all(key: &str, messages: &Value) -> Result<Vec<Value>, BoxError> {
 /// The text of a content that is a list of nothing but parts of text.
 fn joined_text(content: &Value) -> Option<String> {
     let text = |part: Value| {
-        field(&part, "type").filter(|own| own.as_str() == Some("text"))?;
+        field(&part, "type").filter(|kind| kind.as_str() == Some("text"))?;
         Some(field(&part, "text")?.as_str()?.to_owned())
     };
     (content.kind() == ValueKind::Seq && content.is_true()).then_some(())?;
@@ -97,12 +97,12 @@ fn joined_text(content: &Value) -> Option<String> {
 }
 
 fn read(message: &Value) -> Result<Value, String> {
-    let text = field(message, "content").and_then(|own| joined_text(&own));
+    let text = field(message, "content").and_then(|content| joined_text(&content));
     let message = &text.map_or(message.clone(), |text| with(message, "content", text));
     let is_string = |key| field(message, key).map(|value| value.as_str().is_some());
     // A table gives an empty string for each name that a row does not use.
     let reasoning =
-        REASONING.iter().filter_map(|key| field(message, key)).min_by_key(|own| !own.is_true());
+        REASONING.iter().filter_map(|key| field(message, key)).min_by_key(|flag| !flag.is_true());
     let has_more = reasoning.is_some()
         || ["tool_calls", OLD_CALL].iter().any(|key| field(message, key).is_some());
     let is_result = role(message) == "tool" && field(message, "content").is_some();
@@ -113,9 +113,9 @@ fn read(message: &Value) -> Result<Value, String> {
         return Err("must have a list as its `tool_calls`".into());
     }
     let is_switch =
-        |own: &Value| [Value::from(0), 1.into(), false.into(), true.into()].contains(own);
+        |value: &Value| [Value::from(0), 1.into(), false.into(), true.into()].contains(value);
     if let Some(key) =
-        WEIGHTS.iter().find(|key| field(message, key).is_some_and(|own| !is_switch(&own)))
+        WEIGHTS.iter().find(|key| field(message, key).is_some_and(|value| !is_switch(&value)))
     {
         return Err(format!("must have 0 or 1 as its `{key}`"));
     }

@@ -109,8 +109,8 @@ impl Chat<'_> {
             marked if messages.iter().all(is_wanted) => marked,
             mut marked => {
                 let turns = self.reply_turns(&messages, &mut rendering)?;
-                marked.retain(|own| {
-                    let begun = turns.partition_point(|turn| turn.bytes.start <= own.start);
+                marked.retain(|span| {
+                    let begun = turns.partition_point(|turn| turn.bytes.start <= span.start);
                     turns[..begun].last().is_none_or(|turn| is_wanted(&turn.message))
                 });
                 marked
@@ -131,15 +131,16 @@ impl Chat<'_> {
             }
             Some(arguments)
         };
-        let parsed =
-            Vec::from_iter(messages.iter().map(|own| with_calls(own, "arguments", &mut parse)));
+        let parsed = Vec::from_iter(
+            messages.iter().map(|message| with_calls(message, "arguments", &mut parse)),
+        );
         let quoted = serde_json::to_string(&longest)?;
         match self.render(messages) {
             Ok(own) if own.text.contains(&longest) && !own.text.contains(&quoted) => {
                 Ok((messages.into(), own))
             }
             as_given if longest.is_empty() => Ok((messages.into(), as_given?)),
-            _ => self.render(&parsed).map(|own| (parsed, own)),
+            _ => self.render(&parsed).map(|done| (parsed, done)),
         }
     }
 
@@ -161,15 +162,15 @@ impl Chat<'_> {
                 own = with(&own, OLD_CALL, with(&call, "name", mark(OLD_CALL, "")));
             }
             for keys in [&["content"], &REASONING[..]] {
-                let said = field(message, keys[0]).map(|own| own.to_string());
-                let Some(mut said) = said.filter(|own| !own.trim().is_empty()) else { continue };
+                let said = field(message, keys[0]).map(|value| value.to_string());
+                let Some(mut said) = said.filter(|text| !text.trim().is_empty()) else { continue };
                 if let Some(at) =
                     end_of_thought(&said).filter(|_| is_reply(message) && keys == ["content"])
                 {
                     said = format!("{}{}", mark(REASONING[0], &said[..at]), &said[at..]);
                 }
                 let said = mark(keys[0], &said);
-                own = keys.iter().fold(own, |own, key| with(&own, key, said.clone()));
+                own = keys.iter().fold(own, |copy, key| with(&copy, key, said.clone()));
             }
             marked.push(own);
         }
@@ -208,7 +209,7 @@ impl Chat<'_> {
             let mut variables = self.variables.clone();
             variables.insert("tools".into(), ().into());
             let without = self.template.render(messages, &variables, false);
-            unused.extend(without.is_ok_and(|own| own.text == text).then_some("tools"));
+            unused.extend(without.is_ok_and(|other| other.text == text).then_some("tools"));
         }
         unused.dedup();
         Ok(unused)
@@ -250,7 +251,7 @@ impl Chat<'_> {
         turns.retain(|turn| is_reply(&turn.message));
         // A template may join neighbouring replies, but then it must not lose track of their weights.
         let runs = messages.chunk_by(|one, other| is_reply(one) == is_reply(other));
-        let unwanted = messages.iter().filter(|own| is_reply(own) && !is_wanted(own));
+        let unwanted = messages.iter().filter(|message| is_reply(message) && !is_wanted(message));
         if turns.len() >= runs.filter(|run| is_reply(&run[0])).count()
             && turns.iter().filter(|turn| !is_wanted(&turn.message)).count() >= unwanted.count()
         {
@@ -261,7 +262,7 @@ impl Chat<'_> {
             let end = |count| match self.render(&messages[..count]) {
                 _ if count == 0 => Some(0),
                 so_far => Some(
-                    so_far.ok().filter(|own| rendering.text.starts_with(&own.text))?.text.len(),
+                    so_far.ok().filter(|start| rendering.text.starts_with(&start.text))?.text.len(),
                 ),
             };
             let bytes = end(index).zip(end(index + 1)).filter(|(start, end)| start <= end);
@@ -270,7 +271,7 @@ impl Chat<'_> {
                 bytes: bytes.map(|(start, end)| start..end).ok_or_else(|| untraceable(index))?,
             })
         };
-        messages.iter().enumerate().filter(|(_, own)| is_reply(own)).map(turn).collect()
+        messages.iter().enumerate().filter(|(_, message)| is_reply(message)).map(turn).collect()
     }
 
     /// Found by answering a conversation's opening, on which the frame may depend.
@@ -293,13 +294,13 @@ impl Chat<'_> {
             Some(own) if asked.is_none_or(|asked| asked.text != inviting) => own.into(),
             // A space alone is no header: the model writes it with its first word.
             _ => Some(lead(&last[turn.clone()]))
-                .filter(|own| !own.trim().is_empty())
+                .filter(|text| !text.trim().is_empty())
                 .unwrap_or_default(),
         };
         let header =
             invitation[..shared_len(&invitation, &lead(&earlier[earlier_turn]))].to_owned();
         // Some templates end with a header whether or not one is asked for.
-        let closing = Some(&last[turn.end..]).filter(|own| own.trim() != header.trim());
+        let closing = Some(&last[turn.end..]).filter(|text| text.trim() != header.trim());
         Ok(Frame { closing: closing.unwrap_or_default().into(), invitation, header })
     }
 }

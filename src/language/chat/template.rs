@@ -64,7 +64,7 @@ impl Object for Trace {
         if name != "leave" {
             *steps += 1;
             let is_message =
-                |own: &&Value| own.get_attr("role").is_ok_and(|role| role.as_str().is_some());
+                |item: &&Value| item.get_attr("role").is_ok_and(|role| role.as_str().is_some());
             loops.push(item.iter().find(is_message).map(|message| (message.clone(), *steps)));
         }
         Ok(Value::UNDEFINED)
@@ -102,12 +102,12 @@ fn instrumented(source: &str) -> String {
     });
     let rewrite = |tag: &Captures| {
         let [open, word, rest, close] =
-            [1, 2, 3, 4].map(|at| tag.get(at).map_or("", |own| own.as_str()));
+            [1, 2, 3, 4].map(|at| tag.get(at).map_or("", |word| word.as_str()));
         let inside = match word {
             "for" => {
                 let words = rest.split(|c: char| !c.is_alphanumeric() && c != '_');
                 let items = Vec::from_iter(
-                    words.filter(|own| !own.is_empty()).take_while(|own| *own != "in"),
+                    words.filter(|word| !word.is_empty()).take_while(|word| *word != "in"),
                 );
                 let items = items.join(", ");
                 format!("do {TRACE}.enter() %}}{{% for{rest} %}}{{% do {TRACE}.step({items})")

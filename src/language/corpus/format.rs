@@ -72,7 +72,7 @@ impl Format {
         let opening = String::from_utf8_lossy(opening);
         let opening = opening.trim_start_matches('\u{feff}').trim_start();
         let marks = opening.chars().filter(|c| !c.is_whitespace()).take(4).collect::<String>();
-        let marks = marks.strip_prefix('[').filter(|own| *own == "[{\"").unwrap_or(&marks);
+        let marks = marks.strip_prefix('[').filter(|rest| *rest == "[{\"").unwrap_or(&marks);
         let marks = String::from_iter(marks.chars().take(2));
         let kind = match marks.as_str() {
             _ if OTHER_ENDINGS.contains(&ending.as_str()) => format!("a .{ending} file"),

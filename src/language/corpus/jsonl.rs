@@ -68,12 +68,12 @@ struct Line<'a>(BTreeMap<String, &'a RawValue>);
 
 impl Line<'_> {
     fn take(&mut self, key: &str) -> Result<Option<Value>, String> {
-        let value = self.0.remove(key).map(|own| serde_json::from_str(own.get()));
+        let value = self.0.remove(key).map(|raw| serde_json::from_str(raw.get()));
         value.transpose().map_err(|cause| format!("`{key}`: {cause}"))
     }
 
     fn string(&mut self, key: &str) -> Result<String, String> {
-        let text = self.take(key)?.and_then(|own| own.as_str().map(String::from));
+        let text = self.take(key)?.and_then(|value| value.as_str().map(String::from));
         text.ok_or_else(|| format!("`{key}` must be a string"))
     }
 
@@ -95,14 +95,19 @@ impl Line<'_> {
     /// What it gives the chat template beside its messages.
     fn variables(&mut self) -> Result<Variables, String> {
         let tools = self.nested("tools", ValueKind::Seq, "a list of objects")?;
-        if tools.iter().flat_map(Value::try_iter).flatten().any(|own| own.kind() != ValueKind::Map)
+        if tools
+            .iter()
+            .flat_map(Value::try_iter)
+            .flatten()
+            .any(|item| item.kind() != ValueKind::Map)
         {
             return Err("`tools` must be a list of objects".into());
         }
         let more = self.nested("chat_template_kwargs", ValueKind::Map, "an object")?;
-        let more = more.iter().flat_map(message::pairs).map(|(name, own)| (name.to_string(), own));
+        let more =
+            more.iter().flat_map(message::pairs).map(|(name, value)| (name.to_string(), value));
         let variables =
-            Variables::from_iter(tools.map(|own| ("tools".into(), own)).into_iter().chain(more));
+            Variables::from_iter(tools.map(|list| ("tools".into(), list)).into_iter().chain(more));
         match RESERVED.into_iter().find(|name| variables.contains_key(*name)) {
             Some(name) => Err(format!("`chat_template_kwargs` may not set `{name}`")),
             None => Ok(variables),
@@ -135,13 +140,13 @@ impl Reader<'_> {
         })?);
         line.0.retain(|_, value| value.get() != "null");
         let has = |key| line.0.contains_key(key);
-        let is_list = |key| line.0.get(key).is_some_and(|own| own.get().starts_with('['));
+        let is_list = |key| line.0.get(key).is_some_and(|raw| raw.get().starts_with('['));
         let mut sample = if has("messages") {
             self.conversation(line.messages("messages")?, &mut line)?
         } else if is_list("prompt") && is_list("completion") {
             // Replies in the prompt are only context.
             let prompt =
-                line.messages("prompt")?.into_iter().map(|own| message::with(&own, "weight", 0));
+                line.messages("prompt")?.into_iter().map(|turn| message::with(&turn, "weight", 0));
             self.conversation(prompt.chain(line.messages("completion")?).collect(), &mut line)?
         } else if has("prompt") && has("completion") {
             self.completion(Some(&line.string("prompt")?), &line.string("completion")?)?
@@ -165,14 +170,14 @@ impl Reader<'_> {
     fn completion(&self, prompt: Option<&str>, completion: &str) -> Result<Sample, BoxError> {
         let Tokenizer { end, end_text, .. } = self.tokenizer;
         let end = end.ok_or("the tokenizer has no end token; name an `eos_token` in a tokenizer_config.json beside it")?;
-        let ending = end_text.as_deref().filter(|own| !completion.ends_with(own));
+        let ending = end_text.as_deref().filter(|end| !completion.ends_with(end));
         let whole = [prompt.unwrap_or_default(), completion, ending.unwrap_or_default()].concat();
         let is_cut = self.enough(&whole).len() < whole.len();
         let mut ids = self.tokenizer.encode_alone(self.enough(&whole))?;
         ids.extend((end_text.is_none() && !is_cut).then_some(end));
         let given =
-            prompt.map_or(Ok(Vec::new()), |own| self.tokenizer.encode_alone(self.enough(own)))?;
-        let given = given.iter().zip(&ids).take_while(|(given, own)| given == own).count();
+            prompt.map_or(Ok(Vec::new()), |text| self.tokenizer.encode_alone(self.enough(text)))?;
+        let given = given.iter().zip(&ids).take_while(|(given, id)| given == id).count();
         let tokens = ids.into_iter().enumerate().map(|(at, id)| (id, at >= given)).collect();
         Ok(Sample { tokens, is_cut, ..Sample::default() })
     }

@@ -10,8 +10,7 @@ mod token_file;
 
 use super::LanguageModel;
 use super::network::Inputs;
-use crate::{Batch, Dataset, Tensor};
-use crate::{BoxError, Error, Result};
+use crate::{Batch, BoxError, Dataset, Error, Result, Tensor};
 use format::Format;
 use std::path::{Path, PathBuf};
 use token_file::{Summary, TokenFile};

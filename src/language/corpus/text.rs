@@ -43,11 +43,11 @@ impl Window {
     fn joint(&self, next: &Self) -> Option<(usize, usize)> {
         let first =
             self.tokens.partition_point(|token| token.bytes.start < next.start + OVERLAP / 4);
-        self.tokens.windows(AGREEMENT).enumerate().skip(first).find_map(|(own, run)| {
+        self.tokens.windows(AGREEMENT).enumerate().skip(first).find_map(|(index, run)| {
             let other = next.tokens.partition_point(|token| token.bytes.start < run[0].bytes.start);
             next.tokens[other..]
                 .starts_with(run)
-                .then_some((own + AGREEMENT / 2, other + AGREEMENT / 2))
+                .then_some((index + AGREEMENT / 2, other + AGREEMENT / 2))
         })
     }
 }

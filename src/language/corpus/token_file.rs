@@ -109,7 +109,7 @@ impl<'a> Writer<'a> {
         let summary = serde_json::to_vec(&Summary { source, ..self.summary })?;
         self.tokens.write_all(&[&summary[..], &(summary.len() as u64).to_le_bytes()].concat())?;
         let Summed(mut file, checksum) =
-            self.tokens.into_inner().map_err(|own| own.into_error())?;
+            self.tokens.into_inner().map_err(|error| error.into_error())?;
         file.write_all(&checksum.digest128().to_le_bytes())
     }
 }
@@ -151,8 +151,9 @@ impl TokenFile {
 
     /// Each id, and whether it is scored.
     pub fn tokens(&self, range: Range<usize>) -> impl ExactSizeIterator<Item = (u32, bool)> {
-        let words =
-            (*self.bytes).as_ref().as_chunks().0[range].iter().map(|&own| u32::from_le_bytes(own));
+        let words = (*self.bytes).as_ref().as_chunks().0[range]
+            .iter()
+            .map(|&bytes| u32::from_le_bytes(bytes));
         words.map(|word| (word & !SCORED, word & SCORED != 0))
     }
 }

@@ -82,7 +82,8 @@ impl Cache {
             entries.filter(|entry| entry.path().join("refs/main").exists()).filter_map(|entry| {
                 Some(entry.file_name().to_str()?.strip_prefix("models--")?.replace("--", "/"))
             });
-        ids.filter(|own| own != id && own.rsplit('/').next() == id.rsplit('/').next()).min()
+        ids.filter(|cached| cached != id && cached.rsplit('/').next() == id.rsplit('/').next())
+            .min()
     }
 
     /// The commit that a revision last was, or is, if any of its files are here.
@@ -94,7 +95,7 @@ impl Cache {
 
     pub fn set_commit(&self, revision: &str, commit: &str) -> io::Result<()> {
         let path = self.0.join("refs").join(revision);
-        if revision == commit || fs::read_to_string(&path).is_ok_and(|own| own == commit) {
+        if revision == commit || fs::read_to_string(&path).is_ok_and(|known| known == commit) {
             return Ok(());
         }
         write_whole(&path, |file| file.write_all(commit.as_bytes()))
@@ -116,13 +117,14 @@ impl Cache {
     pub fn condition(&self, path: &Path) -> Condition {
         let target = path.read_link().unwrap_or(path.into());
         let is_blob = target.parent().is_some_and(|folder| folder.ends_with("blobs"));
-        let Some(etag) = target.file_name().and_then(|own| own.to_str()).filter(|_| is_blob) else {
+        let Some(etag) = target.file_name().and_then(|name| name.to_str()).filter(|_| is_blob)
+        else {
             return Condition::Sound;
         };
         let blob = self.blob(etag);
         let voucher = voucher(&blob);
         let is_vouched = voucher.as_ref().and_then(|(path, sum)| Some(read_cached(path)? == sum));
-        let has_its_name = || etag_of(&blob, etag).is_ok_and(|own| own == etag);
+        let has_its_name = || etag_of(&blob, etag).is_ok_and(|found| found == etag);
         match (is_vouched, etag.len()) {
             (Some(true), _) => Condition::Sound,
             (None, _) | (_, 40 | 64) if has_its_name() => {

@@ -77,9 +77,9 @@ impl Repository {
         }
         let cache =
             Cache::of(id).ok_or(Error::download("there is no cache folder; set HF_HOME"))?;
-        let cached = cache.commit(revision).filter(|own| is_plain(own));
+        let cached = cache.commit(revision).filter(|commit| is_plain(commit));
         let missing = |cause: &str| {
-            let hint = cache.namesake(id).map(|own| format!("; the cache has `{own}`"));
+            let hint = cache.namesake(id).map(|other| format!("; the cache has `{other}`"));
             format!("there is no folder `{id}`, and {cause}{}", hint.unwrap_or_default())
         };
         let absent = |cause: &str| Error::invalid(missing(cause));
@@ -107,8 +107,9 @@ impl Repository {
                 (commit, Some(hub))
             }
             (answer, Some(commit)) => {
-                let cause =
-                    answer.err().map_or("it does not know the name".into(), |own| own.to_string());
+                let cause = answer
+                    .err()
+                    .map_or("it does not know the name".into(), |error| error.to_string());
                 tracing::info!("Using the cached {id}, because the hub cannot be asked: {cause}");
                 (commit, None)
             }
@@ -151,7 +152,7 @@ impl Repository {
             let mut answer = client.ask(Method::GET, &url, None, Patience::None, |_| false).ok()?;
             serde_json::from_slice::<Vec<Listed>>(&answer.body_mut().read_to_vec().ok()?).ok()
         };
-        self.hub.iter().flat_map(ask).flatten().map(|own| own.path).collect()
+        self.hub.iter().flat_map(ask).flatten().map(|entry| entry.path).collect()
     }
 
     /// Where a file with a plain name is, after any download. None if the model has no such file.
@@ -264,7 +265,7 @@ impl Hub {
         let etag = header("x-linked-etag").or(header("etag"));
         let etag = etag.map(|etag| etag.trim_start_matches("W/").trim_matches('"'));
         let [Some(commit), Some(etag)] =
-            [header("x-repo-commit"), etag].map(|own| own.filter(|own| is_plain(own)))
+            [header("x-repo-commit"), etag].map(|text| text.filter(|text| is_plain(text)))
         else {
             return Err("its answer names no commit and ETag, so it may not be a hub".into());
         };

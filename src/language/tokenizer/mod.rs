@@ -116,8 +116,10 @@ impl Tokenizer {
         specials.add_to(&mut inner).map_err(refuse)?;
         let added = inner.get_added_tokens_decoder().into_keys().map(|id| id as usize + 1);
         let end_text = specials.text_of("eos_token").map(String::from);
-        let named =
-            specials.named.iter().map(|(name, own)| (name.clone(), own.content.as_str().into()));
+        let named = specials
+            .named
+            .iter()
+            .map(|(name, token)| (name.clone(), token.content.as_str().into()));
         let probe = inner.encode("a", true).map_err(refuse)?;
         let marked = probe.get_ids().iter().zip(probe.get_sequence_ids());
         Ok(Self {
@@ -165,7 +167,7 @@ impl Tokenizer {
         if self.is_bytes {
             return Ok(text.bytes().map(u32::from).collect());
         }
-        let has_start = self.specials.text_of("bos_token").is_some_and(|own| text.starts_with(own));
+        let has_start = self.specials.text_of("bos_token").is_some_and(|bos| text.starts_with(bos));
         Ok(self.inner.encode_fast(text, !has_start)?.get_ids().into())
     }
 
@@ -201,10 +203,10 @@ fn template_sources(files: &BTreeMap<String, String>, settings: &Json) -> BTreeM
         |name: &Value, source: &Value| Some((name.as_str()?.into(), source.as_str()?.into()));
     match settings.value("chat_template").filter(|_| own.is_empty()) {
         Some(Value::Array(listed)) => {
-            listed.iter().filter_map(|own| pair(&own["name"], &own["template"])).collect()
+            listed.iter().filter_map(|entry| pair(&entry["name"], &entry["template"])).collect()
         }
         Some(Value::Object(named)) => {
-            named.iter().filter_map(|(name, own)| pair(&json!(name), own)).collect()
+            named.iter().filter_map(|(name, text)| pair(&json!(name), text)).collect()
         }
         Some(source) => pair(&json!("default"), source).into_iter().collect(),
         None => own,

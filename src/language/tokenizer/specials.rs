@@ -75,39 +75,41 @@ impl Specials {
             .chain(tables.iter().filter_map(|key| settings.value(key)?.as_object()).flatten());
         let usual = USUAL_NAMES.iter().filter_map(|&name| settings.fields.get_key_value(name));
         let named = Vec::from_iter(
-            usual.chain(others).filter_map(|(name, own)| Some((name.clone(), token(own, true)?))),
+            usual
+                .chain(others)
+                .filter_map(|(name, value)| Some((name.clone(), token(value, true)?))),
         );
-        let extras = Vec::from_iter(extras.iter().filter_map(|own| token(own, true)));
+        let extras = Vec::from_iter(extras.iter().filter_map(|extra| token(extra, true)));
 
-        let is_named = |text: &str| named.iter().any(|own| own.1.content == text);
+        let is_named = |text: &str| named.iter().any(|pair| pair.1.content == text);
         let mut listed = Vec::from_iter(listed.into_iter().flatten());
         listed.sort_by_key(|(id, _)| id.parse::<u64>().ok());
-        let listed = listed.iter().filter_map(|(_, own)| token(own, false));
+        let listed = listed.iter().filter_map(|(_, value)| token(value, false));
         let listed = listed
-            .map(|own| AddedToken { special: own.special || is_named(&own.content), ..own })
+            .map(|token| AddedToken { special: token.special || is_named(&token.content), ..token })
             .collect();
         let mut added = Vec::from_iter(added.fields);
         added.sort_by_key(|(_, id)| id.as_u64());
         let is_special =
-            |text: &str| is_named(text) || extras.iter().any(|own| own.content == text);
+            |text: &str| is_named(text) || extras.iter().any(|token| token.content == text);
         let added =
             added.iter().map(|(text, _)| AddedToken::from(text, is_special(text))).collect();
         Ok(Self { settings, named, listed, unlisted: [added, extras] })
     }
 
     pub fn text_of(&self, name: &str) -> Option<&str> {
-        Some(&self.named.iter().rfind(|own| own.0 == name)?.1.content)
+        Some(&self.named.iter().rfind(|pair| pair.0 == name)?.1.content)
     }
 
     pub fn add_to(&self, tokenizer: &mut tokenizers::Tokenizer) -> tokenizers::Result<()> {
         let known = tokenizer.get_added_tokens_decoder().into_values();
-        let mut known = BTreeMap::from_iter(known.map(|own| (own.content.clone(), own)));
+        let mut known = BTreeMap::from_iter(known.map(|token| (token.content.clone(), token)));
         let mut new = Vec::from_iter(
-            self.listed.iter().filter(|own| known.get(&own.content) != Some(own)).cloned(),
+            self.listed.iter().filter(|token| known.get(&token.content) != Some(token)).cloned(),
         );
-        known.extend(new.iter().map(|own| (own.content.clone(), own.clone())));
+        known.extend(new.iter().map(|token| (token.content.clone(), token.clone())));
         let [before, after] = &self.unlisted;
-        for token in before.iter().chain(self.named.iter().map(|own| &own.1)).chain(after) {
+        for token in before.iter().chain(self.named.iter().map(|pair| &pair.1)).chain(after) {
             if known.insert(token.content.clone(), token.clone()).is_none() {
                 new.push(token.clone());
             }

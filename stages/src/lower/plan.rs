@@ -24,6 +24,18 @@ pub struct Launch {
     pub finishes: Vec<usize>,
 }
 
+impl Launch {
+    fn unary(kernel: Kernel, input: Place, output: Place, value: ValueId) -> Self {
+        Self {
+            kernel,
+            inputs: vec![input],
+            outputs: smallvec![output],
+            value,
+            finishes: Vec::new(),
+        }
+    }
+}
+
 #[derive(Default)]
 pub struct Routine {
     pub launches: Vec<Launch>,
@@ -118,7 +130,7 @@ impl Plan {
         border.nodes.retain(|&node| needed.contains(&program.nodes[node].result()));
         let is_here = border.nodes.iter().any(|&node| program.nodes[node].result() == value);
         let sends = border.forward_sends.iter().copied().chain(is_here.then_some(value));
-        let (ports, sends) = sends.enumerate().filter(|own| needed.contains(&own.1)).unzip();
+        let (ports, sends) = sends.enumerate().filter(|pair| needed.contains(&pair.1)).unzip();
         border.forward_sends = sends;
         Self { ports, ..Self::new(program, &border, dims, Passes::Evaluate, packs) }
     }
@@ -164,8 +176,7 @@ impl Planner<'_> {
     fn prepare(&mut self, forward: &mut Vec<&Step>, packs: bool) -> (Routine, usize) {
         let (mut routine, mut arena) = (Routine::default(), Arena::default());
         let mut launch = |kernel, input, output, value| {
-            let (inputs, outputs) = (vec![input], smallvec![Place::Prepared(output)]);
-            routine.launches.push(Launch { kernel, inputs, outputs, value, finishes: Vec::new() });
+            routine.launches.push(Launch::unary(kernel, input, Place::Prepared(output), value));
         };
         forward.retain(|step| {
             // A product's right factor, or a cast's only input.
@@ -213,7 +224,8 @@ impl Planner<'_> {
         let read: HashSet<_> =
             later.iter().flat_map(|step| &step.inputs).copied().chain(sent).collect();
         let mut arena = Arena::default();
-        for &value in earlier.iter().flat_map(|step| &step.outputs).filter(|own| read.contains(own))
+        for &value in
+            earlier.iter().flat_map(|step| &step.outputs).filter(|value| read.contains(value))
         {
             let region = self.allocate(&mut arena, value);
             self.places.insert(value, place(region));
@@ -226,13 +238,9 @@ impl Planner<'_> {
         let mut copies = Vec::new();
         for (port, value) in sends.iter().map(|&value| self.steps.storage(value)).enumerate() {
             match places.get(&value) {
-                Some(&place) => copies.push(Launch {
-                    kernel: Kernel::Cast,
-                    inputs: vec![place],
-                    outputs: smallvec![Place::Send(port)],
-                    value,
-                    finishes: Vec::new(),
-                }),
+                Some(&place) => {
+                    copies.push(Launch::unary(Kernel::Cast, place, Place::Send(port), value))
+                }
                 None => drop(places.insert(value, Place::Send(port))),
             }
         }

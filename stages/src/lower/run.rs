@@ -3,14 +3,12 @@
 use super::border::Border;
 use super::place::{Place, Region};
 use super::plan::{Passes, Plan, Routine};
-use crate::{
-    Context, Dims, Microbatch, Parameters, Program, Section, SectionError, Signature, ValueId,
-};
+use crate::{Acted, Context, Dims, Microbatch, Parameters, Program, Section, Signature, ValueId};
 use smallvec::SmallVec;
 use std::collections::{HashMap, VecDeque};
 use std::mem;
 use std::sync::Arc;
-use sternwheel_kernels::{DType, Device, DeviceError, Span, Spans, Stray, Tensor};
+use sternwheel_kernels::{Device, Span, Spans, Stray, Tensor};
 
 /// Plans are small and quick to make; this only bounds their memory under ever-changing shapes.
 const MAX_PLANS: usize = 64;
@@ -27,21 +25,6 @@ pub struct Lowered {
     prepared: Tensor,
     /// The weights' version, and any value whose fetch prepared only a part.
     prepared_for: Option<(u64, Option<ValueId>)>,
-}
-
-fn reserve(device: &mut Device, arena: &mut Tensor, bytes: usize) -> Result<(), DeviceError> {
-    device.resize(arena, DType::F32, &[bytes / DType::F32.size()])
-}
-
-/// One run of a routine.
-struct Action<'a> {
-    routine: &'a Routine,
-    microbatch: &'a Microbatch,
-    sends: &'a mut [Tensor],
-    sums: &'a mut Tensor,
-    carry: &'a mut Tensor,
-    /// Whether this is the action's last routine, which may report parameters as finished.
-    is_last: bool,
 }
 
 impl Lowered {
@@ -72,17 +55,24 @@ impl Lowered {
         self.plans.entry((dims, passes)).or_insert_with(plan).clone()
     }
 
-    fn run(&mut self, context: &mut Context, action: Action) -> Result<(), SectionError> {
-        let Action { routine, microbatch, sends, sums, carry, is_last } = action;
-        reserve(context.device, context.scratch, routine.scratch_bytes)?;
-        for (tensor, (dtype, shape)) in sends.iter_mut().zip(&routine.sends) {
+    /// Only an action's last routine may report parameters as finished.
+    fn run(
+        &mut self,
+        context: &mut Context,
+        microbatch: &Microbatch,
+        routine: &Routine,
+        carry: &mut Tensor,
+        is_last: bool,
+    ) -> Acted {
+        context.device.make_room(context.scratch, routine.scratch_bytes)?;
+        for (tensor, (dtype, shape)) in context.sends.iter_mut().zip(&routine.sends) {
             context.device.resize(tensor, *dtype, shape)?;
         }
         let (stash, carry) = (Span::write(&mut self.stashes[microbatch.slot]), Span::write(carry));
-        let (prepared, sums, sends) =
-            (Span::write(&mut self.prepared), Span::write(sums), Spans::new(sends));
+        let prepared = Span::write(&mut self.prepared);
         for launch in &routine.launches {
-            let scratch = Span::write(context.scratch);
+            let (scratch, sums) = (Span::write(context.scratch), Span::write(context.sums));
+            let sends = Spans::new(context.sends);
             let Parameters { values, gradients, rows } = &mut *context.weights;
             let span = |place: Place| match place {
                 Place::Input(port) => Span::read(&microbatch.inputs[port]),
@@ -126,20 +116,6 @@ impl Lowered {
         }
         Ok(())
     }
-
-    /// Runs a routine that reports no sums.
-    fn run_quietly(
-        &mut self,
-        context: &mut Context,
-        routine: &Routine,
-        microbatch: &Microbatch,
-        sends: &mut [Tensor],
-        carry: &mut Tensor,
-        is_last: bool,
-    ) -> Result<(), SectionError> {
-        let sums = &mut Tensor::default();
-        self.run(context, Action { routine, microbatch, sends, sums, carry, is_last })
-    }
 }
 
 fn within(arena: Span, region: Region) -> Span {
@@ -151,14 +127,9 @@ impl Section for Lowered {
         &self.border.signature
     }
 
-    fn forward(
-        &mut self,
-        context: &mut Context,
-        microbatch: &Microbatch,
-        sends: &mut [Tensor],
-        sums: &mut Tensor,
-    ) -> Result<(), SectionError> {
-        let named = |name| self.program.values().find(|own| own.1.name == name).map(|own| own.0);
+    fn forward(&mut self, context: &mut Context, microbatch: &Microbatch) -> Acted {
+        let named =
+            |name| self.program.values().find(|pair| pair.1.name == name).map(|pair| pair.0);
         let fetch = context.fetch.take().and_then(|(name, to)| Some((named(name)?, to)));
         let passes = match &fetch {
             Some((value, _)) => Passes::Fetch(*value),
@@ -167,63 +138,45 @@ impl Section for Lowered {
         };
         let plan = self.plan(context.device, microbatch, passes);
         let carry = &mut Tensor::default();
-        let purpose = Some((context.version, fetch.as_ref().map(|own| own.0)));
+        let purpose = Some((context.version, fetch.as_ref().map(|pair| pair.0)));
         if self.prepared_for != purpose {
-            reserve(context.device, &mut self.prepared, plan.prepared_bytes)?;
-            self.run_quietly(context, &plan.prepare, microbatch, &mut [], carry, false)?;
+            context.device.make_room(&mut self.prepared, plan.prepared_bytes)?;
+            self.run(context, microbatch, &plan.prepare, carry, false)?;
             self.prepared_for = purpose;
         }
-        reserve(context.device, &mut self.stashes[microbatch.slot], plan.stash_bytes)?;
-        let mut run = |sends: &mut [Tensor]| {
-            let routine = &plan.forward;
-            self.run(context, Action { routine, microbatch, sends, sums, carry, is_last: true })
+        context.device.make_room(&mut self.stashes[microbatch.slot], plan.stash_bytes)?;
+        let Some((_, fetched)) = fetch else {
+            return self.run(context, microbatch, &plan.forward, carry, true);
         };
-        let Some((_, fetched)) = fetch else { return run(sends) };
-        let mut all = Vec::from_iter(sends.iter_mut().chain([fetched]));
+        let mut all = Vec::from_iter(mem::take(&mut context.sends).iter_mut().chain([fetched]));
         let mut needed = Vec::from_iter(plan.ports.iter().map(|&port| mem::take(all[port])));
-        let result = run(&mut needed);
+        let context = &mut Context { sends: &mut needed, ..context.reborrow() };
+        let result = self.run(context, microbatch, &plan.forward, carry, true);
         plan.ports.iter().zip(needed).for_each(|(&port, tensor)| *all[port] = tensor);
         result
     }
 
-    fn backward(
-        &mut self,
-        context: &mut Context,
-        microbatch: &Microbatch,
-        sends: &mut [Tensor],
-    ) -> Result<(), SectionError> {
+    fn backward(&mut self, context: &mut Context, microbatch: &Microbatch) -> Acted {
         let plan = self.plan(context.device, microbatch, Passes::Whole);
-        self.run_quietly(context, &plan.backward, microbatch, sends, &mut Tensor::default(), true)
+        self.run(context, microbatch, &plan.backward, &mut Tensor::default(), true)
     }
 
-    fn backward_input(
-        &mut self,
-        context: &mut Context,
-        microbatch: &Microbatch,
-        sends: &mut [Tensor],
-    ) -> Result<(), SectionError> {
+    fn backward_input(&mut self, context: &mut Context, microbatch: &Microbatch) -> Acted {
         let plan = self.plan(context.device, microbatch, Passes::Split);
         let mut carry = self.carries.remove(self.postponed).unwrap_or_default();
-        reserve(context.device, &mut carry, plan.carry_bytes)?;
-        self.run_quietly(context, &plan.backward_input, microbatch, sends, &mut carry, true)?;
+        context.device.make_room(&mut carry, plan.carry_bytes)?;
+        self.run(context, microbatch, &plan.backward_input, &mut carry, true)?;
         self.carries.insert(self.postponed, carry);
         self.postponed += 1;
         Ok(())
     }
 
-    fn backward_weights(
-        &mut self,
-        context: &mut Context,
-        microbatches: &[Microbatch],
-    ) -> Result<(), SectionError> {
+    fn backward_weights(&mut self, context: &mut Context, microbatches: &[Microbatch]) -> Acted {
         for (index, microbatch) in microbatches.iter().enumerate() {
-            let (plan, is_last) = (
-                self.plan(context.device, microbatch, Passes::Split),
-                index + 1 == microbatches.len(),
-            );
+            let plan = self.plan(context.device, microbatch, Passes::Split);
+            let is_last = index + 1 == microbatches.len();
             let mut carry = self.carries.pop_front().expect("W follows I");
-            let routine = &plan.backward_weights;
-            self.run_quietly(context, routine, microbatch, &mut [], &mut carry, is_last)?;
+            self.run(context, microbatch, &plan.backward_weights, &mut carry, is_last)?;
             self.carries.push_back(carry);
             self.postponed -= 1;
         }

@@ -199,9 +199,9 @@ fn thinnest_path(
         for end in 1..borders.len() {
             let (last, border) = (end - 1, borders[end - 1]);
             let bytes = table[hops - 1][last].0 + across[border.layer];
-            while starts.pop_back_if(|own| own.0 >= bytes || border.required).is_some() {}
+            while starts.pop_back_if(|start| start.0 >= bytes || border.required).is_some() {}
             starts.push_back((bytes, last));
-            while starts.pop_front_if(|own| before[end] - before[own.1] > limit).is_some() {}
+            while starts.pop_front_if(|start| before[end] - before[start.1] > limit).is_some() {}
             table[hops][end] = starts.front().copied().unwrap_or((f64::INFINITY, 0));
         }
     }
@@ -228,8 +228,8 @@ mod tests {
             let mut draw = || Vec::from_iter((0..=last).map(|_| f64::from(rng.random_range(0..9))));
             let (mut before, across) = (draw(), draw());
             before.sort_by(f64::total_cmp);
-            let sections =
-                rng.random_range(borders.iter().filter(|own| own.required).count() - 1..=last);
+            let sections = rng
+                .random_range(borders.iter().filter(|border| border.required).count() - 1..=last);
             let slowest = |cut: &Vec<usize>| {
                 let ends = [&[0], &cut[..], &[last]].concat();
                 ends.array_windows()

@@ -2,7 +2,7 @@
 
 use super::precision::cast_name;
 use crate::ir::{UpdateNode, UpdateOp};
-use crate::{Decay, Optimizer, Program, Source, Type, ValueId};
+use crate::{Decay, Optimizer, Program, Source, Type, Value, ValueId};
 use std::collections::HashMap;
 use sternwheel_kernels::DType;
 
@@ -18,25 +18,21 @@ pub enum Reduction {
 }
 
 impl Program {
-    /// Adds an op for one parameter, whose result has that parameter's shape.
+    /// Adds an op for one parameter. Its result has that parameter's shape, and its name with an ending.
     fn push_update(
         &mut self,
         op: UpdateOp,
         parameter: ValueId,
         inputs: &[ValueId],
-        name: &str,
+        ending: &str,
         dtype: DType,
     ) -> ValueId {
-        let dims =
-            if matches!(op, UpdateOp::Norm) { Vec::new() } else { self[parameter].ty.dims.clone() };
-        let output = self.add_value(name, Type::new(dtype, dims), Source::Computed);
-        self.updates.push(UpdateNode {
-            op,
-            parameter: Some(parameter),
-            inputs: inputs.to_vec(),
-            output,
-            section: 0,
-        });
+        let Value { name, ty, .. } = &self[parameter];
+        let dims = if matches!(op, UpdateOp::Norm) { Vec::new() } else { ty.dims.clone() };
+        let name = format!("{name}{ending}");
+        let output = self.add_value(&name, Type::new(dtype, dims), Source::Computed);
+        let (parameter, inputs) = (Some(parameter), inputs.to_vec());
+        self.updates.push(UpdateNode { op, parameter, inputs, output, section: 0 });
         output
     }
 
@@ -62,33 +58,23 @@ pub fn add_updates(mut program: Program, optimizer: &Optimizer, reduction: Reduc
         trained.map(|(id, value)| (id, value.name.clone(), value.ty.dtype)).collect();
     let is_sharded = reduction == Reduction::Sharded;
     let (mut gradients, mut norms) = (Vec::new(), Vec::new());
-    for &(id, ref name, dtype) in &trained {
+    for &(id, _, dtype) in &trained {
         let mut gradient = uses[&id][0];
         if uses[&id].len() > 1 {
-            gradient = program.push_update(
-                UpdateOp::SumUses,
-                id,
-                &uses[&id],
-                &format!("{name}@GRAD.sum"),
-                DType::F32,
-            );
+            gradient =
+                program.push_update(UpdateOp::SumUses, id, &uses[&id], "@GRAD.sum", DType::F32);
         }
         // As in Paddle, a 16-bit parameter's gradient crosses the wire in that type.
         if reduction != Reduction::None {
-            gradient = program.push_update(
-                UpdateOp::Reduce { is_sharded },
-                id,
-                &[gradient],
-                &format!("{name}@GRAD.mean"),
-                dtype,
-            );
+            let op = UpdateOp::Reduce { is_sharded };
+            gradient = program.push_update(op, id, &[gradient], "@GRAD.mean", dtype);
         }
         if optimizer.clip_norm.is_some() || optimizer.loss_scaling.is_some() {
             norms.push(program.push_update(
                 UpdateOp::Norm,
                 id,
                 &[gradient],
-                &format!("{name}@GRAD.norm"),
+                "@GRAD.norm",
                 DType::F32,
             ));
         }
@@ -108,19 +94,11 @@ pub fn add_updates(mut program: Program, optimizer: &Optimizer, reduction: Reduc
             decay => decay,
         };
         let has_master = optimizer.keeps_masters && dtype != DType::F32;
-        let (op, inputs) = (
-            UpdateOp::Apply { rule: optimizer.rule, decay, has_master },
-            [&[id, gradient], &decisions[..]].concat(),
-        );
-        let next = program.push_update(op, id, &inputs, &format!("{name}@NEXT"), dtype);
+        let op = UpdateOp::Apply { rule: optimizer.rule, decay, has_master };
+        let inputs = [&[id, gradient], &decisions[..]].concat();
+        let next = program.push_update(op, id, &inputs, "@NEXT", dtype);
         if is_sharded {
-            program.push_update(
-                UpdateOp::AllGather,
-                id,
-                &[next],
-                &format!("{name}@NEXT.all"),
-                dtype,
-            );
+            program.push_update(UpdateOp::AllGather, id, &[next], "@NEXT.all", dtype);
         }
     }
     program
@@ -137,22 +115,14 @@ pub fn compress_gradients(mut program: Program, wire: DType) -> Program {
             program.updates.push(node);
             continue;
         };
-        let (name, sum) =
-            (cast_name(&format!("{}@GRAD", program[parameter].name), wire), node.output);
+        let (ending, sum) = (cast_name("@GRAD", wire), node.output);
         node.inputs =
-            vec![program.push_update(UpdateOp::Cast, parameter, &node.inputs, &name, wire)];
+            vec![program.push_update(UpdateOp::Cast, parameter, &node.inputs, &ending, wire)];
         program.values[sum.0].ty.dtype = wire;
         program.updates.push(node);
-        restored.insert(
-            sum,
-            program.push_update(
-                UpdateOp::Cast,
-                parameter,
-                &[sum],
-                &cast_name(&name, DType::F32),
-                DType::F32,
-            ),
-        );
+        let ending = cast_name(&ending, DType::F32);
+        let wide = program.push_update(UpdateOp::Cast, parameter, &[sum], &ending, DType::F32);
+        restored.insert(sum, wide);
     }
     program
 }
@@ -163,7 +133,7 @@ pub fn drop_lone_reductions(mut program: Program) -> Program {
     let mut unreduced = HashMap::new();
     for mut node in std::mem::take(&mut program.updates) {
         node.inputs.iter_mut().for_each(|input| *input = *unreduced.get(input).unwrap_or(input));
-        let is_narrow = node.parameter.is_some_and(|own| program[own].ty.dtype != DType::F32);
+        let is_narrow = node.parameter.is_some_and(|id| program[id].ty.dtype != DType::F32);
         if is_narrow && matches!(node.op, UpdateOp::Reduce { .. }) {
             unreduced.insert(node.output, node.inputs[0]);
         } else {

@@ -68,41 +68,39 @@ impl<'a> Interleaved<'a> {
         }
     }
 
-    /// Each row of a planar image, as where it starts there and where it does here.
-    fn image_rows(&self) -> impl Iterator<Item = [usize; 2]> {
-        let Conv { image, padding, .. } = self.conv;
-        let margin = padding[0] * self.image_row + padding[1] * self.channels;
-        (0..image[0]).map(move |row| [row * image[1], margin + row * self.image_row])
+    fn image(&self) -> Planes {
+        let Conv { image, padding, .. } = *self.conv;
+        let first = padding[0] * self.image_row + padding[1] * self.channels;
+        Planes { channels: self.channels, size: image, first, pitch: self.image_row }
     }
 
-    fn filter_rows(&self) -> impl Iterator<Item = [usize; 2]> {
-        (0..self.conv.window[0]).map(|row| [row * self.conv.window[1], row * self.filter_row])
+    fn filter(&self) -> Planes {
+        Planes { channels: self.channels, size: self.conv.window, first: 0, pitch: self.filter_row }
     }
+}
 
-    /// From planes of this height and width.
-    fn load(
-        &self,
-        rows: impl Iterator<Item = [usize; 2]>,
-        plane: [usize; 2],
-        from: &[f32],
-        to: &mut [f32],
-    ) {
-        for [planar, own] in rows {
-            let source = (&from[planar..], area(plane));
-            transpose([self.channels, plane[1]], source, (&mut to[own..], self.channels));
+/// Planes of one height and width, and where their rows start when they are interleaved.
+struct Planes {
+    channels: usize,
+    size: [usize; 2],
+    first: usize,
+    pitch: usize,
+}
+
+impl Planes {
+    fn load(self, from: &[f32], to: &mut [f32]) {
+        let Self { channels, size: size @ [height, width], first, pitch } = self;
+        for row in 0..height {
+            let source = (&from[row * width..], area(size));
+            transpose([channels, width], source, (&mut to[first + row * pitch..], channels));
         }
     }
 
-    fn store(
-        &self,
-        rows: impl Iterator<Item = [usize; 2]>,
-        plane: [usize; 2],
-        from: &[f32],
-        to: &mut [f32],
-    ) {
-        for [planar, own] in rows {
-            let target = (&mut to[planar..], area(plane));
-            transpose([plane[1], self.channels], (&from[own..], self.channels), target);
+    fn store(self, from: &[f32], to: &mut [f32]) {
+        let Self { channels, size: size @ [height, width], first, pitch } = self;
+        for row in 0..height {
+            let target = (&mut to[row * width..], area(size));
+            transpose([width, channels], (&from[first + row * pitch..], channels), target);
         }
     }
 }
@@ -135,7 +133,7 @@ pub fn input_gradient(
         filters.fill(0.0);
         for (index, filter) in filters.chunks_exact_mut(form.filter_len).enumerate() {
             let planar = &weight[(index * conv.channels + own.start + block.start) * taps..];
-            form.load(form.filter_rows(), conv.window, planar, filter);
+            form.filter().load(planar, filter);
         }
         let (Lists { corners, vectors, terms }, image) =
             (&mut *lists, floats(images, form.image_len));
@@ -150,7 +148,7 @@ pub fn input_gradient(
                 let (terms, target) = (&terms[..count], &mut image[corner..]);
                 arch.dispatch(Combine::<false> { terms, vectors, source: filters, target });
             }
-            form.store(form.image_rows(), conv.image, image, &mut output[block.start * pixels..]);
+            form.image().store(image, &mut output[block.start * pixels..]);
         }
     }
 }
@@ -175,12 +173,7 @@ pub fn weight_gradient(
         let sums = floats(packed, filters.len() * form.filter_len);
         sums.fill(0.0);
         for (index, sum) in sums.chunks_exact_mut(form.filter_len).enumerate() {
-            form.load(
-                form.filter_rows(),
-                conv.window,
-                &output.row(index)[block.start * taps..],
-                sum,
-            );
+            form.filter().load(&output.row(index)[block.start * taps..], sum);
         }
         let (Lists { corners, vectors, terms }, source) =
             (&mut *lists, floats(buffer, group_len * form.image_len));
@@ -188,7 +181,7 @@ pub fn weight_gradient(
         for group in blocks(conv.samples, group_len) {
             for (sample, image) in group.clone().zip(source.chunks_exact_mut(form.image_len)) {
                 let planar = &images[(sample * conv.channels + own.start + block.start) * pixels..];
-                form.load(form.image_rows(), conv.image, planar, image);
+                form.image().load(planar, image);
             }
             for (filter, target) in filters.clone().zip(sums.chunks_exact_mut(form.filter_len)) {
                 let mut count = 0;
@@ -201,12 +194,7 @@ pub fn weight_gradient(
             }
         }
         for (index, sum) in sums.chunks_exact(form.filter_len).enumerate() {
-            form.store(
-                form.filter_rows(),
-                conv.window,
-                sum,
-                &mut output.row(index)[block.start * taps..],
-            );
+            form.filter().store(sum, &mut output.row(index)[block.start * taps..]);
         }
     }
 }

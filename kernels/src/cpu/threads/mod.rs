@@ -94,7 +94,8 @@ impl Team {
 
     pub fn workspaces(&self) -> impl Iterator<Item = &Tensor> {
         let each = self.workspaces.iter();
-        let each = each.flat_map(|own| [&own.packed, &own.images, &own.patches, &own.features]);
+        let each =
+            each.flat_map(|space| [&space.packed, &space.images, &space.patches, &space.features]);
         [&self.head.logits, &self.head.rows, &self.head.packed].into_iter().chain(each)
     }
 

@@ -67,9 +67,9 @@ impl Gpu {
         let open = |&ordinal: &usize| Ok((ordinal, Self::open(driver, ordinal)?));
 
         let gpus: BTreeMap<_, _> = ordinals.iter().map(open).collect::<Result<_>>()?;
-        for own in gpus.values() {
-            for peer in gpus.values().filter(|peer| peer.ordinal() != own.ordinal()) {
-                own.context().reach(peer.context()).map_err(|error| own.advise(error))?;
+        for gpu in gpus.values() {
+            for peer in gpus.values().filter(|peer| peer.ordinal() != gpu.ordinal()) {
+                gpu.context().reach(peer.context()).map_err(|error| gpu.advise(error))?;
             }
         }
         Ok(ordinals.iter().map(|ordinal| gpus[ordinal].clone()).collect())

@@ -73,7 +73,11 @@ impl GpuMemory {
         if let Some(event) = self.mirror.as_ref().map(|mirror| &mirror.copied) {
             event.wait()?;
         }
-        let kept = self.mirror.take().map(|own| own.pinned).filter(|own| own.bytes >= home.bytes);
+        let kept = self
+            .mirror
+            .take()
+            .map(|mirror| mirror.pinned)
+            .filter(|pinned| pinned.bytes >= home.bytes);
         let pinned = kept.map_or_else(|| Pinned::new(&home.context, home.bytes), Ok)?;
         // If either fails, dropping the pinned memory waits for the GPU.
         copy(home.address, pinned.start())?;

@@ -3,7 +3,7 @@
 //! NCCL adds in the wire's type. So the replicas first add up their largest magnitudes, and all scale
 //! by that bound, which no partial sum can pass.
 
-use super::message::{self, WeightSlots, reserve};
+use super::message::{self, Message, WeightSlots, reserve};
 use super::{Bucket, BucketRole, Call, GlobalNorm, Owned, Replicas, Share};
 use crate::error::Halt;
 use crate::link::nccl::{Collectives, Counts};
@@ -15,21 +15,28 @@ const WIRES: [DType; 3] = [DType::F32, DType::F16, DType::BF16];
 /// Pieces start on 16 bytes, for the widest loads.
 const PIECE_ALIGNMENT: usize = 8;
 
-pub struct Collective {
+/// The collectives, with a count of what a ring sends for them.
+struct Ring {
     link: Collectives,
+    replicas: usize,
+    sent_bytes: u64,
+}
+
+pub struct Collective {
+    ring: Ring,
     own: Share,
     is_sharded: bool,
     messages: [Tensor; WIRES.len()],
     /// Each member's bound, and its scale.
     bounds: Tensor,
     scales: Tensor,
-    sent_bytes: u64,
 }
 
 impl Collective {
     pub fn new(link: Collectives, own: Share, is_sharded: bool) -> Self {
         let (messages, bounds, scales) = Default::default();
-        Self { link, own, is_sharded, messages, bounds, scales, sent_bytes: 0 }
+        let ring = Ring { link, replicas: own.count, sent_bytes: 0 };
+        Self { ring, own, is_sharded, messages, bounds, scales }
     }
 
     /// The collectives that a step asks for.
@@ -39,7 +46,7 @@ impl Collective {
         global_norm: Option<&GlobalNorm>,
     ) -> Counts {
         let mut counts = Counts {
-            merges: global_norm.is_some_and(|own| own.is_hub).into(),
+            merges: global_norm.is_some_and(|norm| norm.is_hub).into(),
             ..Counts::default()
         };
         for bucket_role in roles {
@@ -50,19 +57,20 @@ impl Collective {
         }
         counts
     }
+}
 
-    /// Returns what a ring sends for it.
+impl Ring {
     fn run(
-        link: &Collectives,
+        &mut self,
         call: &mut Call,
-        replicas: usize,
         transfer: Transfer,
         tensors: &mut [Tensor],
-    ) -> Result<u64, Halt> {
-        link.run(call.watch, call.device, transfer, tensors)?;
-        let bytes: usize = tensors.iter().map(|own| Span::read(own).bytes()).sum();
-        Ok((bytes * (replicas - 1) / replicas * if transfer == Transfer::Sum { 2 } else { 1 })
-            as u64)
+    ) -> Result<(), Halt> {
+        self.link.run(call.watch, call.device, transfer, tensors)?;
+        let bytes: usize = tensors.iter().map(|tensor| Span::read(tensor).bytes()).sum();
+        let laps = if transfer == Transfer::Sum { 2 } else { 1 };
+        self.sent_bytes += (bytes * (self.replicas - 1) / self.replicas * laps) as u64;
+        Ok(())
     }
 }
 
@@ -80,7 +88,7 @@ impl Replicas for Collective {
             let place = |(member, parameter): (&Owned, _)| {
                 let range = member.piece(parameter, Share { index, ..own }).gradient;
                 let wire =
-                    WIRES.iter().position(|&own| own == member.wire()).expect("it is a float");
+                    WIRES.iter().position(|&dtype| dtype == member.wire()).expect("it is a float");
                 let start = ends[wire];
                 ends[wire] = (start + range.len()).next_multiple_of(PIECE_ALIGNMENT);
                 strides[wire] = strides[wire].max(ends[wire]);
@@ -106,13 +114,7 @@ impl Replicas for Collective {
                     &[one(Span::write(&mut self.bounds), at)],
                 )?;
             }
-            self.sent_bytes += Self::run(
-                &self.link,
-                call,
-                self.own.count,
-                Transfer::Sum,
-                slice::from_mut(&mut self.bounds),
-            )?;
+            self.ring.run(call, Transfer::Sum, slice::from_mut(&mut self.bounds))?;
         }
         for (share, places) in places.iter().enumerate() {
             for (at, (range, wire, start)) in places.iter().cloned().enumerate() {
@@ -126,18 +128,17 @@ impl Replicas for Collective {
                         &[packed, one(Span::write(&mut self.scales), at)],
                     )?;
                 } else {
-                    call.launch(&Kernel::Cast, &[part], &[packed])?;
+                    call.copy(part, packed)?;
                 }
             }
         }
 
-        self.sent_bytes +=
-            Self::run(&self.link, call, self.own.count, transfer, &mut self.messages)?;
+        self.ring.run(call, transfer, &mut self.messages)?;
 
         for (at, (range, wire, start)) in places[own.index].iter().cloned().enumerate() {
             // A sharded update clears only its own piece.
             if self.is_sharded {
-                call.launch(&Kernel::Zero, &[], &[totals[at]])?;
+                call.clear(totals[at])?;
             }
             let (part, start) = (totals[at].slice(range), own.index * strides[wire] + start);
             let packed = Span::read(&self.messages[wire]).slice(start..start + part.count());
@@ -148,7 +149,7 @@ impl Replicas for Collective {
                     &[part],
                 )?;
             } else {
-                call.launch(&Kernel::Cast, &[packed], &[part])?;
+                call.copy(packed, part)?;
             }
         }
         Ok(())
@@ -173,22 +174,29 @@ impl Replicas for Collective {
         let (message, piece) =
             (&mut self.messages[0], |index| index * stride..(index + 1) * stride);
         reserve(call, message, DType::F32, stride * count)?;
-        layouts[own].pack(call, members, bucket, Span::write(message).slice(piece(own)))?;
-        self.sent_bytes +=
-            Self::run(&self.link, call, count, Transfer::GatherPieces, slice::from_mut(message))?;
+        layouts[own].copy(
+            call,
+            members,
+            bucket,
+            Message::To(Span::write(message).slice(piece(own))),
+        )?;
+        self.ring.run(call, Transfer::GatherPieces, slice::from_mut(message))?;
         let mut others = (0..count).filter(|&index| index != own);
         others.try_for_each(|other| {
-            layouts[other].unpack(call, members, bucket, Span::read(message).slice(piece(other)))
+            layouts[other].copy(
+                call,
+                members,
+                bucket,
+                Message::From(Span::read(message).slice(piece(other))),
+            )
         })
     }
 
     fn merge(&mut self, call: &mut Call, tensor: &mut Tensor) -> Result<(), Halt> {
-        self.sent_bytes +=
-            Self::run(&self.link, call, self.own.count, Transfer::Sum, slice::from_mut(tensor))?;
-        Ok(())
+        self.ring.run(call, Transfer::Sum, slice::from_mut(tensor))
     }
 
     fn take_sent_bytes(&mut self) -> u64 {
-        mem::take(&mut self.sent_bytes)
+        mem::take(&mut self.ring.sent_bytes)
     }
 }

@@ -6,13 +6,13 @@
 //!
 //! A large bucket goes in several legs, so that one is packed or summed while another is on the wire.
 
-use super::message::{self, GradientSlots, WeightSlots, reserve};
+use super::message::{self, GradientSlots, Message, WeightSlots, reserve};
 use super::{Bucket, Call, Owned, Replicas, Share};
 use crate::error::Halt;
-use crate::link::Port;
+use crate::link::{Contents, Port};
 use std::collections::HashMap;
 use std::mem;
-use sternwheel_kernels::{DType, Kernel, Span, Store, Tensor};
+use sternwheel_kernels::{DType, Span, Store, Tensor};
 
 const MAX_LEGS: usize = 16;
 /// The fewest elements that are worth a message of their own.
@@ -70,7 +70,7 @@ impl Exchange {
         for (port, message) in self.ports[..count].iter().zip(&mut self.messages[leg]) {
             if let Some(port) = port {
                 self.sent_bytes += Span::read(message).bytes() as u64;
-                call.send(port, mem::take(message))?;
+                port.send(call, mem::take(message), Contents::All)?;
             }
         }
         Ok(())
@@ -82,7 +82,7 @@ impl Exchange {
             let [own, copy] =
                 self.messages[leg].get_disjoint_mut([self.own, other]).expect("they differ");
             reserve(call, copy, DType::F32, own.len())?;
-            call.launch(&Kernel::Cast, &[Span::read(own)], &[Span::write(copy)])?;
+            call.copy(Span::read(own), Span::write(copy))?;
         }
         self.send(call, leg, self.ports.len())
     }
@@ -91,7 +91,7 @@ impl Exchange {
     fn receive(&mut self, call: &mut Call, leg: usize, count: usize) -> Result<(), Halt> {
         for (port, message) in self.ports[..count].iter().zip(&mut self.messages[leg]) {
             if let Some(port) = port {
-                *message = call.receive(port)?;
+                *message = port.receive(call)?;
             }
         }
         Ok(())
@@ -100,8 +100,11 @@ impl Exchange {
 
 impl Replicas for Exchange {
     fn sum(&mut self, call: &mut Call, members: &[Owned], bucket: &mut Bucket) -> Result<(), Halt> {
-        let elements: usize =
-            members.iter().zip(&*bucket).map(|(member, own)| member.total(own).len()).sum();
+        let elements: usize = members
+            .iter()
+            .zip(&*bucket)
+            .map(|(member, parameter)| member.total(parameter).len())
+            .sum();
         let (replicas, shares) = (self.ports.len(), self.shares(members));
         let count = (elements / replicas / LEG_ELEMENTS).clamp(1, MAX_LEGS);
         self.prepare(count, shares.len());
@@ -123,14 +126,14 @@ impl Replicas for Exchange {
         }
         // A sharded update clears only its own piece.
         if self.is_sharded {
-            totals.iter().try_for_each(|total| call.launch(&Kernel::Zero, &[], &[*total]))?;
+            totals.iter().try_for_each(|total| call.clear(*total))?;
         }
 
         for (leg, layouts) in legs.iter().enumerate() {
             let Some(own) = layouts.get(self.own) else { break };
             self.receive(call, leg, replicas)?;
             for (part, slot) in own.of(&totals) {
-                call.launch(&Kernel::Zero, &[], &[part])?;
+                call.clear(part)?;
                 for message in &self.messages[leg] {
                     slot.unpack(call, Span::read(message), Store::Add, part)?;
                 }
@@ -171,12 +174,17 @@ impl Replicas for Exchange {
         if let Some(own) = layouts.get(self.own) {
             let message = &mut self.messages[0][self.own];
             reserve(call, message, DType::F32, own.words())?;
-            own.pack(call, members, bucket, Span::write(message))?;
+            own.copy(call, members, bucket, Message::To(Span::write(message)))?;
             self.broadcast(call, 0)?;
         }
         self.receive(call, 0, layouts.len())?;
         self.others(layouts.len()).try_for_each(|other| {
-            layouts[other].unpack(call, members, bucket, Span::read(&self.messages[0][other]))
+            layouts[other].copy(
+                call,
+                members,
+                bucket,
+                Message::From(Span::read(&self.messages[0][other])),
+            )
         })
     }
 
@@ -186,18 +194,18 @@ impl Replicas for Exchange {
         if self.own == 0 {
             self.receive(call, 0, self.ports.len())?;
             for message in &self.messages[0][1..] {
-                call.add(tensor.len(), Span::read(message), Span::write(tensor))?;
+                call.add(Span::read(message), Span::write(tensor))?;
             }
         }
         let message = &mut self.messages[0][0];
         call.device.resize(message, DType::F32, tensor.shape())?;
-        call.launch(&Kernel::Cast, &[Span::read(tensor)], &[Span::write(message)])?;
+        call.copy(Span::read(tensor), Span::write(message))?;
         if self.own == 0 {
             return self.broadcast(call, 0);
         }
         self.send(call, 0, 1)?;
         self.receive(call, 0, 1)?;
-        call.launch(&Kernel::Cast, &[Span::read(&self.messages[0][0])], &[Span::write(tensor)])
+        call.copy(Span::read(&self.messages[0][0]), Span::write(tensor))
     }
 
     fn take_sent_bytes(&mut self) -> u64 {

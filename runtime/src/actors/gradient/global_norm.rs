@@ -6,7 +6,7 @@
 
 use super::{Bucket, Call, Decision, Owned, Replicas, Scaler, Share};
 use crate::error::Halt;
-use crate::link::Port;
+use crate::link::{Contents, Port};
 use std::mem;
 use sternwheel_kernels::{DType, Kernel, Span, Tensor, host_copy};
 use sternwheel_stages::UpdatePlan;
@@ -40,7 +40,7 @@ impl GlobalNorm {
 
     pub fn begin(&mut self, call: &mut Call) -> Result<(), Halt> {
         call.device.resize(&mut self.norms, DType::F32, &[self.parameters, self.replica.count])?;
-        call.launch(&Kernel::Zero, &[], &[Span::write(&mut self.norms)])
+        call.clear(Span::write(&mut self.norms))
     }
 
     pub fn loss_scale(&self) -> Option<f32> {
@@ -117,20 +117,20 @@ impl GlobalNorm {
         replicas: Option<&mut Box<dyn Replicas>>,
     ) -> Result<(), Halt> {
         if !self.is_hub {
-            call.send(&self.peers[0], mem::take(&mut self.norms))?;
-            self.norms = call.receive(&self.peers[0])?;
+            self.peers[0].send(call, mem::take(&mut self.norms), Contents::All)?;
+            self.norms = self.peers[0].receive(call)?;
             return Ok(());
         }
 
         let theirs =
-            self.peers.iter().map(|peer| call.receive(peer)).collect::<Result<Vec<_>, _>>()?;
+            self.peers.iter().map(|peer| peer.receive(call)).collect::<Result<Vec<_>, _>>()?;
         for norms in &theirs {
-            call.add(norms.len(), Span::read(norms), Span::write(&mut self.norms))?;
+            call.add(Span::read(norms), Span::write(&mut self.norms))?;
         }
         replicas.map_or(Ok(()), |replicas| replicas.merge(call, &mut self.norms))?;
         for (peer, mut norms) in self.peers.iter().zip(theirs) {
-            call.launch(&Kernel::Cast, &[Span::read(&self.norms)], &[Span::write(&mut norms)])?;
-            call.send(peer, norms)?;
+            call.copy(Span::read(&self.norms), Span::write(&mut norms))?;
+            peer.send(call, norms, Contents::All)?;
         }
         Ok(())
     }

@@ -82,7 +82,7 @@ impl Mailbox {
                 }
                 Mail::Bucket(..) => unreachable!("a step takes all its buckets"),
             };
-            self.outbox.send(reply).map_err(|_| Halt::Stopped)?;
+            self.outbox.send(reply)?;
         }
         Ok(())
     }

@@ -41,7 +41,7 @@ impl Slot {
                 &[gradient],
                 &[self.elements(message), self.scale(message)],
             ),
-            false => call.launch(&Kernel::Cast, &[gradient], &[self.elements(message)]),
+            false => call.copy(gradient, self.elements(message)),
         }
     }
 
@@ -58,10 +58,8 @@ impl Slot {
                 &[self.elements(message), self.scale(message)],
                 &[gradient],
             ),
-            (false, Store::Set) => {
-                call.launch(&Kernel::Cast, &[self.elements(message)], &[gradient])
-            }
-            (false, Store::Add) => call.add(self.len, self.elements(message), gradient),
+            (false, Store::Set) => call.copy(self.elements(message), gradient),
+            (false, Store::Add) => call.add(self.elements(message), gradient),
         }
     }
 }
@@ -104,8 +102,8 @@ pub struct GradientSlots {
 
 impl GradientSlots {
     pub fn new(members: &[Owned], bucket: &Bucket, share: Share, part: Share) -> Self {
-        let range = |(member, own): (&Owned, _)| {
-            even_piece(&member.piece(own, share).gradient, part.count, part.index)
+        let range = |(member, parameter): (&Owned, _)| {
+            even_piece(&member.piece(parameter, share).gradient, part.count, part.index)
         };
         let ranges = Vec::from_iter(members.iter().zip(bucket).map(range));
         let parts = members
@@ -135,10 +133,10 @@ pub struct WeightSlots {
 
 impl WeightSlots {
     pub fn new(members: &[Owned], bucket: &Bucket, share: Share) -> Self {
-        let parts = members.iter().zip(bucket).map(|(member, own)| {
-            let piece = member.piece(own, share);
+        let parts = members.iter().zip(bucket).map(|(member, parameter)| {
+            let piece = member.piece(parameter, share);
             (
-                own.value.dtype(),
+                parameter.value.dtype(),
                 if member.changes_few_rows() { piece.gradient } else { piece.weight }.len(),
                 false,
             )
@@ -150,42 +148,26 @@ impl WeightSlots {
         words(&self.slots)
     }
 
-    pub fn pack(
-        &self,
-        call: &mut Call,
-        members: &[Owned],
-        bucket: &Bucket,
-        message: Span,
-    ) -> Result<(), Halt> {
-        for ((member, own), slot) in members.iter().zip(bucket).zip(&self.slots) {
-            let piece = member.piece(own, self.share);
-            let source =
-                (Span::read(&own.value).slice(piece.weight.clone()), member.rows_of(&piece));
-            member.copy_changed(
-                call,
-                Span::read(&own.rows).slice(piece.ids),
-                source,
-                (slot.elements(message), Rows::InOrder),
-            )?;
-        }
-        Ok(())
-    }
-
-    pub fn unpack(
+    /// Copies the changed parts between the weights and a message.
+    pub fn copy(
         &self,
         call: &mut Call,
         members: &[Owned],
         bucket: &mut Bucket,
-        message: Span,
+        message: Message,
     ) -> Result<(), Halt> {
-        for ((member, own), slot) in members.iter().zip(bucket).zip(&self.slots) {
-            let piece = member.piece(own, self.share);
-            let target =
-                (Span::write(&mut own.value).slice(piece.weight.clone()), member.rows_of(&piece));
+        for ((member, parameter), slot) in members.iter().zip(bucket).zip(&self.slots) {
+            let piece = member.piece(parameter, self.share);
+            let rows = member.rows_of(&piece);
+            let weight = (Span::write(&mut parameter.value).slice(piece.weight), rows);
+            let (source, target) = match message {
+                Message::To(span) => (weight, (slot.elements(span), Rows::InOrder)),
+                Message::From(span) => ((slot.elements(span), Rows::InOrder), weight),
+            };
             member.copy_changed(
                 call,
-                Span::read(&own.rows).slice(piece.ids),
-                (slot.elements(message), Rows::InOrder),
+                Span::read(&parameter.rows).slice(piece.ids),
+                source,
                 target,
             )?;
         }
@@ -193,7 +175,18 @@ impl WeightSlots {
     }
 }
 
+/// A message, and which way weights go.
+#[derive(Clone, Copy)]
+pub enum Message<'a> {
+    To(Span<'a>),
+    From(Span<'a>),
+}
+
 /// Each member's whole gradient.
 pub fn totals<'a>(members: &[Owned], bucket: &'a mut Bucket) -> Vec<Span<'a>> {
-    members.iter().zip(bucket).map(|(member, own)| Span::write(member.total_mut(own))).collect()
+    members
+        .iter()
+        .zip(bucket)
+        .map(|(member, parameter)| Span::write(member.total_mut(parameter)))
+        .collect()
 }

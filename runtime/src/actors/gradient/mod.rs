@@ -28,13 +28,10 @@ use crate::checkpoint::{Checkpoint, Progress, Snapshot};
 use crate::cluster::TensorPart;
 use crate::error::Halt;
 use crate::journal::Activity;
-use crate::link::{Contents, Port, Tag};
-use crate::watch::Watch;
+use crate::link::{Call, Contents, Port};
 use std::collections::BTreeMap;
 use std::time::Duration;
-use sternwheel_kernels::{
-    DType, Device, DeviceError, Kernel, Rule, Shape, Span, Store, Tensor, UpdateScalars,
-};
+use sternwheel_kernels::{DType, Device, DeviceError, Rule, Span, Tensor, UpdateScalars};
 use sternwheel_stages::Parameter;
 
 /// Where the actor gets its buckets and leaves them.
@@ -106,44 +103,6 @@ pub struct GradientActor {
     widened: Tensor,
 }
 
-/// What every part of an update needs.
-pub struct Call<'a> {
-    pub watch: &'a Watch,
-    pub device: &'a mut Device,
-    pub tag: Tag,
-}
-
-impl Call<'_> {
-    fn launch(&mut self, kernel: &Kernel, inputs: &[Span], outputs: &[Span]) -> Result<(), Halt> {
-        Ok(self.device.launch(kernel, inputs, outputs)?)
-    }
-
-    fn send(&mut self, port: &Port, tensor: Tensor) -> Result<(), Halt> {
-        port.send(self.watch, self.device, self.tag, tensor, Contents::All)
-    }
-
-    fn receive(&mut self, port: &Port) -> Result<Tensor, Halt> {
-        port.receive(self.watch, self.device, self.tag)
-    }
-
-    fn record(
-        &mut self,
-        activity: Activity,
-        work: impl FnOnce(&mut Self) -> Result<(), Halt>,
-    ) -> Result<(), Halt> {
-        let began = self.watch.journal.begin(self.device)?;
-        work(self)?;
-        self.watch.journal.end(self.device, began, || activity)
-    }
-
-    /// `total += term`, over `len` elements.
-    fn add(&mut self, len: usize, term: Span, total: Span) -> Result<(), Halt> {
-        let shape = Shape::from_slice(&[len]);
-        let sum = Kernel::Sum { from: shape.clone(), to: shape, factor: 1.0, store: Store::Add };
-        self.launch(&sum, &[term], &[total])
-    }
-}
-
 impl GradientActor {
     pub fn new(
         roles: Vec<BucketRole>,
@@ -173,15 +132,17 @@ impl GradientActor {
                 BucketRole::Borrower(owner, contents) => {
                     let Parameter { value, gradients, rows } = bucket.remove(0);
                     lent.push((index, gradients.len(), rows));
-                    gradients.into_iter().try_for_each(|tensor| call.send(owner, tensor))?;
-                    owner.send(call.watch, call.device, call.tag, value, *contents)?;
+                    gradients
+                        .into_iter()
+                        .try_for_each(|tensor| owner.send(call, tensor, Contents::All))?;
+                    owner.send(call, value, *contents)?;
                 }
                 BucketRole::Owner(members) => {
                     for (member, parameter) in members.iter().zip(&mut bucket) {
                         member.sum_uses(call, parameter)?;
                     }
                     if let Some(replicas) = &mut self.replicas {
-                        let activity = Activity::Reduce { bucket: index };
+                        let activity = || Activity::Reduce { bucket: index };
                         call.record(activity, |call| replicas.sum(call, members, &mut bucket))?;
                     }
                     // Only a decision about the whole model makes a bucket wait for the others.
@@ -210,8 +171,8 @@ impl GradientActor {
             let BucketRole::Borrower(owner, _) = &self.roles[index] else {
                 unreachable!("it was lent")
             };
-            let gradients = (0..uses).map(|_| call.receive(owner)).collect::<Result<_, _>>()?;
-            let bucket = vec![Parameter { gradients, value: call.receive(owner)?, rows }];
+            let gradients = (0..uses).map(|_| owner.receive(call)).collect::<Result<_, _>>()?;
+            let bucket = vec![Parameter { gradients, value: owner.receive(call)?, rows }];
             source.give_back(call.device, index, bucket)?;
         }
         let busy = call.device.wait()?;
@@ -220,7 +181,7 @@ impl GradientActor {
             None => Default::default(),
         };
         self.updates += u64::from(!decision.skipped);
-        let sent_bytes = self.replicas.as_mut().map_or(0, |own| own.take_sent_bytes());
+        let sent_bytes = self.replicas.as_mut().map_or(0, |replicas| replicas.take_sent_bytes());
         Ok(Update { decision, fault, next_loss_scale: self.loss_scale(), busy, sent_bytes })
     }
 
@@ -244,20 +205,22 @@ impl GradientActor {
         let BucketRole::Owner(members) = &mut self.roles[index] else {
             unreachable!("only owners update")
         };
-        let stand_ins = members.iter().zip(&*bucket).map(|(member, own)| member.stand_in_len(own));
+        let stand_ins =
+            members.iter().zip(&*bucket).map(|(member, parameter)| member.stand_in_len(parameter));
         call.device.resize(&mut self.widened, DType::F32, &[stand_ins.max().unwrap_or(0)])?;
         let scalars = Span::read(&self.scalars).slice(0..UpdateScalars::LEN);
         let (widened, mut launches) = (Span::write(&mut self.widened), Vec::new());
         for (member, parameter) in members.iter_mut().zip(&mut *bucket) {
             member.update(parameter, scalars, widened, &mut launches);
         }
-        call.record(Activity::Update { bucket: index }, |call| {
-            Ok(call.device.timed(|device| device.launch_together(&launches))??)
-        })?;
+        call.record(
+            || Activity::Update { bucket: index },
+            |call| Ok(call.device.timed(|device| device.launch_together(&launches))??),
+        )?;
         drop(launches);
         let is_sharded = members.iter().any(|member| member.share != Share::WHOLE);
         if let Some(replicas) = self.replicas.as_mut().filter(|_| is_sharded) {
-            let activity = Activity::Gather { bucket: index };
+            let activity = || Activity::Gather { bucket: index };
             call.record(activity, |call| replicas.gather_weights(call, members, bucket))?;
         }
         let mut pairs = members.iter().zip(bucket);
@@ -273,8 +236,10 @@ impl GradientActor {
         device: &mut Device,
         snapshot: &mut Snapshot,
     ) -> Result<(), DeviceError> {
-        snapshot.progress =
-            Progress { updates: self.updates, loss_scaler: self.scaler().map(|own| own.state) };
+        snapshot.progress = Progress {
+            updates: self.updates,
+            loss_scaler: self.scaler().map(|scaler| scaler.state),
+        };
         owned(&mut self.roles).try_for_each(|member| member.save(device, snapshot))
     }
 

@@ -58,8 +58,7 @@ fn filled(device: &mut Device, len: usize, value: f32) -> Result<Tensor, DeviceE
     if value == 0.0 {
         return device.zeros(DType::F32, &[len]);
     }
-    let mut tensor = Tensor::default();
-    tensor.resize(DType::F32, &[len])?;
+    let mut tensor = Tensor::try_zeros(DType::F32, &[len])?;
     tensor.as_mut_slice().fill(value);
     device.place(tensor)
 }
@@ -201,7 +200,7 @@ impl Owned {
     pub fn sum_uses(&self, call: &mut Call, parameter: &mut Parameter) -> Result<(), Halt> {
         for (borrower, uses) in &self.borrowers {
             for _ in 0..*uses {
-                parameter.gradients.push(call.receive(borrower)?);
+                parameter.gradients.push(borrower.receive(call)?);
             }
         }
         let total_index = self.total_index();
@@ -209,21 +208,16 @@ impl Owned {
             let [total, term] =
                 parameter.gradients.get_disjoint_mut([total_index, index]).expect("they differ");
             if self.uses[index] == self.uses[total_index] {
-                call.add(term.len(), Span::read(term), Span::write(total))?;
+                call.add(Span::read(term), Span::write(total))?;
             } else {
-                let scatter = RowMove {
-                    width: self.width,
-                    from: Rows::InOrder,
-                    to: Rows::Table { first: 0 },
-                    store: Store::Add,
-                };
+                let scatter = RowMove::scatter(self.width);
                 call.launch(
                     &Kernel::Rows(scatter),
                     &[Span::read(term), Span::read(&parameter.rows)],
                     &[Span::write(total)],
                 )?;
             }
-            call.launch(&Kernel::Zero, &[], &[Span::write(term)])?;
+            call.clear(Span::write(term))?;
         }
         Ok(())
     }
@@ -282,14 +276,14 @@ impl Owned {
         parameter: &mut Parameter,
     ) -> Result<(), Halt> {
         for (borrower, uses) in self.borrowers.iter().rev() {
-            let (mut copy, rows) = (call.receive(borrower)?, Rows::Table { first: 0 });
+            let (mut copy, rows) = (borrower.receive(call)?, Rows::Table { first: 0 });
             let (source, target) = (Span::read(&parameter.value), Span::write(&mut copy));
             self.copy_changed(call, Span::read(&parameter.rows), (source, rows), (target, rows))?;
             let theirs = parameter.gradients.len() - uses..;
             for tensor in parameter.gradients.drain(theirs) {
-                borrower.send(call.watch, call.device, call.tag, tensor, Contents::Blank)?;
+                borrower.send(call, tensor, Contents::Blank)?;
             }
-            call.send(borrower, copy)?;
+            borrower.send(call, copy, Contents::All)?;
         }
         Ok(())
     }

@@ -26,19 +26,19 @@ impl Scaler {
 
     pub fn record(&mut self, overflowed: bool) {
         let LossScaling { minimum, growth, backoff, .. } = self.rule;
-        let own = &mut self.state;
+        let state = &mut self.state;
         if overflowed {
-            let lower = (own.scale * backoff.0).max(minimum);
-            own.hopeless_steps += u32::from(lower >= own.scale);
-            (own.good_steps, own.bad_steps) = (0, (own.bad_steps + 1) % backoff.1);
-            if own.bad_steps == 0 {
-                own.scale = lower;
+            let lower = (state.scale * backoff.0).max(minimum);
+            state.hopeless_steps += u32::from(lower >= state.scale);
+            (state.good_steps, state.bad_steps) = (0, (state.bad_steps + 1) % backoff.1);
+            if state.bad_steps == 0 {
+                state.scale = lower;
             }
         } else {
-            (own.good_steps, own.bad_steps, own.hopeless_steps) =
-                ((own.good_steps + 1) % growth.1, 0, 0);
-            if own.good_steps == 0 && (own.scale * growth.0).is_finite() {
-                own.scale *= growth.0;
+            (state.good_steps, state.bad_steps, state.hopeless_steps) =
+                ((state.good_steps + 1) % growth.1, 0, 0);
+            if state.good_steps == 0 && (state.scale * growth.0).is_finite() {
+                state.scale *= growth.0;
             }
         }
     }

@@ -2,49 +2,15 @@
 
 use crate::actors::feeder::Order;
 use crate::error::Halt;
-use crate::link::{Contents, Port, Tag};
-use crate::watch::Watch;
+use crate::link::{Call, Contents, Port};
 use std::mem;
-use sternwheel_kernels::{DType, Device, Kernel, Span, Tensor};
-
-fn tag(order: &Order, microbatch: usize) -> Tag {
-    Tag { round: order.header.round, microbatch: Some(microbatch) }
-}
+use sternwheel_kernels::{DType, Span, Tensor};
 
 /// Where a section gets one value.
 pub enum Inlet {
     /// From this one of the order's feeds.
     Feed(usize),
     Link(Port),
-}
-
-impl Inlet {
-    pub fn take(
-        &self,
-        watch: &Watch,
-        device: &mut Device,
-        order: &mut Order,
-        microbatch: usize,
-    ) -> Result<Tensor, Halt> {
-        match self {
-            Self::Feed(feed) => Ok(mem::take(&mut order.buffers.feeds[*feed][microbatch])),
-            Self::Link(port) => port.receive(watch, device, tag(order, microbatch)),
-        }
-    }
-
-    pub fn give_back(
-        &self,
-        device: &mut Device,
-        order: &mut Order,
-        microbatch: usize,
-        tensor: Tensor,
-    ) -> Result<(), Halt> {
-        match self {
-            Self::Feed(feed) => order.buffers.feeds[*feed][microbatch] = tensor,
-            Self::Link(port) => port.link.release(device, tensor)?,
-        }
-        Ok(())
-    }
 }
 
 /// One reader of a value that a section sends.
@@ -66,27 +32,21 @@ impl Reader {
     }
 
     /// An empty tensor. Waiting for one is what keeps a fast sender from running ahead.
-    fn buffer(&mut self, watch: &Watch, device: &mut Device) -> Result<Tensor, Halt> {
+    fn buffer(&mut self, call: &mut Call) -> Result<Tensor, Halt> {
         let mut buffer = if self.made < self.needed {
             self.made += 1;
             Tensor::default()
         } else {
-            self.port.reclaim(watch, device)?
+            self.port.reclaim(call)?
         };
-        device.resize(&mut buffer, DType::F32, &[self.largest.div_ceil(DType::F32.size())])?;
-        device.resize(&mut buffer, DType::F32, &[0])?;
+        call.device.make_room(&mut buffer, self.largest)?;
+        call.device.resize(&mut buffer, DType::F32, &[0])?;
         Ok(buffer)
     }
 
-    fn send(
-        &mut self,
-        watch: &Watch,
-        device: &mut Device,
-        tag: Tag,
-        tensor: Tensor,
-    ) -> Result<(), Halt> {
+    fn send(&mut self, call: &mut Call, tensor: Tensor) -> Result<(), Halt> {
         self.largest = self.largest.max(Span::read(&tensor).bytes());
-        self.port.send(watch, device, tag, tensor, Contents::All)
+        self.port.send(call, tensor, Contents::All)
     }
 }
 
@@ -108,39 +68,34 @@ impl Edges {
     /// Receives what an action reads, and finds the buffers that it will fill.
     pub fn open(
         &mut self,
-        watch: &Watch,
-        device: &mut Device,
+        call: &mut Call,
         order: &mut Order,
         microbatch: usize,
         received: &mut Vec<Tensor>,
         sends: &mut Vec<Tensor>,
     ) -> Result<(), Halt> {
         for inlet in &self.inlets {
-            received.push(inlet.take(watch, device, order, microbatch)?);
+            received.push(match inlet {
+                Inlet::Feed(feed) => mem::take(&mut order.buffers.feeds[*feed][microbatch]),
+                Inlet::Link(port) => port.receive(call)?,
+            });
         }
         for readers in &mut self.outlets {
-            sends.push(readers[0].buffer(watch, device)?);
+            sends.push(readers[0].buffer(call)?);
         }
         Ok(())
     }
 
     /// Moves each tensor to its first reader, and a copy to any other.
-    pub fn send(
-        &mut self,
-        watch: &Watch,
-        device: &mut Device,
-        order: &Order,
-        microbatch: usize,
-        sends: &mut Vec<Tensor>,
-    ) -> Result<(), Halt> {
+    pub fn send(&mut self, call: &mut Call, sends: &mut Vec<Tensor>) -> Result<(), Halt> {
         for (readers, tensor) in self.outlets.iter_mut().zip(sends.drain(..)) {
             for reader in &mut readers[1..] {
-                let mut copy = reader.buffer(watch, device)?;
-                device.resize(&mut copy, tensor.dtype(), tensor.shape())?;
-                device.launch(&Kernel::Cast, &[Span::read(&tensor)], &[Span::write(&mut copy)])?;
-                reader.send(watch, device, tag(order, microbatch), copy)?;
+                let mut copy = reader.buffer(call)?;
+                call.device.resize(&mut copy, tensor.dtype(), tensor.shape())?;
+                call.copy(Span::read(&tensor), Span::write(&mut copy))?;
+                reader.send(call, copy)?;
             }
-            readers[0].send(watch, device, tag(order, microbatch), tensor)?;
+            readers[0].send(call, tensor)?;
         }
         Ok(())
     }
@@ -148,12 +103,17 @@ impl Edges {
     /// Returns what was received to where it came from.
     pub fn close(
         &self,
-        device: &mut Device,
+        call: &mut Call,
         order: &mut Order,
         microbatch: usize,
         received: &mut Vec<Tensor>,
     ) -> Result<(), Halt> {
-        let mut pairs = self.inlets.iter().zip(received.drain(..));
-        pairs.try_for_each(|(inlet, tensor)| inlet.give_back(device, order, microbatch, tensor))
+        for (inlet, tensor) in self.inlets.iter().zip(received.drain(..)) {
+            match inlet {
+                Inlet::Feed(feed) => order.buffers.feeds[*feed][microbatch] = tensor,
+                Inlet::Link(port) => port.link.release(call, tensor)?,
+            }
+        }
+        Ok(())
     }
 }

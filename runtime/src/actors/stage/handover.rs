@@ -2,10 +2,9 @@
 //! updated.
 
 use crate::actors::feeder::Header;
-use crate::actors::gradient::{
-    Bucket, BucketSource, Call, GradientActor, Mail, Members, Reply, Update,
-};
+use crate::actors::gradient::{Bucket, BucketSource, GradientActor, Mail, Members, Reply, Update};
 use crate::error::Halt;
+use crate::link::Call;
 use crate::watch::Watch;
 use crossbeam_channel::{Receiver, Sender, bounded};
 use std::sync::Arc;
@@ -83,7 +82,7 @@ impl Handover {
         };
         let (reply, answer) = bounded(1);
         let mail = Mail::Task(Box::new(move |actor, device| drop(reply.send(task(actor, device)))));
-        this.outbox.send(mail).map_err(|_| Halt::Stopped)?;
+        this.outbox.send(mail)?;
         watch.receive(&answer, || "its gradient actor to read or write its state".into())?
     }
 

@@ -6,6 +6,7 @@ use crate::Purpose;
 use crate::actors::feeder::Order;
 use crate::error::Halt;
 use crate::journal::{Activity, Sent};
+use crate::link::{Call, Tag};
 use crate::schedule::{Action, Pass};
 use crate::watch::Watch;
 use std::time::Instant;
@@ -67,7 +68,7 @@ impl Stage {
             .then(|| self.handover.finish_step(watch, &header, &mut self.device, &mut self.weights))
             .transpose()?;
         let busy = update.as_ref().map_or_else(|| self.device.wait(), |update| Ok(update.busy))?;
-        self.nccl_steps.iter().try_for_each(|own| own.finish_step(watch))?;
+        self.nccl_steps.iter().try_for_each(|nccl| nccl.finish_step(watch))?;
         // A loss that is not finite is reported ahead of the gradients that it ruined.
         self.memory.sums.settle(finite)?;
         let mut totals = Totals { busy: vec![busy], ..Totals::default() };
@@ -131,7 +132,8 @@ impl Stage {
         let Hosted { section, forward, backward, in_flight, .. } = &mut self.hosted[local];
         let Memory { version, scratch, seeds, sums, sends, spare, wanted, fetched } =
             &mut self.memory;
-        let device = &mut self.device;
+        let tag = Tag { round: order.header.round, microbatch: Some(microbatch) };
+        let call = &mut Call { watch, device: &mut self.device, tag };
         let training = order.header.purpose == Purpose::Train;
 
         let position = match pass {
@@ -146,7 +148,7 @@ impl Stage {
                     slot,
                     ..spare.pop().unwrap_or_default()
                 };
-                forward.open(watch, device, order, microbatch, &mut started.inputs, sends)?;
+                forward.open(call, order, microbatch, &mut started.inputs, sends)?;
                 in_flight.push_back(started);
                 in_flight.len() - 1
             }
@@ -155,8 +157,7 @@ impl Stage {
                 let slots = order.table.in_flight(index);
                 let position = (microbatch + slots - in_flight[0].slot) % slots;
                 backward.open(
-                    watch,
-                    device,
+                    call,
                     order,
                     microbatch,
                     &mut in_flight[position].gradients,
@@ -176,8 +177,7 @@ impl Stage {
         };
         let (weights, version) = (&mut self.weights[local], *version);
         let fetch = order.header.fetch.as_deref().map(|name| (name, &mut *wanted));
-        let began = watch.journal.begin(device)?;
-        let result = device.timed(|device| {
+        let compute = |device: &mut Device| {
             let context = &mut Context {
                 device,
                 scratch,
@@ -186,20 +186,21 @@ impl Stage {
                 training,
                 seeds,
                 fetch,
+                sends,
+                sums: &mut sums.latest,
                 on_finished,
             };
             match pass {
-                Pass::Forward => {
-                    section.forward(context, &in_flight[position], sends, &mut sums.latest)
-                }
-                Pass::Backward => section.backward(context, &in_flight[position], sends),
-                Pass::InputGradient => section.backward_input(context, &in_flight[position], sends),
+                Pass::Forward => section.forward(context, &in_flight[position]),
+                Pass::Backward => section.backward(context, &in_flight[position]),
+                Pass::InputGradient => section.backward_input(context, &in_flight[position]),
                 Pass::WeightGradient => {
                     section.backward_weights(context, &in_flight.make_contiguous()[..run.len()])
                 }
             }
-        })?;
-        watch.journal.end(device, began, || Activity::Run(action, run.len()))?;
+        };
+        let activity = || Activity::Run(action, run.len());
+        let result = call.record(activity, |call| Ok(call.device.timed(compute)?))?;
         result.map_err(|cause| match cause.downcast_ref() {
             // It names its sample, in the words that a GPU's wait has for it.
             Some(DeviceError::Explained(_)) => Halt::failed(cause),
@@ -218,28 +219,28 @@ impl Stage {
                     )));
                 }
                 if !wanted.is_empty() {
-                    fetched.push((in_flight[position].first_sample, device.fetch(wanted)?));
-                    device.resize(wanted, DType::F32, &[0])?;
+                    fetched.push((in_flight[position].first_sample, call.device.fetch(wanted)?));
+                    call.device.resize(wanted, DType::F32, &[0])?;
                 }
-                sums.enter(device, microbatch, &signature.terms)?;
-                if device.is_cpu() {
+                sums.enter(call.device, microbatch, &signature.terms)?;
+                if call.device.is_cpu() {
                     sums.settle(finite)?;
                 }
-                forward.send(watch, device, order, microbatch, sends)?;
+                forward.send(call, sends)?;
             }
             Pass::Backward | Pass::InputGradient => {
-                backward.send(watch, device, order, microbatch, sends)?;
+                backward.send(call, sends)?;
             }
             Pass::WeightGradient => {}
         }
         for action in run.iter().filter(|_| finishes) {
             let mut done = in_flight.pop_front().expect("a checked table finishes what it started");
-            forward.close(device, order, action.microbatch, &mut done.inputs)?;
-            backward.close(device, order, action.microbatch, &mut done.gradients)?;
+            forward.close(call, order, action.microbatch, &mut done.inputs)?;
+            backward.close(call, order, action.microbatch, &mut done.gradients)?;
             spare.push(done);
         }
         if is_final {
-            self.handover.release_all(device, local, &mut self.weights[local])?;
+            self.handover.release_all(call.device, local, &mut self.weights[local])?;
         }
         Ok(())
     }

@@ -98,27 +98,21 @@ impl Stage {
             match command {
                 Command::Run(order) => {
                     let report = self.interpret(watch, order)?;
-                    self.reports.send(report).map_err(|_| Halt::Stopped)?;
+                    self.reports.send(report)?;
                 }
                 Command::ReadWeights(left_out, reply) => {
                     let mut copies = BTreeMap::new();
                     let named = named_weights(&self.hosted, &mut self.weights);
                     for (name, value) in named.filter(|(name, _)| !left_out.contains(*name)) {
-                        let copy = self.device.fetch(value)?;
-                        let is_narrow = copy.dtype() != DType::F32;
-                        copies.insert(
-                            name.into(),
-                            if is_narrow { copy.cast(DType::F32) } else { copy },
-                        );
+                        copies
+                            .insert(name.into(), self.device.fetch(value)?.into_dtype(DType::F32));
                     }
-                    reply.send(copies).map_err(|_| Halt::Stopped)?;
+                    reply.send(copies)?;
                 }
                 Command::ReadMasters(reply) => {
-                    let masters =
-                        self.handover.visit(watch, &mut self.device, |actor, device| {
-                            Ok(actor.masters(device)?)
-                        })?;
-                    reply.send(masters).map_err(|_| Halt::Stopped)?
+                    let read =
+                        |actor: &mut GradientActor, device: &mut _| Ok(actor.masters(device)?);
+                    reply.send(self.handover.visit(watch, &mut self.device, read)?)?
                 }
                 Command::Write(replacements) => {
                     for (name, value) in named_weights(&self.hosted, &mut self.weights) {
@@ -131,15 +125,13 @@ impl Stage {
                     })?;
                     self.memory.version += 1;
                 }
-                Command::TakeFetched(reply) => reply
-                    .send(std::mem::take(&mut self.memory.fetched))
-                    .map_err(|_| Halt::Stopped)?,
-                Command::Save(snapshot, reply) => {
-                    reply.send(self.save(watch, snapshot)?).map_err(|_| Halt::Stopped)?
+                Command::TakeFetched(reply) => {
+                    reply.send(std::mem::take(&mut self.memory.fetched))?
                 }
+                Command::Save(snapshot, reply) => reply.send(self.save(watch, snapshot)?)?,
                 Command::Restore(checkpoint, reply) => {
                     self.restore(watch, checkpoint)?;
-                    reply.send(()).map_err(|_| Halt::Stopped)?
+                    reply.send(())?
                 }
             }
         }
@@ -160,8 +152,7 @@ impl Stage {
     fn restore(&mut self, watch: &Watch, checkpoint: Arc<Checkpoint>) -> Result<(), Halt> {
         for (name, value) in named_weights(&self.hosted, &mut self.weights) {
             let saved = checkpoint.weight(name).map_err(Halt::failed)?;
-            let saved = if value.dtype() == DType::F32 { saved } else { saved.cast(value.dtype()) };
-            self.device.write(saved.as_bytes(), value)?;
+            self.device.write(saved.into_dtype(value.dtype()).as_bytes(), value)?;
             watch.beat()?;
         }
         let restore = move |actor: &mut GradientActor, device: &mut Device| {

@@ -8,7 +8,7 @@
 use crate::error::Halt;
 use crate::link::tcp::frame::MAX_FRAME_BYTES;
 use crate::watch::Watch;
-use mpi_sys as sys;
+use mpi_sys::{self as sys, RSMPI_UINT8_T as BYTE};
 use std::ffi::{CStr, c_int};
 use std::mem::{self, zeroed};
 use std::ptr::null_mut;
@@ -132,13 +132,13 @@ impl Pending {
         }))
     }
 
-    /// The start and length of each message that the tensor makes.
-    fn messages(&mut self) -> impl Iterator<Item = (*mut u8, c_int)> + use<> {
+    /// The start, length and tag of each message that the tensor makes.
+    fn messages(&mut self) -> impl Iterator<Item = (*mut u8, c_int, c_int)> + use<> {
         let bytes = self.tensor.as_mut_bytes();
         let (start, len) = (bytes.as_mut_ptr(), bytes.len());
         (0..len)
             .step_by(MESSAGE_BYTES)
-            .map(move |at| (start.wrapping_add(at), MESSAGE_BYTES.min(len - at) as c_int))
+            .map(move |at| (start.wrapping_add(at), MESSAGE_BYTES.min(len - at) as c_int, PAYLOADS))
     }
 }
 
@@ -188,23 +188,12 @@ impl Communicator {
 
     pub fn send(&self, to: usize, frame: Vec<u8>, tensor: Tensor) -> Result<Pending, Halt> {
         let mut pending = Pending::new(frame, tensor);
-        let frame = ((pending.frame.as_mut_ptr(), pending.frame.len() as c_int), HEADS);
-        for ((start, len), tag) in
-            [frame].into_iter().chain(pending.messages().map(|own| (own, PAYLOADS)))
-        {
+        let head = (pending.frame.as_mut_ptr(), pending.frame.len() as c_int, HEADS);
+        let to = to as c_int;
+        for (start, len, tag) in [head].into_iter().chain(pending.messages()) {
             // SAFETY: the bytes are on the heap, and `pending` holds them untouched until the request ends.
             unsafe {
-                pending.add(|request| {
-                    sys::MPI_Isend(
-                        start.cast(),
-                        len,
-                        sys::RSMPI_UINT8_T,
-                        to as c_int,
-                        tag,
-                        self.0,
-                        request,
-                    )
-                })
+                pending.add(|it| sys::MPI_Isend(start.cast(), len, BYTE, to, tag, self.0, it))
             }?;
         }
         Ok(pending)
@@ -212,21 +201,11 @@ impl Communicator {
 
     /// Fills a tensor with the payload of a rank's oldest head that has not had this call.
     pub fn receive(&self, from: usize, tensor: Tensor) -> Result<Pending, Halt> {
-        let mut pending = Pending::new(Vec::new(), tensor);
-        for (start, len) in pending.messages() {
+        let (mut pending, from) = (Pending::new(Vec::new(), tensor), from as c_int);
+        for (start, len, tag) in pending.messages() {
             // SAFETY: as in `send`.
             unsafe {
-                pending.add(|request| {
-                    sys::MPI_Irecv(
-                        start.cast(),
-                        len,
-                        sys::RSMPI_UINT8_T,
-                        from as c_int,
-                        PAYLOADS,
-                        self.0,
-                        request,
-                    )
-                })
+                pending.add(|it| sys::MPI_Irecv(start.cast(), len, BYTE, from, tag, self.0, it))
             }?;
         }
         Ok(pending)
@@ -246,7 +225,7 @@ impl Communicator {
             check(sys::MPI_Recv(
                 frame.as_mut_ptr().cast(),
                 frame.len() as c_int,
-                sys::RSMPI_UINT8_T,
+                BYTE,
                 from,
                 HEADS,
                 self.0,

@@ -56,20 +56,21 @@ impl MpiActor {
         while watch.check().is_ok() || last_move.elapsed() < GLANCE {
             let mut moved = false;
             while let Some((rank, frame)) = communicator.next_head()? {
-                let (Some(own), Some((connection, _))) =
+                let (Some(queue), Some((connection, _))) =
                     (underway.get_mut(&rank), self.peers.get(&rank))
                 else {
                     return Err(Halt::Failed(format!("rank {rank} sent a frame, but is no peer")));
                 };
-                own.expect(&communicator, rank, connection, &frame)?;
+                queue.expect(&communicator, rank, connection, &frame)?;
             }
-            for ((&rank, own), (_, parcels)) in underway.iter_mut().zip(self.peers.values()) {
+            for ((&rank, queue), (_, parcels)) in underway.iter_mut().zip(self.peers.values()) {
                 for parcel in parcels.try_iter() {
-                    own.send(&communicator, rank, parcel)?;
+                    queue.send(&communicator, rank, parcel)?;
                 }
-                moved |= own.advance()?;
+                moved |= queue.advance()?;
             }
-            let is_busy = underway.values().any(|own| own.leaving.len() + own.arriving.len() > 0);
+            let is_busy =
+                underway.values().any(|peer| peer.leaving.len() + peer.arriving.len() > 0);
             if moved {
                 last_move = Instant::now();
             }

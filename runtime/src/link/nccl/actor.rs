@@ -12,7 +12,7 @@ use crate::error::Halt;
 use crate::journal::Activity;
 use crate::link::tcp::frame::{Form, Frame, LineId};
 use crate::link::tcp::line::{Arrival, Connection, Line, Parcel};
-use crate::link::{Contents, Tag, Traffic};
+use crate::link::{Call, Contents, Tag, Traffic};
 use crate::watch::Watch;
 use crossbeam_channel::{Receiver, Sender, TryRecvError, unbounded};
 use std::collections::BTreeSet;
@@ -49,7 +49,7 @@ struct Communicators([Option<Communicator>; 2]);
 
 impl Communicators {
     fn have_settled(&self) -> Result<bool, DeviceError> {
-        self.0.iter().flatten().try_fold(true, |all, own| Ok(own.has_settled()? && all))
+        self.0.iter().flatten().try_fold(true, |all, comm| Ok(comm.has_settled()? && all))
     }
 
     fn until(
@@ -76,13 +76,12 @@ impl Communicators {
 
     fn launch(
         &self,
-        watch: &Watch,
-        device: &mut Device,
+        call: &mut Call,
         among: usize,
         group: &[(Transfer, Span)],
     ) -> Result<(), Halt> {
-        device.transfer(self.0[among].as_ref().expect("there are peers"), group)?;
-        self.until(watch, || Ok(true), "NCCL to launch a transfer")
+        call.device.transfer(self.0[among].as_ref().expect("there are peers"), group)?;
+        self.until(call.watch, || Ok(true), "NCCL to launch a transfer")
     }
 
     fn drain(&self, watch: &Watch, device: &Device) -> Result<(), Halt> {
@@ -209,7 +208,7 @@ impl NcclActor {
                 peers.iter().flat_map(|&peer| [Transfer::Send(peer), Transfer::Receive(peer)]),
             )],
             [Transfer::Sum, Transfer::SumPieces, Transfer::GatherPieces]
-                .map(|own| vec![own])
+                .map(|transfer| vec![transfer])
                 .into(),
         ];
         for (among, groups) in trials.into_iter().enumerate() {
@@ -226,7 +225,7 @@ impl NcclActor {
                     .collect::<Result<_, _>>()?;
                 let group =
                     Vec::from_iter(group.into_iter().zip(in_hand.iter_mut().map(Span::write)));
-                communicators.launch(watch, device, among, &group)?;
+                communicators.launch(&mut Call::untagged(watch, device), among, &group)?;
                 communicators.drain(watch, device)?;
             }
         }
@@ -238,7 +237,7 @@ impl NcclActor {
         // A peer may be waiting to hear of these before it announces its own.
         let sends_first = [Heading::Out, Heading::In]
             .into_iter()
-            .flat_map(|heading| group.iter().filter(move |own| own.1 == heading));
+            .flat_map(|heading| group.iter().filter(move |entry| entry.1 == heading));
         let mut messages = Vec::new();
         for &(endpoint, heading) in sends_first {
             let peer = self.endpoints[endpoint].peer.stage;
@@ -255,19 +254,18 @@ impl NcclActor {
         }
         let spans = self.in_hand.iter_mut().map(Span::write);
         let transfers = Vec::from_iter(
-            messages.iter().zip(spans).filter_map(|(own, span)| Some((own.3?, span))),
+            messages.iter().zip(spans).filter_map(|(message, span)| Some((message.3?, span))),
         );
-        let began = watch.journal.begin(&mut self.device)?;
-        self.communicators.launch(watch, &mut self.device, STAGES, &transfers)?;
-        let activity = Activity::Transfer { tensors: transfers.len() };
-        watch.journal.end(&mut self.device, began, || activity)?;
+        let call = &mut Call::untagged(watch, &mut self.device);
+        let activity = || Activity::Transfer { tensors: transfers.len() };
+        call.record(activity, |call| self.communicators.launch(call, STAGES, &transfers))?;
         // An actor that has stopped takes nothing, and the tensor stays until the abort.
         for (endpoint, heading, tag, _) in messages {
             let (Endpoint { actor, spares, .. }, ready, tensor) =
                 (&self.endpoints[endpoint], self.device.ready()?, self.in_hand.remove(0));
             let refused = match heading {
-                Heading::Out => spares.0.send((tensor, ready)).err().map(|own| own.0.0),
-                Heading::In => actor.0.send((tag, tensor, ready)).err().map(|own| own.0.1),
+                Heading::Out => spares.0.send((tensor, ready)).err().map(|error| error.0.0),
+                Heading::In => actor.0.send((tag, tensor, ready)).err().map(|error| error.0.1),
             };
             if let Some(tensor) = refused {
                 self.in_hand.push(tensor);
@@ -284,7 +282,7 @@ impl NcclActor {
         let (tag, tensor, contents, ready) = self
             .communicators
             .take(watch, &actor.1, || format!("{value}, to send it to {peer}"))?;
-        let form = Form::new(tag, tensor.dtype(), tensor.shape());
+        let form = Form::of(tag, &tensor);
         *largest = Span::read(&tensor).bytes().max(*largest);
         self.in_hand.push(tensor);
         connection.post(Parcel::Bare(match contents {
@@ -317,16 +315,16 @@ impl NcclActor {
         let (spare, ready) = spares.1.try_recv().ok().unzip();
         let tensor = in_hand.push_mut(spare.unwrap_or_default());
         ready.iter().try_for_each(|ready| device.follow(ready))?;
-        *largest = (form.shape.iter().product::<usize>() * form.dtype().size()).max(*largest);
+        *largest = (form.shape.iter().product::<usize>() * form.dtype.size()).max(*largest);
         if device.would_grow(tensor, *largest) {
             communicators.drain(watch, device)?;
         }
-        device.resize(tensor, DType::F32, &[largest.div_ceil(DType::F32.size())])?;
+        device.make_room(tensor, *largest)?;
         // Zeros beyond its end too, because a sparse accumulator grows into that room.
         if contents == Contents::Blank {
             device.launch(&Kernel::Zero, &[], &[Span::write(tensor)])?;
         }
-        device.resize(tensor, form.dtype(), &form.shape)?;
+        device.resize(tensor, form.dtype, &form.shape)?;
         Ok((form.tag, contents))
     }
 
@@ -339,9 +337,9 @@ impl NcclActor {
         self.device.follow(&ready)?;
         let group =
             Vec::from_iter(self.in_hand.iter_mut().map(|tensor| (transfer, Span::write(tensor))));
-        let began = watch.journal.begin(&mut self.device)?;
-        self.communicators.launch(watch, &mut self.device, REPLICAS, &group)?;
-        watch.journal.end(&mut self.device, began, || Activity::Collective)?;
+        let call = &mut Call::untagged(watch, &mut self.device);
+        let activity = || Activity::Collective;
+        call.record(activity, |call| self.communicators.launch(call, REPLICAS, &group))?;
         let ready = self.device.ready()?;
         actor.0.send((std::mem::take(&mut self.in_hand), ready)).map_err(|refused| {
             self.in_hand = refused.0.0;

@@ -14,7 +14,7 @@ pub use order::Counts;
 #[cfg(test)]
 pub use order::{Heading, Launch};
 
-use super::{Contents, Link, Tag};
+use super::{Awaited, Call, Contents, Link, Tag};
 use crate::Purpose;
 use crate::error::Halt;
 use crate::link::tcp::frame::Frame;
@@ -57,42 +57,26 @@ pub struct NcclLink {
 }
 
 impl Link for NcclLink {
-    fn send(
-        &self,
-        device: &mut Device,
-        tag: Tag,
-        tensor: Tensor,
-        contents: Contents,
-    ) -> Result<(), Halt> {
-        self.link_actor.send((tag, tensor, contents, device.ready()?))
+    fn send(&self, call: &mut Call, tensor: Tensor, contents: Contents) -> Result<(), Halt> {
+        self.link_actor.send((call.tag, tensor, contents, call.device.ready()?))
     }
 
-    fn receive(
-        &self,
-        watch: &Watch,
-        device: &mut Device,
-        awaited: &dyn Fn() -> String,
-    ) -> Result<(Tag, Tensor), Halt> {
-        let (tag, tensor, ready) = watch.receive(&self.link_actor.1, awaited)?;
-        device.follow(&ready)?;
+    fn receive(&self, call: &mut Call, awaited: Awaited) -> Result<(Tag, Tensor), Halt> {
+        let (tag, tensor, ready) = call.watch.receive(&self.link_actor.1, awaited)?;
+        call.device.follow(&ready)?;
         Ok((tag, tensor))
     }
 
-    fn release(&self, device: &mut Device, tensor: Tensor) -> Result<(), Halt> {
-        self.spares.send((tensor, device.ready()?))?;
+    fn release(&self, call: &mut Call, tensor: Tensor) -> Result<(), Halt> {
+        self.spares.send((tensor, call.device.ready()?))?;
         self.connection.post(Parcel::Bare(Frame::Credit(self.credits.id)));
         Ok(())
     }
 
-    fn reclaim(
-        &self,
-        watch: &Watch,
-        device: &mut Device,
-        awaited: &dyn Fn() -> String,
-    ) -> Result<Tensor, Halt> {
-        self.credits.credit(watch, awaited)?;
-        let (tensor, ready) = watch.receive(&self.spares.1, awaited)?;
-        device.follow(&ready)?;
+    fn reclaim(&self, call: &mut Call, awaited: Awaited) -> Result<Tensor, Halt> {
+        self.credits.credit(call.watch, awaited)?;
+        let (tensor, ready) = call.watch.receive(&self.spares.1, awaited)?;
+        call.device.follow(&ready)?;
         Ok(tensor)
     }
 }

@@ -89,7 +89,7 @@ pub fn compile(routes: &[Route], counts: Counts, table: &Checked, purpose: Purpo
         .map(|group| {
             group
                 .iter()
-                .map(|own| own.2)
+                .map(|launch| launch.2)
                 .collect::<Option<_>>()
                 .map_or(Launch::Collective, Launch::Group)
         })
@@ -111,7 +111,7 @@ mod tests {
         microbatches: usize,
     ) -> Table {
         let (mut rows, mut done) = (vec![Vec::new(); stages], vec![[0; 3]; placement.len()]);
-        while done.iter().any(|own| own[2] < microbatches) {
+        while done.iter().any(|counts| counts[2] < microbatches) {
             let (section, kind) = (rng.random_range(0..placement.len()), rng.random_range(0..3));
             let limit = match kind {
                 0 => section.checked_sub(1).map_or(microbatches, |before| done[before][0]),
@@ -185,17 +185,19 @@ mod tests {
                 let ends = edge.map(|section| placement[section]);
                 let is_launched = |stage: usize| {
                     orders[stage].front().is_some_and(|group| {
-                        group.iter().all(|own| placement[own[0]] != stage || sent[own] > moved[own])
+                        group
+                            .iter()
+                            .all(|route| placement[route[0]] != stage || sent[route] > moved[route])
                             && group
                                 .iter()
-                                .find(|own| own.map(|section| placement[section]) == ends)
+                                .find(|route| route.map(|section| placement[section]) == ends)
                                 == Some(edge)
                     })
                 };
                 if ends.into_iter().all(is_launched) {
                     *moved.get_mut(edge).unwrap() += 1;
                     for stage in ends {
-                        orders[stage][0].retain(|own| own != edge);
+                        orders[stage][0].retain(|route| route != edge);
                         orders[stage].pop_front_if(|group| group.is_empty());
                     }
                 }

@@ -4,13 +4,12 @@ use crate::link::Tag;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use std::io::{self, Read, Write};
-use sternwheel_kernels::DType;
+use sternwheel_kernels::{DType, Tensor};
 
 pub const MAX_FRAME_BYTES: usize = 1024;
 const MAX_NOTE_BYTES: usize = 64 << 20;
 /// That of the largest parameter, with room for a message's scales.
 const MAX_TENSOR_BYTES: usize = 33 << 30;
-const DTYPES: [DType; 4] = [DType::F32, DType::F16, DType::BF16, DType::I64];
 
 /// Names one of the conversations that share a connection.
 pub type LineId = u64;
@@ -35,23 +34,17 @@ pub enum Frame {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Form {
     pub tag: Tag,
-    dtype: u8,
+    pub dtype: DType,
     pub shape: Vec<usize>,
 }
 
 impl Form {
-    pub fn new(tag: Tag, dtype: DType, shape: &[usize]) -> Self {
-        let dtype = DTYPES.iter().position(|&own| own == dtype).expect("it is listed") as u8;
-        Self { tag, dtype, shape: shape.into() }
-    }
-
-    pub fn dtype(&self) -> DType {
-        DTYPES[usize::from(self.dtype)]
+    pub fn of(tag: Tag, tensor: &Tensor) -> Self {
+        Self { tag, dtype: tensor.dtype(), shape: tensor.shape().into() }
     }
 
     fn bytes(&self) -> Option<usize> {
-        let size = DTYPES.get(usize::from(self.dtype))?.size();
-        self.shape.iter().try_fold(size, |bytes, &len| bytes.checked_mul(len))
+        self.shape.iter().try_fold(self.dtype.size(), |bytes, &len| bytes.checked_mul(len))
     }
 }
 
@@ -89,9 +82,7 @@ impl Frame {
             Self::Tensor(_, form) | Self::Blank(_, form) | Self::Announcement(_, form)
                 if form.bytes().is_none_or(|bytes| bytes > MAX_TENSOR_BYTES) =>
             {
-                Err(malformed(format!(
-                    "a tensor must be of a known type and at most {MAX_TENSOR_BYTES} bytes"
-                )))
+                Err(malformed(format!("the limit for a tensor is {MAX_TENSOR_BYTES} bytes")))
             }
             frame => Ok(frame),
         }
@@ -123,8 +114,11 @@ mod tests {
     #[test]
     fn any_bytes_give_an_error_or_a_head_within_the_limits() {
         let mut rng = rand_chacha::ChaCha8Rng::seed_from_u64(0);
-        let form =
-            Form::new(Tag { round: 9, microbatch: Some(3) }, DType::BF16, &[70_000, 9000, 2]);
+        let form = Form {
+            tag: Tag { round: 9, microbatch: Some(3) },
+            dtype: DType::BF16,
+            shape: vec![70_000, 9000, 2],
+        };
         let heads = [
             Frame::Heartbeat,
             Frame::Note(5, 1 << 25),
@@ -147,7 +141,7 @@ mod tests {
                     Frame::Tensor(_, form) | Frame::Blank(_, form) | Frame::Announcement(_, form),
                 ) => {
                     let elements: f64 = form.shape.iter().map(|&len| len as f64).product();
-                    assert!(elements * form.dtype().size() as f64 <= MAX_TENSOR_BYTES as f64);
+                    assert!(elements * form.dtype.size() as f64 <= MAX_TENSOR_BYTES as f64);
                     accepted += 1;
                 }
                 Ok(_) => {}

@@ -46,7 +46,7 @@ impl Line {
     /// Where a tensor that is on its way will land.
     pub fn buffer(&self, form: &Form) -> io::Result<Tensor> {
         let mut tensor = self.spares.lock().pop().unwrap_or_default();
-        let resized = tensor.resize(form.dtype(), &form.shape);
+        let resized = tensor.resize(form.dtype, &form.shape);
         resized.map(|()| tensor).map_err(|cause| io::Error::other(format!("this rank has {cause}")))
     }
 

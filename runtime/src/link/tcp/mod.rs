@@ -10,14 +10,13 @@ pub mod frame;
 pub mod line;
 pub mod peer;
 
-use super::{Contents, Link, Tag};
+use super::{Awaited, Call, Contents, Link, Tag};
 use crate::error::Halt;
-use crate::watch::Watch;
 use frame::{Form, Frame, LineId};
 use line::{Arrival, Connection, Line, Parcel};
 use std::cell::{Cell, RefCell};
 use std::sync::Arc;
-use sternwheel_kernels::{DType, Device, Kernel, Span, Tensor};
+use sternwheel_kernels::{Device, Span, Tensor};
 
 pub struct Remote {
     line: Arc<Line>,
@@ -40,7 +39,7 @@ impl Remote {
 
     /// Sends a tensor of the host, and keeps no spare.
     pub fn give_away(&self, tensor: Tensor) {
-        let form = Form::new(Tag::default(), tensor.dtype(), tensor.shape());
+        let form = Form::of(Tag::default(), &tensor);
         self.connection.post(Parcel::Tensor(Frame::Tensor(self.line.id, form), tensor, None));
     }
 
@@ -63,19 +62,13 @@ impl Remote {
 }
 
 impl Link for Remote {
-    fn send(
-        &self,
-        device: &mut Device,
-        tag: Tag,
-        tensor: Tensor,
-        contents: Contents,
-    ) -> Result<(), Halt> {
-        let (id, form) = (self.line.id, Form::new(tag, tensor.dtype(), tensor.shape()));
+    fn send(&self, call: &mut Call, tensor: Tensor, contents: Contents) -> Result<(), Halt> {
+        let (id, form) = (self.line.id, Form::of(call.tag, &tensor));
         self.measure(&tensor);
         if contents == Contents::Blank {
-            self.keep(device, tensor);
+            self.keep(call.device, tensor);
             self.connection.post(Parcel::Bare(Frame::Blank(id, form)));
-        } else if device.is_cpu() {
+        } else if call.device.is_cpu() {
             self.connection.post(Parcel::Tensor(
                 Frame::Tensor(id, form),
                 tensor,
@@ -84,38 +77,29 @@ impl Link for Remote {
         } else {
             self.connection.post(Parcel::Tensor(
                 Frame::Tensor(id, form),
-                device.fetch(&tensor)?,
+                call.device.fetch(&tensor)?,
                 None,
             ));
-            self.keep(device, tensor);
+            self.keep(call.device, tensor);
         }
         Ok(())
     }
 
-    fn receive(
-        &self,
-        watch: &Watch,
-        device: &mut Device,
-        awaited: &dyn Fn() -> String,
-    ) -> Result<(Tag, Tensor), Halt> {
-        let (form, tensor) = match self.line.next(watch, awaited)? {
-            Arrival::Tensor(form, tensor) if device.is_cpu() => (form, tensor),
+    fn receive(&self, call: &mut Call, awaited: Awaited) -> Result<(Tag, Tensor), Halt> {
+        let (form, tensor) = match self.line.next(call.watch, awaited)? {
+            Arrival::Tensor(form, tensor) if call.device.is_cpu() => (form, tensor),
             Arrival::Tensor(form, host) => {
-                let mut tensor = self.spare(device);
-                device.upload(host.as_bytes(), &mut tensor, host.dtype(), host.shape())?;
+                let mut tensor = self.spare(call.device);
+                call.device.upload(host.as_bytes(), &mut tensor, host.dtype(), host.shape())?;
                 self.line.spares.lock().push(host);
                 (form, tensor)
             }
             // Zeros beyond its end too, because a sparse accumulator grows into that room.
             Arrival::Blank(form) => {
-                let mut tensor = self.spare(device);
-                device.resize(
-                    &mut tensor,
-                    DType::F32,
-                    &[self.largest.get().div_ceil(DType::F32.size())],
-                )?;
-                device.launch(&Kernel::Zero, &[], &[Span::write(&mut tensor)])?;
-                device.resize(&mut tensor, form.dtype(), &form.shape)?;
+                let mut tensor = self.spare(call.device);
+                call.device.make_room(&mut tensor, self.largest.get())?;
+                call.clear(Span::write(&mut tensor))?;
+                call.device.resize(&mut tensor, form.dtype, &form.shape)?;
                 (form, tensor)
             }
             _ => {
@@ -126,18 +110,13 @@ impl Link for Remote {
         Ok((form.tag, tensor))
     }
 
-    fn release(&self, device: &mut Device, tensor: Tensor) -> Result<(), Halt> {
-        self.keep(device, tensor);
+    fn release(&self, call: &mut Call, tensor: Tensor) -> Result<(), Halt> {
+        self.keep(call.device, tensor);
         self.connection.post(Parcel::Bare(Frame::Credit(self.line.id)));
         Ok(())
     }
 
-    fn reclaim(
-        &self,
-        watch: &Watch,
-        device: &mut Device,
-        awaited: &dyn Fn() -> String,
-    ) -> Result<Tensor, Halt> {
-        self.line.credit(watch, awaited).map(|()| self.spare(device))
+    fn reclaim(&self, call: &mut Call, awaited: Awaited) -> Result<Tensor, Halt> {
+        self.line.credit(call.watch, awaited).map(|()| self.spare(call.device))
     }
 }

@@ -32,7 +32,7 @@ impl Op for Rotate {
         let (features, pairs) = (features(inputs[0])?, self.0.len());
         let most = Rotary::MAX_PAIRS;
         require((1..=most).contains(&pairs), &format!("it takes from 1 to {most} frequencies"))?;
-        require(self.0.iter().all(|own| own.is_finite()), "a frequency is not finite")?;
+        require(self.0.iter().all(|x| x.is_finite()), "a frequency is not finite")?;
         require(
             features % (2 * pairs) == 0,
             &format!("the features are not heads of {}", 2 * pairs),
@@ -76,7 +76,8 @@ impl Op for Attention {
     }
 
     fn attributes(&self) -> String {
-        let dropout = self.dropout.map_or(String::new(), |own| format!(", dropout {}", own.share));
+        let dropout =
+            self.dropout.map_or(String::new(), |drop| format!(", dropout {}", drop.share));
         format!("{} heads in {} groups{dropout}", self.heads, self.groups)
     }
 
