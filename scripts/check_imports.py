@@ -63,6 +63,8 @@ def faults_of(crate: str) -> Iterator[str]:
     depth = defaultdict(lambda: len(floors), {n: at for at, all in enumerate(floors) for n in all})
     imports: dict[Module, set[Module]] = defaultdict(set)
     for module, text in code.items():
+        if module[:1] == ("cli",) and re.search(r"\bsternwheel_\w+::", text):
+            yield f"{'::'.join(module)} imports a crate below the public API"
         trees = re.findall(r"\b(?:crate|super)::(?:\w+::)*(?:\{[^;]*\}(?=;)|\w+)", text)
         for path in (path for tree in trees for path in paths_in(tree)):
             home = home_of(path, module, code)

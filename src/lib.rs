@@ -80,7 +80,7 @@ pub use weights::Weights;
 #[doc = include_str!("../README.md")]
 struct Readme;
 
-#[cfg(doctest)]
+#[cfg(all(doctest, feature = "language"))]
 #[doc = include_str!("../docs/embedding.md")]
 struct Embedding;
 

@@ -148,7 +148,7 @@ pub fn write(
         ordered.iter().try_for_each(|(_, tensor)| file.write_all(tensor.as_bytes()))?;
         file.flush()
     });
-    written.map_err(|cause| Error::Write { path: path.into(), cause: cause.to_string() })
+    written.map_err(|cause| Error::write(path, cause))
 }
 
 /// A tensor of any floating-point type as `f32`, if all of it is finite.

@@ -17,7 +17,7 @@ impl<R: Read> Read for Progress<R> {
     }
 }
 
-/// An event with neither field ends the read.
+/// An event with the field `is_over` ends the read.
 impl<R> Drop for Progress<R> {
     fn drop(&mut self) {
         tracing::debug!(is_over = true);

@@ -42,7 +42,7 @@ const MAX_AXIS: usize = 1 << 24;
 const EFFORT: usize = 8_000_000;
 /// The longest round of timing.
 const SECONDS: f64 = 1.0;
-/// How much faster a schedule must be than a simpler one, to be chosen over it.
+/// A schedule's step counts as this much longer for each simpler one before it. `docs/schedules.md` gives the order.
 const MARGIN: f64 = 0.005;
 
 fn whole_batch(compiled: &Compiled) -> Result<Dims> {
