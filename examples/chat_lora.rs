@@ -12,6 +12,7 @@ fn main() -> Result<(), BoxError> {
     };
     let model = LanguageModel::pretrained(name).lora(Lora::new(8).alpha(16.0)).open()?;
     let chats = model.dataset(chats)?;
+    model.check_save(folder)?;
 
     let mut trainer = model.trainer(&Optimizer::adamw(2e-4), &Strategy::new().stages(2))?;
     trainer.train(chats.batches(8).shuffled(0).epochs(2), |step| {

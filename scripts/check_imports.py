@@ -69,7 +69,8 @@ def faults_of(crate: str) -> Iterator[str]:
         for path in (path for tree in trees for path in paths_in(tree)):
             home = home_of(path, module, code)
             # The two siblings that the import joins. A child may use its parent.
-            fork = next((at for at, (a, b) in enumerate(zip(module, home)) if a != b), None)
+            pairs = enumerate(zip(module, home, strict=False))
+            fork = next((at for at, (a, b) in pairs if a != b), None)
             if fork == 0 and depth[home[0]] < depth[module[0]]:
                 yield f"{'::'.join(module)} imports {'::'.join(path)} from a higher floor"
             elif fork is not None:

@@ -74,10 +74,11 @@ impl fmt::Display for Listing {
 }
 
 /// One op of a [`Listing`].
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, serde::Serialize)]
 #[non_exhaustive]
 pub struct Op {
     /// What it does, such as `conv2d` or `allreduce`.
+    #[serde(rename = "type")]
     pub kind: String,
     /// When it runs.
     pub role: Role,

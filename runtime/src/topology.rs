@@ -155,7 +155,7 @@ fn check_tables(signatures: &[Signature], objective: &Objective) -> Result<(), S
 
 fn check_terms(signatures: &[Signature], objective: &Objective) -> Result<(), String> {
     let mut reported: Vec<_> =
-        signatures.iter().flat_map(|own| own.terms.iter().copied()).collect();
+        signatures.iter().flat_map(|section| section.terms.iter().copied()).collect();
     reported.sort_unstable();
     if reported.iter().copied().eq(0..objective.terms.len()) {
         return Ok(());

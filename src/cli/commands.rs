@@ -1,11 +1,10 @@
 //! The commands that call a job, and return what goes to standard output.
 
 use crate::progress::{Progress, describe};
-use serde::Serialize;
 use std::io::IsTerminal;
 use std::path::Path;
+use sternwheel::Result;
 use sternwheel::job::{self, Job};
-use sternwheel::{Op, Result};
 
 pub fn train(job: &Job) -> Result<String> {
     let progress = Progress::default();
@@ -33,28 +32,10 @@ pub fn eval(job: &Job, json: bool) -> Result<String> {
     job.evaluate().map(|found| if json { job::log_line(&found) } else { describe(&found) })
 }
 
-#[derive(Serialize)]
-struct OpJson<'a> {
-    #[serde(rename = "type")]
-    kind: &'a str,
-    role: String,
-    section: usize,
-    stage: usize,
-    inputs: &'a [String],
-    outputs: &'a [String],
-}
-
 pub fn inspect(job: &Job, json: bool) -> Result<String> {
     let listing = job.inspect()?;
-    if !json {
-        return Ok(listing.to_string());
-    }
-    let line = |op: &Op| {
-        let &Op { ref kind, section, stage, ref inputs, ref outputs, .. } = op;
-        let op = OpJson { kind, role: op.role.to_string(), section, stage, inputs, outputs };
-        serde_json::to_string(&op).expect("an op is plain data")
-    };
-    Ok(format!("{{\"ops\":[{}]}}", listing.ops().iter().map(line).collect::<Vec<_>>().join(",")))
+    let ops = || serde_json::to_string(listing.ops()).expect("ops are plain data");
+    Ok(if json { format!("{{\"ops\":{}}}", ops()) } else { listing.to_string() })
 }
 
 pub fn plan(job: &Job, json: bool, svg: Option<&Path>) -> Result<String> {

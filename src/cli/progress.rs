@@ -16,17 +16,8 @@ impl Observer for Progress {
     fn start(&self, done: u64, total: u64) {
         signals::begin_work();
         let bar = show_bar(total, "{wide_bar} {pos}/{len}  {msg}").with_position(done);
-        let (overall, recent, last_loss, peak_bytes) = Default::default();
-        let steps = Steps {
-            bar,
-            total,
-            overall,
-            recent,
-            last_shown: Instant::now(),
-            last_loss,
-            peak_bytes,
-        };
-        *self.0.lock().expect(ALIVE) = Some(steps);
+        let ((overall, recent), last_shown) = (Default::default(), Instant::now());
+        *self.0.lock().expect(ALIVE) = Some(Steps { bar, total, overall, recent, last_shown });
     }
 
     fn step(&self, step: &Step) {
@@ -80,9 +71,6 @@ struct Steps {
     overall: Tally,
     recent: Tally,
     last_shown: Instant,
-    /// Of the last step that scored anything.
-    last_loss: Option<f64>,
-    peak_bytes: Vec<usize>,
 }
 
 #[derive(Default)]
@@ -95,6 +83,9 @@ struct Tally {
     loss: f64,
     time: Duration,
     busy: Vec<Duration>,
+    /// Of the last step that scored anything.
+    last_loss: Option<f64>,
+    peak_bytes: Vec<usize>,
 }
 
 impl Tally {
@@ -105,7 +96,9 @@ impl Tally {
         (self.items, self.are_tokens) = (self.items + items, step.tokens.is_some());
         if items > 0 {
             self.loss += f64::from(step.loss) * items as f64;
+            self.last_loss = Some(step.loss.into());
         }
+        self.peak_bytes.clone_from(&step.peak_bytes);
         self.time += step.elapsed;
         self.busy.resize(step.busy.len(), Duration::ZERO);
         self.busy.iter_mut().zip(&step.busy).for_each(|(total, busy)| *total += *busy);
@@ -124,10 +117,6 @@ impl Steps {
     fn step(&mut self, step: &Step) {
         self.overall.add(step);
         self.recent.add(step);
-        self.peak_bytes.clone_from(&step.peak_bytes);
-        if step.tokens != Some(0) {
-            self.last_loss = Some(step.loss.into());
-        }
         let pause = Duration::from_millis(if self.bar.is_hidden() { 2000 } else { 100 });
         if self.last_shown.elapsed() < pause && self.overall.steps != 1 && step.number != self.total
         {
@@ -155,17 +144,15 @@ impl Steps {
     }
 
     fn summary(&self) -> Vec<String> {
-        let Tally { steps, skipped, time, busy, .. } = &self.overall;
+        let Tally { steps, skipped, time, busy, last_loss, peak_bytes, .. } = &self.overall;
         if *steps == 0 {
             return vec!["Trained no steps".into()];
         }
-        let (speed, loss) = (
-            self.overall.speed(),
-            self.last_loss.map_or(String::new(), |loss| format!("; last loss {loss:.4}")),
-        );
+        let speed = self.overall.speed();
+        let loss = last_loss.map_or(String::new(), |loss| format!("; last loss {loss:.4}"));
         let shares =
             busy.iter().map(|busy| format!("{:.1}%", 100.0 * busy.div_duration_f64(*time)));
-        let peaks = self.peak_bytes.iter().map(|&bytes| format!("{:.2} MiB", bytes as f64 / MIB));
+        let peaks = peak_bytes.iter().map(|&bytes| format!("{:.2} MiB", bytes as f64 / MIB));
         let plural = if *steps == 1 { "" } else { "s" };
         let mut lines = vec![
             format!("Trained {steps} step{plural} in {time:.1?}, at {speed}{loss}"),

@@ -2,6 +2,8 @@
 //!
 //! They are compared as text in every later release, so none may change its spelling.
 
+pub use sternwheel_runtime::checkpoint::facts_difference as difference;
+
 use crate::{Dataset, Result};
 use std::collections::BTreeMap;
 use xxhash_rust::xxh3::Xxh3Default;
@@ -35,12 +37,4 @@ pub fn of_samples(data: &Dataset) -> Result<String> {
             .for_each(|tensor| hash.update(tensor.as_bytes()));
     }
     Ok(checksum(hash.digest128()))
-}
-
-/// The first that was saved with another value. One that was not saved is no difference.
-pub fn difference<'a>(own: &[Fact], saved: impl Fn(&str) -> Option<&'a str>) -> Option<String> {
-    sternwheel_runtime::checkpoint::facts_difference(
-        own.iter().map(|(name, value)| (name, value)),
-        saved,
-    )
 }

@@ -8,6 +8,7 @@ pub mod http;
 pub mod output;
 pub mod place;
 pub mod progress;
+pub mod writable;
 
 use crate::{Error, Result};
 use std::io::{Read, Write};

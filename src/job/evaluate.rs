@@ -36,7 +36,7 @@ pub fn evaluate(job: &Spec) -> Result<Evaluation> {
     job.data.announce();
     match weights {
         Some(path) => tracing::info!("Evaluating the weights in {path:?}"),
-        None if job.model.language().is_some_and(|model| model.is_pretrained()) => {
+        None if job.model.language().is_some_and(|model| model.pretrained.is_some()) => {
             tracing::info!("Evaluating the pretrained weights")
         }
         None => tracing::info!(

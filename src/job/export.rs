@@ -1,10 +1,10 @@
 //! Writes a checkpoint as one plain model.
 
 use super::Outcome;
-use super::outputs::check_replaceable;
 use super::tables::classifier::ACTIVATION;
 use crate::files::export::Export;
 use crate::files::output::{Companions, Output};
+use crate::files::writable::check_replaceable;
 use crate::language::export::{self, check_foreign};
 use crate::{Checkpoint, Error, Result};
 use std::path::Path;

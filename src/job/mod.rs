@@ -117,7 +117,8 @@ pub fn log_line(evaluation: &Evaluation) -> String {
 
 /// Follows a job as it trains, and can stop it. `()` does neither.
 pub trait Observer: Sync {
-    /// The job has been found sound, and from now on has work to lose. `done` of its steps are behind it.
+    /// The job is about to train, and from now on has work to lose. `done` of its steps are behind it. Another
+    /// rank's refusal may still end it before any step, and `end` is then not called.
     fn start(&self, _done: u64, _total: u64) {}
 
     /// After each step.

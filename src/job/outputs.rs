@@ -5,6 +5,7 @@ use super::spec::Spec;
 use crate::Result;
 use crate::files::output::Output;
 use crate::files::place::Place;
+use crate::files::writable::{check_folder, check_replaceable, make_way};
 use crate::language::export::check_foreign;
 use std::fs::File;
 use std::io::{self, Error, Read};
@@ -19,14 +20,8 @@ fn parts_of(folder: &Path) -> Vec<PathBuf> {
         path.extension()
             .is_some_and(|end| ["json", "jinja", "safetensors"].iter().any(|ending| end == *ending))
     };
-    folder
-        .read_dir()
-        .into_iter()
-        .flatten()
-        .flatten()
-        .map(|entry| entry.path())
-        .filter(is_part)
-        .collect()
+    let entries = folder.read_dir().into_iter().flatten().flatten();
+    entries.map(|entry| entry.path()).filter(is_part).collect()
 }
 
 /// The files that a job reads, but for `model.weights`.
@@ -121,58 +116,4 @@ pub fn prepare(job: &Spec, outputs: &[Output], resumed: Option<u64>, log: &mut L
             Some(Board::create(folder, first).map_err(|cause| refuse_board(folder, cause))?);
     }
     Ok(())
-}
-
-fn folder_of(path: &Path) -> PathBuf {
-    Path::new(".").join(path.parent().unwrap_or(path))
-}
-
-/// A path with links and dots resolved, even if its last part does not exist yet.
-fn resolved(path: &Path) -> Option<PathBuf> {
-    path.canonicalize()
-        .ok()
-        .or_else(|| Some(folder_of(path).canonicalize().ok()?.join(path.file_name()?)))
-}
-
-fn make_way(path: &Path, in_use: &[&Path]) -> io::Result<()> {
-    if path.is_dir() || path.to_string_lossy().ends_with(std::path::is_separator) {
-        return Err(Error::other("it is a folder"));
-    }
-    std::fs::create_dir_all(folder_of(path))?;
-    let target = resolved(path).ok_or(Error::other("it names no file"))?;
-    let is_idx_file_of = |folder: &Path| {
-        target.parent() == Some(folder) && path.to_string_lossy().contains("-ubyte")
-    };
-    // Only files are compared, since opening a pipe to do so would block.
-    let is_same_file = |first: &Path, second: &Path| {
-        second.is_file() && same_file::is_same_file(first, second).unwrap_or(false)
-    };
-    if in_use
-        .iter()
-        .filter_map(|path| resolved(path))
-        .any(|used| used == target || is_same_file(&used, &target) || is_idx_file_of(&used))
-    {
-        return Err(Error::other("the job uses that file for something else"));
-    }
-    Ok(())
-}
-
-/// The folders of the files in use have been made, so one that is missing may only be such a file.
-fn check_folder(folder: &Path, in_use: &[&Path]) -> io::Result<()> {
-    for missing in folder.ancestors().take_while(|path| !path.exists()).filter_map(resolved) {
-        if in_use.iter().any(|used| resolved(used).is_some_and(|used| used == missing)) {
-            return Err(Error::other("the job uses that name for a file"));
-        }
-    }
-    std::fs::create_dir_all(folder)?;
-    tempfile::tempfile_in(folder).map(drop)
-}
-
-pub fn check_replaceable(path: &Path, in_use: &[&Path]) -> io::Result<()> {
-    make_way(path, in_use)?;
-    match path.metadata() {
-        Ok(existing) if !existing.is_file() => Err(Error::other("it is not a regular file")),
-        Err(cause) if cause.kind() != io::ErrorKind::NotFound => Err(cause),
-        _ => tempfile::tempfile_in(folder_of(path)).map(drop),
-    }
 }

@@ -1,16 +1,12 @@
-//! What the ranks of a command tell each other, beyond what their trainers do.
+//! What the ranks of a job must agree on.
+
+pub use crate::train::ranks::first_error;
 
 use crate::files::facts::Fact;
+use crate::train::ranks::gather;
 use crate::{Error, Result, Trainer};
 use serde::{Serialize, de::DeserializeOwned};
 use sternwheel_runtime::first_difference;
-
-fn gather<T: Serialize + DeserializeOwned>(trainer: &mut Trainer, own: &T) -> Result<Vec<T>> {
-    let unreadable =
-        |cause| Error::start(format!("the ranks do not understand each other: {cause}"));
-    let all = trainer.from_all_ranks(serde_json::to_string(own).map_err(unreadable)?)?;
-    all.iter().map(|text| serde_json::from_str(text).map_err(unreadable)).collect()
-}
 
 /// Refuses ranks that differ in any of these.
 pub fn check_same(trainer: &mut Trainer, facts: impl IntoIterator<Item = Fact>) -> Result<()> {
@@ -43,15 +39,4 @@ pub fn check_outputs(trainer: &mut Trainer, keys: Vec<String>) -> Result<()> {
 /// Rank 0's, on every rank.
 pub fn from_first<T: Serialize + DeserializeOwned>(trainer: &mut Trainer, own: T) -> Result<T> {
     Ok(gather(trainer, &own)?.swap_remove(0))
-}
-
-/// The error of the first rank that has one, on every rank.
-pub fn first_error(trainer: &mut Trainer, here: Option<Error>) -> Result<()> {
-    let told = here.as_ref().map(|error| (error.is_bad_input(), error.to_string()));
-    let all = gather(trainer, &told).map_err(|lost| here.clone().unwrap_or(lost))?;
-    match all.into_iter().enumerate().find_map(|(rank, error)| Some((rank, error?))) {
-        Some((rank, (true, message))) if rank != trainer.rank() => Err(Error::Invalid { message }),
-        Some((rank, (_, message))) if rank != trainer.rank() => Err(Error::Unfinished { message }),
-        _ => here.map_or(Ok(()), Err),
-    }
 }

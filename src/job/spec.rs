@@ -7,7 +7,8 @@ use super::settings::Settings;
 use super::tables::checkpoint::CheckpointSpec;
 use super::tables::classifier::Classifier;
 use super::tables::data::{DataSpec, Samples};
-use super::tables::model::{Kind, Model};
+use super::tables::kind::Kind;
+use super::tables::model::Model;
 use super::tables::optimizer::OptimizerSpec;
 use super::tables::output::OutputSpec;
 use super::tables::train::TrainSpec;
@@ -48,7 +49,7 @@ pub struct Spec {
     pub initial_weights: Option<PathBuf>,
     pub data: DataSpec,
     pub optimizer: OptimizerSpec,
-    strategy: Strategy,
+    pub strategy: Strategy,
     pub train: TrainSpec,
     pub checkpoint: CheckpointSpec,
     pub output: OutputSpec,
@@ -74,17 +75,11 @@ impl Spec {
         let mut files = Vec::from_iter(job.file.clone());
         let initial_weights = settings.path("model.weights")?;
         let kind = Kind::read(&mut settings)?;
-        let language = match kind {
-            Kind::Language(kind) => Some(language::read(&mut settings, kind)?),
-            Kind::Classifier(_) => None,
-        };
+        let language =
+            kind.is_language().then(|| language::read(&mut settings, kind)).transpose()?;
         let data = DataSpec::read(&mut settings, kind)?;
-        let classifier = match kind {
-            Kind::Classifier(kind) => {
-                Some(Classifier::read(&mut settings, kind, data.usual_classes())?)
-            }
-            Kind::Language(_) => None,
-        };
+        let classifier = || Classifier::read(&mut settings, kind, data.usual_classes());
+        let classifier = language.is_none().then(classifier).transpose()?;
         let output = OutputSpec::read(&mut settings)?;
         if let Some((export, _)) = output.exports.first().filter(|_| language.is_none()) {
             let cause = "it is for language models; set `output.weights`";
@@ -215,7 +210,7 @@ impl Spec {
     /// weights that training rounds are taken from them.
     pub fn saves_from_base(&self) -> bool {
         self.output.exports.iter().any(|(export, _)| *export == Export::Adapter)
-            || self.model.language().is_some_and(|model| model.rounds_frozen_weights())
+            || self.model.language().is_some_and(|model| model.dtype != crate::DType::F32)
     }
 
     /// Whether its result can be an adapter, which has to name its base.

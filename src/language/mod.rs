@@ -40,11 +40,11 @@ const LORA_SCALE: &str = "model.lora_alpha / model.lora_rank";
 pub struct LanguageModel {
     config: config::Config,
     tokenizer: tokenizer::Tokenizer,
-    pretrained: Option<Pretrained>,
+    pub(crate) pretrained: Option<Pretrained>,
     lora: Option<lora::Lora>,
     pub(crate) seq_len: usize,
     /// Of the parameters.
-    dtype: DType,
+    pub(crate) dtype: DType,
     /// Whether [`dataset`](Self::dataset) has read any, so that the saved model must stop at a turn's end.
     has_chats: AtomicBool,
 }
@@ -106,11 +106,6 @@ impl LanguageModel {
 
     pub(crate) fn has_lora(&self) -> bool {
         self.lora.is_some()
-    }
-
-    /// Whether training holds the frozen weights with fewer bits than their files may have.
-    pub(crate) fn rounds_frozen_weights(&self) -> bool {
-        self.dtype != DType::F32
     }
 
     /// What tells it from another model whose parameters have the same shapes.
@@ -208,9 +203,5 @@ impl LanguageModel {
             .iter()
             .flat_map(|pretrained| pretrained.folders())
             .map(|folder| folder.path())
-    }
-
-    pub(crate) fn is_pretrained(&self) -> bool {
-        self.pretrained.is_some()
     }
 }

@@ -6,38 +6,45 @@ use super::{LanguageModel, Stored};
 use crate::files::export::Export;
 use crate::files::output::{Output, finite_weights};
 use crate::files::place::Staged;
+use crate::files::writable::check_replaceable;
+use crate::train::ranks::first_error;
 use crate::{Error, Result, Tensor, Trainer, Weights};
 use std::collections::BTreeMap;
 use std::path::Path;
 use std::sync::atomic::Ordering::Relaxed;
 
 impl LanguageModel {
-    /// Saves a folder that `peft` loads if the model has LoRA, and otherwise one that `transformers` does.
+    /// Refuses a folder that [`save`](Self::save) would, so that a run need not find that out at its end.
+    pub fn check_save(&self, folder: impl AsRef<Path>) -> Result<()> {
+        self.result_in(folder.as_ref(), None).map(drop)
+    }
+
+    /// Saves a folder that `peft` loads, for LoRA on a whole model. Otherwise it saves one that
+    /// `transformers` loads, with any LoRA merged in.
     ///
     /// An earlier result there is kept in a folder inside it, and another tool's model is refused. Under
     /// a launcher, every rank must call it, and rank 0 writes.
     pub fn save(&self, trainer: &mut Trainer, folder: impl AsRef<Path>) -> Result<()> {
-        let export = if self.has_adapter() { Export::Adapter } else { Export::Model };
         let prepare = || {
-            let base = self
-                .has_lora()
-                .then(|| self.weights(None, &self.program(0)?))
-                .transpose()?
-                .flatten();
+            let base = if self.has_lora() { self.weights(None, &self.program(0)?)? } else { None };
             let checksum = base.as_ref().map(Stored::checksum).transpose()?;
-            let output = self.output(
-                export,
-                folder.as_ref(),
-                self.has_chats.load(Relaxed),
-                checksum.as_deref(),
-            )?;
-            check_foreign(&output).map_err(Error::invalid).map(|()| (base, output))
+            Ok((base, self.result_in(folder.as_ref(), checksum.as_deref())?))
         };
         let prepared = (trainer.rank() == 0).then(prepare).transpose();
         let (base, output) = trainer.refuse_together(prepared)?.unzip();
         let blame = |name: &str| Error::unfinished(format!("the updated `{name}` is not finite"));
         let staged = self.stage(trainer, base.flatten().as_ref(), output.as_slice(), blame)?;
-        staged.into_iter().try_for_each(|staged| staged?.install(None).map(drop))
+        let saved = staged.into_iter().try_for_each(|staged| staged?.install(None).map(drop));
+        first_error(trainer, saved.err())
+    }
+
+    fn result_in(&self, folder: &Path, base: Option<&str>) -> Result<Output> {
+        let export = if self.has_adapter() { Export::Adapter } else { Export::Model };
+        let output = self.output(export, folder, self.has_chats.load(Relaxed), base)?;
+        for file in output.files() {
+            check_replaceable(&file, &[]).map_err(|cause| Error::write(&file, cause))?;
+        }
+        check_foreign(&output).map_err(Error::invalid).map(|()| output)
     }
 
     /// `base` is the checksum of the weights that it started from.

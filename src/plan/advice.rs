@@ -165,11 +165,7 @@ pub fn refusal(
         Err(least) => format!("no other layout that was tried needs less than {}", amount(least)),
     };
     let limit = amount(super::limit(compiled).unwrap_or(0.0));
-    Error::setting(
-        "memory_limit_gib",
-        format!(
-            "stage {stage} would need {}, and the limit is {limit}; {remedy}",
-            amount(nearest.peak())
-        ),
-    )
+    let needed = amount(nearest.peak());
+    let cause = format!("stage {stage} would need {needed}, and the limit is {limit}; {remedy}");
+    Error::setting("memory_limit_gib", cause)
 }

@@ -56,7 +56,7 @@ impl<'a> ParameterSizes<'a> {
 
     /// The elements that one replica's update visits.
     pub fn updated_len(&self, spec: &ParameterSpec) -> usize {
-        let visits = |update: &ParameterUpdate| match update.update.keeps_idle_rows() {
+        let visits = |entry: &ParameterUpdate| match entry.update.keeps_idle_rows() {
             true => self.gradient_len(spec),
             false => len(spec),
         };
@@ -88,8 +88,8 @@ impl<'a> ParameterSizes<'a> {
 
     /// At its owner: the optimizer's state, and any master.
     pub fn state_bytes(&self, spec: &ParameterSpec) -> f64 {
-        let tensors = |update: &ParameterUpdate| {
-            update.update.rule.state().len() + usize::from(update.has_master)
+        let tensors = |entry: &ParameterUpdate| {
+            entry.update.rule.state().len() + usize::from(entry.has_master)
         };
         (self.update(spec).map_or(0, tensors) * len(spec).div_ceil(self.shards)) as f64 * F32
     }
@@ -97,7 +97,7 @@ impl<'a> ParameterSizes<'a> {
     /// The `f32` copy through which a 16-bit weight with no master is updated.
     pub fn stand_in_bytes(&self, spec: &ParameterSpec) -> f64 {
         let needs_one =
-            spec.dtype != DType::F32 && self.update(spec).is_some_and(|update| !update.has_master);
+            spec.dtype != DType::F32 && self.update(spec).is_some_and(|entry| !entry.has_master);
         if needs_one { len(spec).div_ceil(self.shards) as f64 * F32 } else { 0.0 }
     }
 }

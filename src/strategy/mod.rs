@@ -34,7 +34,7 @@ pub enum Schedule {
     #[serde(rename = "dualpipe-v")]
     DualPipeV,
     /// Whichever the [planner](crate::Program::plan) predicts to be fastest, with the cut that suits it.
-    /// It needs [`Strategy::plan_for`].
+    /// A simpler schedule wins if it is about as fast. It needs [`Strategy::plan_for`].
     Auto,
 }
 

@@ -6,6 +6,8 @@ pub mod fleet;
 mod initial;
 mod prediction;
 mod predictor;
+#[cfg(feature = "language")]
+pub mod ranks;
 mod start;
 mod trainer;
 mod updater;

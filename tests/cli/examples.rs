@@ -37,12 +37,12 @@ fn lora_on_chats_saves_the_adapter_of_the_same_job() {
         assert!(ours == theirs, "{name}");
     }
 
-    let refused = run("language/llama-adapter");
-    assert!(
-        refused.status == 1 && refused.stderr.contains("another model's"),
-        "{}",
-        refused.stderr
-    );
+    for (place, cause) in [("language/llama-adapter", "another model's"), ("job.toml", "job.toml")]
+    {
+        let refused = run(place);
+        assert!(refused.status == 1 && refused.stderr.contains(cause), "{}", refused.stderr);
+        assert_eq!(refused.stdout, "", "it is refused before any step");
+    }
 }
 
 #[test]

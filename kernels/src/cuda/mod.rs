@@ -155,9 +155,9 @@ impl Cuda {
             }
             Kernel::Cast => cast::convert(self, x[0], y),
             Kernel::Zero => cast::zero(self, y),
-            Kernel::Softmax { classes } => scores::softmax(self, classes, x[0], y),
+            Kernel::Softmax { classes } => scores::per_class(self, c"softmax", classes, [x[0], y]),
             Kernel::SoftmaxGradient { classes } => {
-                scores::softmax_gradient(self, classes, x[0], x[1], y)
+                scores::per_class(self, c"softmax_gradient", classes, [x[0], x[1], y])
             }
             Kernel::CrossEntropy { classes, scores } => {
                 scores::per_label(self, classes, Some(scores), [x[0], x[1]], y)

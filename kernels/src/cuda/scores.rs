@@ -16,20 +16,16 @@ fn each_row(
     cuda.run(name, grid, &[&packed(operands), &sizes, &packed(rest)])
 }
 
-pub fn softmax(cuda: &mut Cuda, classes: usize, logits: Buffer, y: Buffer) -> Result {
-    let operands = [logits, y].map(|buffer| buffer.floats(y.len));
-    each_row(cuda, c"softmax", &[&operands], [y.len / classes, classes], &[])
-}
-
-pub fn softmax_gradient(
+/// The softmax or its gradient, whose operands all have one shape.
+pub fn per_class<const N: usize>(
     cuda: &mut Cuda,
+    name: &'static CStr,
     classes: usize,
-    probabilities: Buffer,
-    gradient: Buffer,
-    y: Buffer,
+    operands: [Buffer; N],
 ) -> Result {
-    let operands = [probabilities, gradient, y].map(|buffer| buffer.floats(y.len));
-    each_row(cuda, c"softmax_gradient", &[&operands], [y.len / classes, classes], &[])
+    let len = operands[N - 1].len;
+    let operands = operands.map(|buffer| buffer.floats(len));
+    each_row(cuda, name, &[&operands], [len / classes, classes], &[])
 }
 
 /// The cross-entropy of scores of this kind or, with `None`, the accuracy.

@@ -174,7 +174,7 @@ impl Feeder {
             let pieces = self.layout.microbatches.split(share);
             let stages = self.layout.stages;
             for (number, device) in
-                self.devices.iter_mut().filter(|device| device.0 / stages == replica)
+                self.devices.iter_mut().filter(|(number, _)| number / stages == replica)
             {
                 let feeds = &self.readers[*number % stages];
                 let mut buffers = spare.next().unwrap_or_default();

@@ -264,7 +264,7 @@ impl Monitor {
         for (rank, (_, theirs)) in &self.others {
             waits.extend(theirs.iter().map(|wait| format!("on rank {rank}, {wait}")));
         }
-        Some((beats + self.others.values().map(|rank| rank.0).sum::<u64>(), waits))
+        Some((beats + self.others.values().map(|(beats, _)| beats).sum::<u64>(), waits))
     }
 }
 

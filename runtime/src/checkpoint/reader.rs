@@ -47,11 +47,10 @@ pub(super) fn first_sound<E>(
 
 /// The first fact that was saved with another value. One that was not saved is no difference.
 pub fn facts_difference<'a>(
-    own: impl IntoIterator<Item = (impl AsRef<str>, impl AsRef<str>)>,
+    facts: &[(&str, String)],
     saved: impl Fn(&str) -> Option<&'a str>,
 ) -> Option<String> {
-    own.into_iter().find_map(|(name, here)| {
-        let (name, here) = (name.as_ref(), here.as_ref());
+    facts.iter().find_map(|(name, here)| {
         let saved = saved(name).filter(|&saved| saved != here)?;
         Some(format!("it was saved with `{name}` {saved}, but here that is {here}"))
     })
@@ -203,7 +202,8 @@ impl Checkpoint {
             (Some(_), None) => Some(format!("it has `{name}`, which the model lacks")),
             (None, _) => Some(format!("it lacks the model's `{name}`")),
         };
-        let difference = facts_difference(facts, |name| Some(self.facts().get(name)?))
+        let facts = Vec::from_iter(facts.iter().map(|(name, value)| (&**name, value.clone())));
+        let difference = facts_difference(&facts, |name| Some(self.facts().get(name)?))
             .or_else(|| shapes.keys().chain(self.shapes().keys()).find_map(misfit));
         difference.map_or(Ok(()), |cause| Err(self.foreign(cause)))
     }

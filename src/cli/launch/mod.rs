@@ -65,7 +65,7 @@ pub fn launch(request: &Request) -> Result<(), Failure> {
     let (mut signals, run) = (Relayed::catch().map_err(failed)?, random_text()?);
     for restarts in 0..=request.max_restarts {
         let ((port, _reserved), secret) = (reserve_port().map_err(failed)?, random_text()?);
-        let folder = tempfile::tempdir().ok();
+        let folder = tempfile::tempdir().or_else(|_| tempfile::tempdir_in(".")).ok();
         let marks = folder.as_ref().map(|folder| folder.path());
         let attempt = Attempt { request, run: &run, restarts, port, secret, marks };
         let Some(failure) = run_once(&attempt, &mut signals)? else { break };

@@ -31,7 +31,7 @@ fn settings_of(job: &Spec) -> (Vec<Fact>, Vec<Fact>) {
     let others =
         [("parallel.allreduce", "f32"), ("train.precision", "f32"), ("train.allow_tf32", "false")];
     let others = others.map(|(key, usual)| (key, job.settings.text(key).unwrap_or(usual.into())));
-    let scales = job.settings.text("train.precision").is_some_and(|name| name.starts_with("fp16"));
+    let scales = matches!(job.strategy.precision.narrowing(), Some((crate::DType::F16, _)));
     let all = of_optimizer.chain(others).filter_map(|(key, value)| match key {
         // Loss scaling may be turned on or off, as the precision may.
         "optimizer.loss_scale" if !job.settings.has(key) => scales.then(|| (key, "65536".into())),

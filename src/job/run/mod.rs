@@ -44,7 +44,7 @@ impl Room {
         // Rank 0 gathers the model, in what all of its machine's ranks have left.
         let (model, checkpoint) = (model / neighbours, checkpoint / ranks);
         let is_whole = job.output.weights.is_some()
-            || job.output.exports.iter().any(|pair| pair.0 == Export::Model);
+            || job.output.exports.iter().any(|(export, _)| *export == Export::Model);
         let named =
             u64::from(is_whole) * model + u64::from(job.checkpoint.dir.is_some()) * checkpoint;
         if named > spare {
@@ -187,8 +187,8 @@ pub fn train(job: &Spec, observer: &dyn Observer) -> Result<Outcome> {
     for batches in [&batches].into_iter().chain(&held_out_batches) {
         trainer.check(batches).map_err(|error| job.explain(error))?;
     }
-    let plan = call_facts(job, total, held_out.as_ref());
-    ranks::check_same(&mut trainer, plan.clone())?;
+    let calls = call_facts(job, total, held_out.as_ref());
+    ranks::check_same(&mut trainer, calls.clone())?;
     ranks::check_outputs(
         &mut trainer,
         job.settings.keys_in("output").filter(|key| key != "output.autosave").collect(),
@@ -204,12 +204,13 @@ pub fn train(job: &Spec, observer: &dyn Observer) -> Result<Outcome> {
 
     let is_first = trainer.rank() == 0;
     let receipt = replaced.zip(start).filter(|_| is_first).map(|(place, start)| {
-        let facts = identity.facts().filter(|fact| fact.0 != facts::BASE).chain(plan);
+        let facts = identity.facts().filter(|fact| fact.0 != facts::BASE).chain(calls);
         Receipt::new(place, start, &Vec::from_iter(facts))
     });
     if ranks::from_first(&mut trainer, receipt.as_ref().is_some_and(Receipt::is_redeemed))? {
         receipt.iter().for_each(Receipt::close);
-        return Ok(Outcome { already_trained: job.initial_weights.clone(), ..Outcome::default() });
+        let already_trained = job.initial_weights.clone();
+        return Ok(Outcome { steps: total, already_trained, ..Outcome::default() });
     }
     let autosaves = ranks::from_first(&mut trainer, job.output.autosaves)?;
     let mut checkpointing = Checkpointing::new(
@@ -260,7 +261,7 @@ pub fn train(job: &Spec, observer: &dyn Observer) -> Result<Outcome> {
         base,
         observer,
         last_loss: None,
-        outputs,
+        outputs: &outputs,
         receipt,
     }
     .take()

@@ -31,7 +31,7 @@ pub struct Steps<'a> {
     /// Of the last step that scored anything.
     pub last_loss: Option<f32>,
     /// Only rank 0 has any.
-    pub outputs: Vec<Output>,
+    pub outputs: &'a [Output],
     pub receipt: Option<&'a Receipt>,
 }
 
@@ -143,14 +143,10 @@ impl Steps<'_> {
         if self.checkpointing.can_save() {
             match self.checkpointing.save_now(self.trainer, &mut self.log) {
                 [_, Ok(())] => {
-                    return and(&format!(
-                        "that step is saved; {}",
-                        self.checkpointing.way_to_resume()
-                    ));
+                    let way = self.checkpointing.way_to_resume();
+                    return and(&format!("that step is saved; {way}"));
                 }
-                [_, Err(failure)] => {
-                    tracing::warn!("no checkpoint is saved: {failure}")
-                }
+                [_, Err(failure)] => tracing::warn!("no checkpoint is saved: {failure}"),
             }
         }
         if !self.checkpointing.autosaves {
@@ -163,14 +159,8 @@ impl Steps<'_> {
             folder.map(|folder| folder.join(format!("step-{}.safetensors", self.trainer.steps())));
         let output =
             Vec::from_iter(path.clone().map(|path| Output::file(path, self.job.model.facts())));
-        let staged = stage(self.job, self.trainer, self.base, &output, |_| reason.clone());
-        match staged
-            .into_iter()
-            .flatten()
-            .flatten()
-            .find(|result| result.install(None).is_ok())
-            .and(path)
-        {
+        let mut staged = self.stage(&output, |_| reason.clone()).into_iter().flatten();
+        match staged.find(|result| result.install(None).is_ok()).and(path) {
             Some(path) => and(&format!("that step's weights are saved in {path:?}")),
             None => reason,
         }
@@ -205,9 +195,7 @@ impl Steps<'_> {
         // Before the last evaluation, so that nothing in it can cost the run its result.
         let blame = |name: &str| job.not_finite(training, Some(total), NonFinite::Weight(name));
         let mut unsaved = None;
-        for result in stage(self.job, self.trainer, self.base, &self.outputs, blame)
-            .unwrap_or_else(|error| vec![Err(error)])
-        {
+        for result in self.stage(self.outputs, blame) {
             let is_done = result.and_then(|result| match result.place.is_taken() {
                 true => Ok(Some(result)),
                 false => result.install(None).map(|_| None),
@@ -235,25 +223,28 @@ impl Steps<'_> {
             ))?;
         }
         ranks::first_error(self.trainer, self.log.failure.clone())?;
-        let [weights, model_dir, adapter_dir] = [None, Some(Export::Model), Some(Export::Adapter)]
-            .map(|export| {
-                Some(
-                    self.outputs
-                        .iter()
-                        .find(|output| output.export() == export)?
-                        .place
-                        .path()
-                        .into(),
-                )
-            });
+        let path_of = |export| {
+            let output = self.outputs.iter().find(|output| output.export() == export);
+            output.map(|output| output.place.path().into())
+        };
         Ok(Outcome {
             steps: total,
             evaluation,
-            weights,
-            model_dir,
-            adapter_dir,
+            weights: path_of(None),
+            model_dir: path_of(Some(Export::Model)),
+            adapter_dir: path_of(Some(Export::Adapter)),
             ..Outcome::default()
         })
+    }
+
+    /// Writes each output under a spare name. Every rank must call it, with those that it writes.
+    fn stage(&mut self, outputs: &[Output], blame: impl Fn(&str) -> Error) -> Vec<Result<Staged>> {
+        let staged = match self.job.model.language() {
+            Some(model) => model.stage(self.trainer, self.base, outputs, blame),
+            None => finite_weights(self.trainer, |_| !outputs.is_empty(), blame)
+                .map(|weights| outputs.iter().map(|output| output.stage(&weights)).collect()),
+        };
+        staged.unwrap_or_else(|error| vec![Err(error)])
     }
 
     /// Puts results in places that are taken, and says where what was there is now.
@@ -273,19 +264,4 @@ impl Steps<'_> {
         self.receipt.into_iter().for_each(Receipt::close);
         Ok(set_aside)
     }
-}
-
-/// Writes each output under a spare name. Every rank must call it, with those that it writes.
-fn stage(
-    job: &Spec,
-    trainer: &mut Trainer,
-    base: Option<&Stored>,
-    outputs: &[Output],
-    blame: impl Fn(&str) -> Error,
-) -> Result<Vec<Result<Staged>>> {
-    if let Some(model) = job.model.language() {
-        return model.stage(trainer, base, outputs, blame);
-    }
-    let weights = finite_weights(trainer, |_| !outputs.is_empty(), blame)?;
-    Ok(outputs.iter().map(|output| output.stage(&weights)).collect())
 }

@@ -1,5 +1,6 @@
 //! The models of job files that give each sample one class.
 
+use super::kind::Kind;
 use crate::files::facts::Fact;
 use crate::job::settings::Settings;
 use crate::{Builder, Conv2d, DType, Dataset, Init, Program, Result, Value};
@@ -12,13 +13,6 @@ pub const KEYS: &str = "
 
 pub const ACTIVATION: &str = "model.activation";
 const MAX_LAYERS: usize = 10_000;
-
-#[derive(Clone, Copy)]
-pub enum Kind {
-    MnistCnn,
-    Mlp,
-    EmbeddingMlp,
-}
 
 #[derive(Clone, Copy, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
@@ -48,12 +42,12 @@ impl Classifier {
     ) -> Result<Self> {
         let model = match kind {
             Kind::MnistCnn => Self::MnistCnn,
-            Kind::Mlp => Self::Mlp(Mlp::read(settings, usual_classes)?),
             Kind::EmbeddingMlp => Self::EmbeddingMlp {
                 rows: settings.require("model.rows")?,
                 width: settings.require("model.width")?,
                 mlp: Mlp::read(settings, usual_classes)?,
             },
+            _ => Self::Mlp(Mlp::read(settings, usual_classes)?),
         };
         settings.check_used("model", "this `kind`").map(|()| model)
     }

@@ -1,7 +1,7 @@
 //! Where a job's samples come from.
 
+use super::kind::Kind;
 use super::mnist;
-use super::model::Kind;
 use crate::files::facts;
 use crate::job::settings::Settings;
 use crate::language::LanguageModel;
@@ -91,8 +91,7 @@ impl Split {
 impl DataSpec {
     /// A language model has read its own keys of the table by now.
     pub fn read(settings: &mut Settings, kind: Kind) -> Result<Self> {
-        let (format, is_language) =
-            (settings.get("data.format")?, matches!(kind, Kind::Language(_)));
+        let (format, is_language) = (settings.get("data.format")?, kind.is_language());
         let refuse = |cause| Err(settings.blame("data.format", cause));
         match (format, is_language) {
             (None, false) => return refuse("it is missing"),

@@ -1,8 +1,9 @@
 //! What a job says of its language model.
 
+use super::kind::Kind;
 use crate::Result;
 use crate::job::settings::{Settings, apply};
-use crate::language::config::{Fresh, Kind, MAX_LAYERS, MAX_SIZE};
+use crate::language::config::{self, Fresh, MAX_LAYERS, MAX_SIZE};
 use crate::language::spec::{Start, Tokens};
 use crate::language::{LanguageSpec, Lora};
 use std::num::NonZeroUsize;
@@ -11,15 +12,16 @@ pub const KEYS: &str = "
     model.width model.pretrained model.layers model.heads model.dropout model.lora_rank
     model.lora_alpha model.lora_targets data.seq_len data.tokenizer";
 
-/// Without `model.pretrained` there must be a kind.
-pub fn read(settings: &mut Settings, kind: Option<Kind>) -> Result<LanguageSpec> {
+pub fn read(settings: &mut Settings, kind: Kind) -> Result<LanguageSpec> {
+    let family = if kind == Kind::Llama { config::Kind::Llama } else { config::Kind::Gpt2 };
     let pretrained = settings.get("model.pretrained")?.zip(settings.path("model.pretrained")?);
     let reason = if pretrained.is_some() { "`pretrained`" } else { "this `kind`" };
     let mut spec = LanguageSpec::new(match pretrained {
         Some((name, path)) => {
+            let kind = (kind != Kind::Pretrained).then_some(family);
             Start::Pretrained { name, path, place: Some(settings.place("model.pretrained")), kind }
         }
-        None => Start::Fresh(read_fresh(settings, kind.expect("it is known"))?),
+        None => Start::Fresh(read_fresh(settings, family)?),
     });
     spec.tokens = match settings.get::<String>("data.tokenizer")?.as_deref() {
         Some("bytes") => Tokens::Bytes,
@@ -32,7 +34,7 @@ pub fn read(settings: &mut Settings, kind: Option<Kind>) -> Result<LanguageSpec>
     settings.check_used("model", reason).map(|()| spec)
 }
 
-fn read_fresh(settings: &mut Settings, kind: Kind) -> Result<Fresh> {
+fn read_fresh(settings: &mut Settings, kind: config::Kind) -> Result<Fresh> {
     let mut size = |key, most| match settings.get(key)?.map(NonZeroUsize::get) {
         None => Err(settings.blame(key, "it is missing, and so is `model.pretrained`")),
         Some(size) if size > most => Err(settings.blame(key, format!("the limit is {most}"))),
@@ -40,7 +42,8 @@ fn read_fresh(settings: &mut Settings, kind: Kind) -> Result<Fresh> {
     };
     let layers = size("model.layers", MAX_LAYERS)?;
     let (heads, width) = (size("model.heads", MAX_SIZE)?, size("model.width", MAX_SIZE)?);
-    let (unit, rule) = if kind == Kind::Llama { (2 * heads, "twice ") } else { (heads, "") };
+    let (unit, rule) =
+        if kind == config::Kind::Llama { (2 * heads, "twice ") } else { (heads, "") };
     if width % unit != 0 {
         let cause = format!("it must be a multiple of {rule}the {heads} heads");
         return Err(settings.blame("model.width", cause));

@@ -5,6 +5,7 @@
 pub mod checkpoint;
 pub mod classifier;
 pub mod data;
+pub mod kind;
 pub mod language;
 mod mnist;
 pub mod model;
@@ -15,7 +16,7 @@ pub mod train;
 
 /// `docs/jobs.md` describes them, and a test keeps the two in step.
 pub fn all_keys() -> impl Iterator<Item = &'static str> {
-    let of_model = [model::KEYS, classifier::KEYS, language::KEYS, data::KEYS];
+    let of_model = [kind::KEYS, classifier::KEYS, language::KEYS, data::KEYS];
     let of_run = [optimizer::KEYS, parallel::KEYS, train::KEYS, checkpoint::KEYS, output::KEYS];
     of_model.into_iter().chain(of_run).flat_map(str::split_whitespace)
 }

@@ -1,46 +1,8 @@
-//! The kinds of model that job files can name.
+//! A job's model, of whatever kind.
 
-use super::classifier::{self, Classifier};
-use crate::Result;
+use super::classifier::Classifier;
 use crate::files::facts::Fact;
-use crate::job::settings::Settings;
-use crate::language::{LanguageModel, config};
-use serde::Deserialize;
-
-pub const KEYS: &str = "
-    model.kind model.weights";
-
-#[derive(Deserialize)]
-#[serde(rename_all = "kebab-case")]
-enum Name {
-    MnistCnn,
-    Mlp,
-    EmbeddingMlp,
-    Gpt2,
-    Llama,
-}
-
-#[derive(Clone, Copy)]
-pub enum Kind {
-    Classifier(classifier::Kind),
-    /// None leaves it to the pretrained model.
-    Language(Option<config::Kind>),
-}
-
-impl Kind {
-    pub fn read(settings: &mut Settings) -> Result<Self> {
-        if settings.has("model.pretrained") && !settings.has("model.kind") {
-            return Ok(Self::Language(None));
-        }
-        Ok(match settings.require("model.kind")? {
-            Name::MnistCnn => Self::Classifier(classifier::Kind::MnistCnn),
-            Name::Mlp => Self::Classifier(classifier::Kind::Mlp),
-            Name::EmbeddingMlp => Self::Classifier(classifier::Kind::EmbeddingMlp),
-            Name::Gpt2 => Self::Language(Some(config::Kind::Gpt2)),
-            Name::Llama => Self::Language(Some(config::Kind::Llama)),
-        })
-    }
-}
+use crate::language::LanguageModel;
 
 pub enum Model {
     Classifier(Classifier),

@@ -52,9 +52,9 @@ impl OptimizerSpec {
         let mut optimizer = read_rule(settings, kind, rate)?;
         apply!(settings, optimizer,
             "optimizer.weight_decay" => Optimizer::weight_decay,
-            "optimizer.no_decay" => |own: Optimizer, patterns: Vec<String>| own.no_decay(patterns),
+            "optimizer.no_decay" => |rule: Optimizer, patterns: Vec<String>| rule.no_decay(patterns),
             "optimizer.clip_norm" => Optimizer::clip_norm,
-            "optimizer.loss_scale" => |own: Optimizer, initial| own.loss_scaling(LossScaling::new(initial)),
+            "optimizer.loss_scale" => |rule: Optimizer, initial| rule.loss_scaling(LossScaling::new(initial)),
         );
         let warm_up = settings.get("optimizer.warmup_steps")?.unwrap_or(0);
         optimizer = optimizer.warm_up(warm_up);

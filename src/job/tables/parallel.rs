@@ -32,14 +32,14 @@ pub fn read(settings: &mut Settings) -> Result<Strategy> {
         "parallel.stages" => Strategy::stages,
         "parallel.replicas" => Strategy::replicas,
         "parallel.threads" => Strategy::threads,
-        "parallel.cut" => |own: Strategy, layers: Vec<String>| own.cut(layers),
+        "parallel.cut" => |layout: Strategy, layers: Vec<String>| layout.cut(layers),
         "parallel.microbatches" => Strategy::microbatches,
         "parallel.microbatch_size" => Strategy::microbatch_size,
         "parallel.shard_optimizer" => Strategy::shard_optimizer,
         "parallel.schedule" => Strategy::schedule,
         "parallel.device" => Strategy::device,
         "parallel.recompute" => Strategy::recompute,
-        "parallel.allreduce" => |own: Strategy, name| own.allreduce(match name {
+        "parallel.allreduce" => |layout: Strategy, name| layout.allreduce(match name {
             WireName::F32 => DType::F32,
             WireName::Fp16 => DType::F16,
             WireName::Bf16 => DType::BF16,

@@ -102,7 +102,7 @@ fn read(message: &Value) -> Result<Value, String> {
     let is_string = |key| field(message, key).map(|value| value.as_str().is_some());
     // A table gives an empty string for each name that a row does not use.
     let reasoning =
-        REASONING.iter().filter_map(|key| field(message, key)).min_by_key(|flag| !flag.is_true());
+        REASONING.iter().filter_map(|key| field(message, key)).min_by_key(|text| !text.is_true());
     let has_more = reasoning.is_some()
         || ["tool_calls", OLD_CALL].iter().any(|key| field(message, key).is_some());
     let is_result = role(message) == "tool" && field(message, "content").is_some();

@@ -1,6 +1,6 @@
 //! Fetches a model's files from the Hugging Face Hub, as its own client does.
 //!
-//! It may import `files`, and nothing of models.
+//! It may import `files` and `observe`, and nothing of models.
 
 mod cache;
 

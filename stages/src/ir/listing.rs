@@ -40,13 +40,7 @@ pub fn list(program: &Program) -> impl Iterator<Item = Listed<'_>> {
 
 impl fmt::Display for Role {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(match self {
-            Self::Forward => "forward",
-            Self::Recompute => "recompute",
-            Self::InputGradient => "input_gradient",
-            Self::WeightGradient => "weight_gradient",
-            Self::Update => "update",
-        })
+        serde::Serialize::serialize(self, f)
     }
 }
 

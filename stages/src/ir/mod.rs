@@ -78,8 +78,9 @@ pub struct Value {
 }
 
 /// The part of a step that an op belongs to.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize)]
 #[non_exhaustive]
+#[serde(rename_all = "snake_case")]
 pub enum Role {
     /// The forward pass.
     Forward,

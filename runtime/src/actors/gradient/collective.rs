@@ -174,21 +174,12 @@ impl Replicas for Collective {
         let (message, piece) =
             (&mut self.messages[0], |index| index * stride..(index + 1) * stride);
         reserve(call, message, DType::F32, stride * count)?;
-        layouts[own].copy(
-            call,
-            members,
-            bucket,
-            Message::To(Span::write(message).slice(piece(own))),
-        )?;
+        let to = Message::To(Span::write(message).slice(piece(own)));
+        layouts[own].copy(call, members, bucket, to)?;
         self.ring.run(call, Transfer::GatherPieces, slice::from_mut(message))?;
-        let mut others = (0..count).filter(|&index| index != own);
-        others.try_for_each(|other| {
-            layouts[other].copy(
-                call,
-                members,
-                bucket,
-                Message::From(Span::read(message).slice(piece(other))),
-            )
+        (0..count).filter(|&index| index != own).try_for_each(|other| {
+            let from = Message::From(Span::read(message).slice(piece(other)));
+            layouts[other].copy(call, members, bucket, from)
         })
     }
 

@@ -179,12 +179,8 @@ impl Replicas for Exchange {
         }
         self.receive(call, 0, layouts.len())?;
         self.others(layouts.len()).try_for_each(|other| {
-            layouts[other].copy(
-                call,
-                members,
-                bucket,
-                Message::From(Span::read(&self.messages[0][other])),
-            )
+            let from = Message::From(Span::read(&self.messages[0][other]));
+            layouts[other].copy(call, members, bucket, from)
         })
     }
 

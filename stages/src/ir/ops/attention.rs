@@ -77,7 +77,7 @@ impl Op for Attention {
 
     fn attributes(&self) -> String {
         let dropout =
-            self.dropout.map_or(String::new(), |drop| format!(", dropout {}", drop.share));
+            self.dropout.map_or(String::new(), |rule| format!(", dropout {}", rule.share));
         format!("{} heads in {} groups{dropout}", self.heads, self.groups)
     }
 
