@@ -23,7 +23,8 @@ fn from_candle(tensor: &Tensor) -> Result<sternwheel::Tensor, BoxError> {
 pub fn variables<'a>(
     weights: impl IntoIterator<Item = (&'a str, &'a sternwheel::Tensor)>,
 ) -> candle_core::Result<HashMap<String, Var>> {
-    let variable = |(name, tensor): (&str, _)| Ok((name.into(), Var::from_tensor(&to_candle(tensor)?)?));
+    let variable =
+        |(name, tensor): (&str, _)| Ok((name.into(), Var::from_tensor(&to_candle(tensor)?)?));
     weights.into_iter().map(variable).collect()
 }
 
@@ -50,8 +51,9 @@ impl Candle {
             (VarMap::new(), Tensor::zeros([&[1], shape].concat(), DType::F32, &Device::Cpu)?);
         layers(&sample, VarBuilder::from_varmap(&found, DType::F32, &Device::Cpu))?;
         let found = found.data().lock().expect("nothing else has it");
-        let mut shapes =
-            Vec::from_iter(found.iter().map(|(name, tensor)| (name.clone(), tensor.dims().to_vec())));
+        let mut shapes = Vec::from_iter(
+            found.iter().map(|(name, tensor)| (name.clone(), tensor.dims().to_vec())),
+        );
         // Every process must list them in one order.
         shapes.sort();
         Ok(Self {
