@@ -129,6 +129,11 @@ impl Checkpoint {
         self.0.check_model(&shapes, &BTreeMap::new()).map_err(Error::from_checkpoint)
     }
 
+    /// Each parameter's name and shape, in order of name.
+    pub fn parameters(&self) -> impl Iterator<Item = (&str, &[usize])> {
+        self.0.shapes().iter().map(|(name, shape)| (name.as_str(), &shape[..]))
+    }
+
     /// One parameter in `f32`, from its master if it had one.
     pub fn weight(&self, name: &str) -> Result<Tensor> {
         self.0.weight(name).map_err(Error::from_checkpoint)

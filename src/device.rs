@@ -4,7 +4,7 @@ use crate::{Error, Result};
 use std::collections::BTreeMap;
 use std::fmt;
 use sternwheel_kernels::{DeviceError, Gpu, InstructionSet};
-use sternwheel_runtime::{Hardware, Layout};
+use sternwheel_runtime::{Hardware, Layout, World};
 
 /// What the stages run on.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
@@ -30,18 +30,12 @@ pub(crate) struct Chosen {
 }
 
 impl Device {
-    /// `devices` are those of this process.
-    pub(crate) fn choose(
-        self,
-        layout: Layout,
-        devices: usize,
-        allows_tf32: bool,
-    ) -> Result<Chosen> {
+    pub(crate) fn choose(self, layout: Layout, world: &World, allows_tf32: bool) -> Result<Chosen> {
         let on_cpu = |obstacle| Ok(Chosen { hardware: Hardware::Cpu, layout, obstacle });
         if self == Self::Cpu {
             return on_cpu(None);
         }
-        match Gpu::for_devices(devices) {
+        match Gpu::for_devices(if world.size == 1 { layout.stages * layout.replicas } else { 1 }) {
             Ok(gpus) => {
                 let (hardware, layout) =
                     (Hardware::Cuda { gpus, allows_tf32 }, Layout { threads: 1, ..layout });

@@ -3,7 +3,7 @@
 use crate::error::{fraction, not_negative, positive, require};
 use crate::{Error, LossScaling, Result};
 use std::collections::{HashMap, HashSet};
-use sternwheel_kernels::Rule;
+use sternwheel_kernels::{Rule, Update};
 use sternwheel_stages::{self as stages, Curve, Decay, Rate};
 use wildmatch::WildMatch;
 
@@ -224,6 +224,29 @@ impl Optimizer {
             loss_scaling: scaling.map(LossScaling::settings).transpose()?,
             keeps_masters: self.multi_precision,
         })
+    }
+
+    /// Its rate, rule and decay, if it has nothing that a group of parameters cannot have.
+    pub(crate) fn as_group(&self) -> Result<(f64, Update)> {
+        let plain = Self::new(self.kind, self.rate.initial);
+        let Self { momentum, nesterov, betas, epsilon, initial_accumulator, weight_decay, .. } =
+            *self;
+        if *self
+            != (Self {
+                momentum,
+                nesterov,
+                betas,
+                epsilon,
+                initial_accumulator,
+                weight_decay,
+                ..plain
+            })
+        {
+            let cause = "a group has only a constant rate, the rule's numbers and a weight decay";
+            return Err(Error::setting("groups", cause));
+        }
+        let settings = self.settings(&[], false)?;
+        Ok((self.rate.initial, settings.decay.with(settings.rule)))
     }
 
     fn check_rate(&self) -> Result<()> {

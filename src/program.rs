@@ -22,6 +22,12 @@ pub struct Program {
 /// A program's sections, when they are the caller's.
 pub(crate) trait Hosted: fmt::Debug + Send + Sync {
     fn objective(&self) -> &Objective;
+    /// Whether they take tensors on a GPU.
+    fn takes_gpus(&self) -> bool;
+    /// Whether a parameter with no gradient is left out of an update.
+    fn skips_unused(&self) -> bool;
+    /// Those parameters that the sections change themselves.
+    fn buffers(&self) -> Vec<String>;
     /// A fresh copy of each.
     fn sections(&self, frozen: &HashSet<String>) -> Vec<Box<dyn stages::Section>>;
     /// All that is received on the way to a value, if a section sends it.

@@ -48,6 +48,7 @@ pub use files::{
     cache_folder, checksum_of, expand_home, map_cached, read_cached, write_cached, write_whole,
 };
 pub use kernel::*;
+pub use tensor::lent::Lent;
 pub use tensor::meter::Meter;
 pub use tensor::simd::InstructionSet;
 pub use tensor::span::{Span, Spans};

@@ -134,6 +134,7 @@ impl<'a> Bound<'a> {
                 Err("the batch has lengths, but the model takes a mean over every position".into())
             }
             Count::Elements(dims) => Ok(self.whole.count(dims) as u64),
+            Count::Reported => Ok(self.whole.batch.min(1) as u64),
             Count::Labels(name) => {
                 let mut feeds = objective.feeds.iter().zip(&self.tensors);
                 let found = feeds.find_map(|(feed, tensor)| {

@@ -70,12 +70,12 @@ pub enum Command {
     /// Continue a prompt with a language model
     #[command(after_help = "Example:
   sternwheel generate tuned --prompt 'The river' --max-tokens 20")]
-    Generate(crate::generate::Request),
+    Generate(super::generate::Request),
     /// Run a command as several ranks on this machine
     #[command(after_help = "Example:
   sternwheel launch --procs 2 -- sternwheel train mnist")]
     #[cfg(unix)]
-    Launch(crate::launch::Request),
+    Launch(super::launch::Request),
     /// Show the processor, the GPUs, their libraries and any cluster variables
     Doctor,
     /// Print a script that completes sternwheel's commands in a shell

@@ -1,6 +1,6 @@
 //! The commands that call a job, and return what goes to standard output.
 
-use crate::progress::{Progress, describe};
+use super::progress::{Progress, describe};
 use std::io::IsTerminal;
 use std::path::Path;
 use sternwheel::Result;

@@ -1,7 +1,7 @@
 //! `generate`: prints a language model's text as it comes.
 
-use crate::Failure;
-use crate::terminal::{escaped, note, unless_closed};
+use super::Failure;
+use super::terminal::{escaped, note, unless_closed};
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use std::io::{self, IsTerminal, Write};
 use std::ops::ControlFlow;

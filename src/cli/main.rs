@@ -1,4 +1,6 @@
 //! The `sternwheel` command. It parses, calls and prints, and may import only the library's public API.
+//!
+//! The Python package includes this file as a module, so nothing here names `crate`.
 
 mod arguments;
 mod commands;
@@ -14,6 +16,7 @@ mod terminal;
 
 use arguments::{Cli, Command, PlanArgs, PreviewArgs, with_key_tip};
 use clap::{CommandFactory, Parser};
+use std::ffi::OsString;
 use std::io::Write;
 use std::process::ExitCode;
 use terminal::{IS_FIRST_RANK, say, unless_closed};
@@ -85,14 +88,20 @@ fn run(command: Command) -> Result<(), Failure> {
     unless_closed(writeln!(std::io::stdout(), "{}", result.trim_end()))
 }
 
+#[allow(dead_code, reason = "the Python package starts at `run_with`")]
 fn main() -> ExitCode {
+    run_with(std::env::args_os()).into()
+}
+
+/// Runs a command line, whose first word is the program, and returns its exit status.
+pub(crate) fn run_with(words: impl IntoIterator<Item = OsString>) -> u8 {
     #[cfg(unix)]
     system::report_shortages();
-    let cli = Cli::try_parse().unwrap_or_else(|error| with_key_tip(error).exit());
+    let cli = Cli::try_parse_from(words).unwrap_or_else(|error| with_key_tip(error).exit());
     tracing::subscriber::set_global_default(terminal::Notes).expect("nothing else sets one");
     let result = run(cli.command);
     terminal::clear_bar();
-    let Err(Failure { status, message }) = result else { return ExitCode::SUCCESS };
+    let Err(Failure { status, message }) = result else { return 0 };
     say(format_args!("error: {message}"));
-    status.into()
+    status
 }

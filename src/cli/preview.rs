@@ -1,7 +1,7 @@
 //! `preview`: prints samples as the model will see them.
 
-use crate::Failure;
-use crate::terminal::{note, unless_closed};
+use super::Failure;
+use super::terminal::{note, unless_closed};
 use serde_json::json;
 use std::io::{self, BufWriter, Write};
 use sternwheel::job::Preview;

@@ -1,7 +1,7 @@
 //! Progress on standard error, as a bar on a terminal and as plain lines elsewhere.
 
-use crate::signals;
-use crate::terminal::{clear_bar, note, show_bar};
+use super::signals;
+use super::terminal::{clear_bar, note, show_bar};
 use indicatif::{HumanDuration, ProgressBar};
 use std::sync::Mutex;
 use std::time::{Duration, Instant};

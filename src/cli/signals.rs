@@ -27,8 +27,8 @@ pub use unix::*;
 
 #[cfg(unix)]
 mod unix {
+    use super::super::system;
     use super::*;
-    use crate::system;
     use libc::*;
     use rustix::event::{PollFd, PollFlags, Timespec, poll};
     use std::io;

@@ -1,6 +1,6 @@
 //! Standard error: lines of news, the library's notes, and the one progress bar.
 
-use crate::{Failure, signals};
+use super::{Failure, signals};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use std::fmt::{Debug, Display};
 use std::io::{self, ErrorKind, Write};

@@ -95,8 +95,7 @@ impl<'a> Compiled<'a> {
 
     /// This process's.
     pub fn devices(&self) -> Result<Chosen> {
-        let own = if self.world.size == 1 { self.layout.stages * self.layout.replicas } else { 1 };
-        self.strategy.device.choose(self.layout, own, self.strategy.allows_tf32)
+        self.strategy.device.choose(self.layout, &self.world, self.strategy.allows_tf32)
     }
 
     /// Meets the other ranks, if there are any.

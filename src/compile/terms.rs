@@ -62,6 +62,7 @@ impl Agreed<'_> {
             ("clip_norm", text(plan.clip_norm)),
             ("loss scaling", text(plan.loss_scaling)),
             ("the reduction", text(plan.reduction)),
+            ("skip_unused", plan.skips_unused.to_string()),
         ];
         let parameters = program
             .parameters()

@@ -25,8 +25,10 @@ pub struct Step {
     pub gradient_norm: Option<f64>,
     /// What the loss was multiplied by for the backward pass, if it is scaled.
     pub loss_scale: Option<f32>,
-    /// Whether a gradient overflowed, so that no weight or optimizer state changed.
+    /// Whether no weight or optimizer state changed, as after a gradient's overflow.
     pub skipped: bool,
+    /// Whether it was skipped because a section [called it off](crate::Forward::abandon_step).
+    pub abandoned: bool,
     /// The bytes that all the replicas sent to each other.
     pub replica_traffic: u64,
     /// The wall time since the previous step ended.

@@ -79,6 +79,7 @@ impl Reporter {
             gradient_norm: decision.gradient_norm,
             loss_scale: decision.loss_scale,
             skipped: decision.skipped,
+            abandoned: decision.is_abandoned,
             replica_traffic: to_replicas.map(|sent| sent.bytes).sum(),
             elapsed: finished - self.last_end.replace(finished).unwrap_or(finished),
             busy: outcome.busy,

@@ -16,6 +16,10 @@ pub struct Border {
     pub parameters: HashMap<String, usize>,
     /// The values of earlier sections, whose prediction needs nothing of this one.
     pub earlier: Vec<String>,
+    /// Those of all sections' values that are bundles.
+    pub bundles: Vec<String>,
+    pub skips_unused: bool,
+    pub has_tally: bool,
 }
 
 /// The ports that carry a value, or its gradient.

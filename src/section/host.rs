@@ -1,9 +1,10 @@
 //! Presents a caller's section to the runtime. It keeps the stashes, and sees that nothing owed is left out.
 
-use super::Section;
-use super::actions::{Backward, Forward, Loan, Progress};
+use super::backward::{Backward, Progress};
 use super::border::{Border, value_of};
-use crate::{BoxError, Result, Tensor};
+use super::loan::Loan;
+use super::{Count, Forward, Section};
+use crate::{BoxError, Place, Result, Tensor};
 use std::collections::VecDeque;
 use sternwheel_stages::{self as stages, Acted, Context, Microbatch};
 
@@ -17,6 +18,7 @@ type Postponed<S> = Option<(<S as Section>::Stash, Vec<Progress>)>;
 pub struct Host<S: Section> {
     section: S,
     border: Border,
+    has_started: bool,
     /// From F and from I, oldest first. Each action takes microbatches in order.
     stashes: VecDeque<S::Stash>,
     postponed: VecDeque<Postponed<S>>,
@@ -24,7 +26,8 @@ pub struct Host<S: Section> {
 
 impl<S: Section> Host<S> {
     pub fn new(section: S, border: Border) -> Self {
-        Self { section, border, stashes: VecDeque::new(), postponed: VecDeque::new() }
+        let (stashes, postponed) = Default::default();
+        Self { section, border, has_started: false, stashes, postponed }
     }
 
     /// Runs a backward pass or a half of one, and returns what that leaves for W.
@@ -46,11 +49,17 @@ impl<S: Section> Host<S> {
         }
         let mut trained = specs.iter().zip(&progress).filter(|(spec, _)| !spec.uses.is_empty());
         match trained.find(|pair| *pair.1 == Progress::Untouched) {
-            Some((spec, _)) if left.is_none() => Err(format!(
-                "`{}` got no gradient; if it has none, say so with `finish_with`",
-                spec.name
-            )
-            .into()),
+            Some((spec, _))
+                if left.is_none()
+                    && !border.skips_unused
+                    && !context.weights.tally.is_abandoned =>
+            {
+                Err(format!(
+                    "`{}` got no gradient; if it has none, say so with `finish_with`",
+                    spec.name
+                )
+                .into())
+            }
             _ => Ok(left.map(|stash| (stash, progress))),
         }
     }
@@ -59,6 +68,10 @@ impl<S: Section> Host<S> {
 impl<S: Section> stages::Section for Host<S> {
     fn signature(&self) -> &stages::Signature {
         &self.border.ports
+    }
+
+    fn start(&mut self, place: Place) -> Acted {
+        self.section.start(place).map(|()| self.has_started = true)
     }
 
     fn forward(&mut self, context: &mut Context, microbatch: &Microbatch) -> Acted {
@@ -70,12 +83,18 @@ impl<S: Section> stages::Section for Host<S> {
         let loan = Loan { border, context: context.reborrow(), microbatch };
         let is_sent = vec![false; declared.sends.len()];
         let mut action = Forward { loan, sums: vec![None; ports.terms.len()], is_sent };
-        let (stash, sums) = (self.section.forward(&mut action)?, action.sums);
+        if declared.loss == Some(Count::Reported) {
+            action.sums[ports.terms.len() - 1] = Some(0.0);
+        }
+        let (stash, reported) = (self.section.forward(&mut action)?, action.sums);
         let metrics = declared.metrics.iter().map(|pair| pair.0.as_str());
-        let names = declared.loss.iter().map(|_| "loss").chain(metrics);
-        for ((sum, &term), name) in sums.into_iter().zip(&ports.terms).zip(names) {
-            context.sums.as_mut_slice()[term] =
-                sum.ok_or_else(|| format!("`{name}` was not reported"))?;
+        let names = declared.loss.iter().map(|_| "loss").chain(metrics).chain(["count"]);
+        let mut sums = vec![0.0; context.sums.len()];
+        for ((sum, &term), name) in reported.into_iter().zip(&ports.terms).zip(names) {
+            sums[term] = sum.ok_or_else(|| format!("`{name}` was not reported"))?;
+        }
+        if !ports.terms.is_empty() {
+            context.device.write(bytemuck::cast_slice(&sums), context.sums)?;
         }
         let wanted = context.fetch.as_ref().filter(|(_, fetched)| fetched.is_empty());
         let wanted = wanted
@@ -119,5 +138,16 @@ impl<S: Section> stages::Section for Host<S> {
             }
         }
         Ok(())
+    }
+}
+
+impl<S: Section> Drop for Host<S> {
+    fn drop(&mut self) {
+        // The stashes may need what `start` set up.
+        self.stashes.clear();
+        self.postponed.clear();
+        if self.has_started {
+            self.section.stop();
+        }
     }
 }

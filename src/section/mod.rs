@@ -1,19 +1,27 @@
 //! The way in for a trainer that has its own tensors and autodiff.
 //!
-//! `sections` joins the caller's sections into a program, `actions` is what they are lent, and `host`
-//! presents each to the runtime.
+//! `sections` joins the caller's sections into a program, `forward` and `backward` are what they are
+//! lent, and `host` presents each to the runtime.
 //!
 //! It may import `builder` and the plain types.
 
-mod actions;
+mod backward;
 mod border;
+mod bundle;
+mod forward;
 mod host;
+mod joiner;
+mod loan;
 mod sections;
+mod signature;
 
-pub use actions::{Backward, Forward};
+pub use backward::Backward;
+pub use bundle::Bundle;
+pub use forward::Forward;
 pub use sections::Sections;
+pub use signature::{Count, Signature};
 
-use crate::{BoxError, Init};
+use crate::{BoxError, Place};
 
 /// A piece of a model that you compute yourself, with any framework. [`Sections`] makes a program of
 /// them, and has an example.
@@ -27,6 +35,15 @@ pub trait Section: Send + 'static {
 
     /// Its parameters, and how it connects to the rest.
     fn signature(&self) -> Signature;
+
+    /// Called once on its stage's thread, before any action.
+    fn start(&mut self, place: Place) -> Result<(), BoxError> {
+        let _ = place;
+        Ok(())
+    }
+
+    /// Called on that thread when the job ends, however it ends, if `start` has succeeded.
+    fn stop(&mut self) {}
 
     /// Sends its values, and reports its sums. In an evaluation the stash is dropped at once.
     fn forward(&mut self, action: &mut Forward) -> Result<Self::Stash, BoxError>;
@@ -54,78 +71,5 @@ pub trait Section: Send + 'static {
     ) -> Result<(), BoxError> {
         let _ = (action, stash);
         Err("`backward_input` returned a stash, but `backward_weights` is not implemented".into())
-    }
-}
-
-/// What a reported sum is divided by. It is counted over the whole batch, on all replicas.
-#[derive(Clone, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Count {
-    /// The samples.
-    Samples,
-    /// The elements of the `i64` input of this name that are not [`Batch::MASKED`](crate::Batch::MASKED).
-    Labels(String),
-}
-
-/// A [`Section`]'s parameters, and the values that it trades with the others by name.
-#[derive(Clone, Debug, Default, PartialEq)]
-#[must_use]
-pub struct Signature {
-    parameters: Vec<(String, Vec<usize>, Init)>,
-    receives: Vec<String>,
-    targets: Vec<String>,
-    /// Each with whether it has a gradient.
-    sends: Vec<(String, bool)>,
-    loss: Option<Count>,
-    metrics: Vec<(String, Count)>,
-}
-
-impl Signature {
-    /// One with nothing in it yet.
-    pub fn new() -> Self {
-        Self::default()
-    }
-
-    /// An `f32` parameter. Sections that list the same name share one weight.
-    pub fn parameter(mut self, name: &str, shape: &[usize], init: Init) -> Self {
-        self.parameters.push((name.into(), shape.into(), init));
-        self
-    }
-
-    /// One of the program's inputs, or a value that any earlier section sends.
-    pub fn receives(mut self, name: &str) -> Self {
-        self.receives.push(name.into());
-        self
-    }
-
-    /// An input that only the loss and the metrics need, such as the labels. A batch to
-    /// [predict](crate::Trainer::predict) from may leave it out; it is then zeros, or all masked.
-    pub fn target(mut self, name: &str) -> Self {
-        self.targets.push(name.into());
-        self
-    }
-
-    /// A value of floats, whose gradient comes back from the sections that receive it. One that none
-    /// receives is only there to be [predicted](crate::Trainer::predict).
-    pub fn sends(mut self, name: &str) -> Self {
-        self.sends.push((name.into(), true));
-        self
-    }
-
-    /// A value that has no gradient, such as a mask.
-    pub fn sends_detached(mut self, name: &str) -> Self {
-        self.sends.push((name.into(), false));
-        self
-    }
-
-    /// It reports a loss. If several sections do, their means are added.
-    pub fn loss(self, count: Count) -> Self {
-        Self { loss: Some(count), ..self }
-    }
-
-    /// It reports a metric.
-    pub fn metric(mut self, name: &str, count: Count) -> Self {
-        self.metrics.push((name.into(), count));
-        self
     }
 }

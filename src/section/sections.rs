@@ -1,22 +1,23 @@
-//! Joins a caller's sections into a program, and checks that they fit.
+//! Makes a program of a caller's sections.
 
 use super::border::Border;
 use super::host::Host;
-use super::{Count, Section, Signature};
+use super::joiner::Joiner;
+use super::{Section, Signature};
 use crate::builder::at_caller;
 use crate::program::Hosted;
 use crate::{BoxError, DType, Dim, Program, Result};
-use std::collections::{HashMap, HashSet};
+use std::collections::HashSet;
 use std::fmt;
 use std::sync::Arc;
-use sternwheel_stages::{self as stages, Objective, ParameterSpec, Ports, Score, Type, Usage};
+use sternwheel_stages::{self as stages, Objective, Type};
 
 type Maker = Arc<dyn Fn(Border) -> Box<dyn stages::Section> + Send + Sync>;
 
 /// Builds a [`Program`] from your own [`Section`]s, in the order in which they run.
 ///
 /// A [`Trainer`](crate::Trainer) gives each a stage, unless its strategy has fewer. Their tensors are on
-/// the host, and they have no ops to plan, cut, recompute or cast.
+/// the host unless they are [`on_device`](Self::on_device), and they have no ops to plan, cut, recompute or cast.
 ///
 /// ```
 /// use sternwheel::*;
@@ -59,6 +60,9 @@ type Maker = Arc<dyn Fn(Border) -> Box<dyn stages::Section> + Send + Sync>;
 pub struct Sections {
     seed: u64,
     inputs: Vec<(String, Type)>,
+    free: Vec<String>,
+    takes_gpus: bool,
+    skips_unused: bool,
     signatures: Vec<Signature>,
     makers: Vec<Maker>,
 }
@@ -94,6 +98,24 @@ impl Sections {
         self.declare(name, &[Dim::Batch, Dim::Sequence], Type::fixed(dtype, shape))
     }
 
+    /// An input of `[batch, …]`, whose other axes may differ in every batch.
+    pub fn free_input(mut self, name: &str, dtype: DType) -> Self {
+        self.free.push(name.into());
+        self.input_of(name, dtype, &[])
+    }
+
+    /// Lets the sections run on GPUs. Every tensor that they are given is then on their [`Place`](crate::Place)'s,
+    /// and they use it only through [`Tensor::lend`](crate::Tensor::lend), bundles and accumulators.
+    pub fn on_device(self) -> Self {
+        Self { takes_gpus: true, ..self }
+    }
+
+    /// Leaves a parameter that gets no gradient in a whole step as it is, with its optimizer state, as PyTorch
+    /// does. Otherwise its gradient is zero, so that it still decays and moves with its momentum.
+    pub fn skip_unused(self) -> Self {
+        Self { skips_unused: true, ..self }
+    }
+
     fn declare(mut self, name: &str, leading: &[Dim], rest: Type) -> Self {
         self.inputs.push((name.into(), Type::new(rest.dtype, [leading, &rest.dims].concat())));
         self
@@ -121,9 +143,15 @@ impl Sections {
             joiner.declared.input(&name, ty)?;
         }
         joiner.objective = joiner.declared.objective();
+        joiner
+            .objective
+            .feeds
+            .iter_mut()
+            .for_each(|feed| feed.is_free = self.free.contains(&feed.name));
         for (index, signature) in self.signatures.into_iter().enumerate() {
             joiner.add(signature).map_err(|cause| format!("section {index}: {cause}"))?;
         }
+        joiner.close(self.skips_unused)?;
         let Joiner { declared, objective, borders, .. } = joiner;
         if objective.loss.parts.is_empty() {
             return Err("no section reports a loss".into());
@@ -134,7 +162,8 @@ impl Sections {
         if objective.feeds.is_empty() {
             return Err("there is no input".into());
         }
-        let hosted = Some(Arc::new(Joined { objective, borders, makers: self.makers }) as _);
+        let (makers, takes_gpus) = (self.makers, self.takes_gpus);
+        let hosted = Some(Arc::new(Joined { objective, borders, makers, takes_gpus }) as _);
         Ok(Program { forward: declared, seed: self.seed, hosted })
     }
 }
@@ -145,126 +174,29 @@ impl fmt::Debug for Sections {
     }
 }
 
-#[derive(Default)]
-struct Joiner {
-    /// The inputs and the parameters. It has no ops, and keeps all names apart.
-    declared: stages::Program,
-    objective: Objective,
-    borders: Vec<Border>,
-    parameters: HashMap<String, (Vec<usize>, crate::Init)>,
-    /// For each value, its section and whether it has a gradient.
-    senders: HashMap<String, (usize, bool)>,
-}
-
-impl Joiner {
-    fn add(&mut self, declared: Signature) -> Result<(), BoxError> {
-        let receives = [&declared.receives[..], &declared.targets].concat();
-        let mut seen = HashSet::new();
-        let mut names = receives.iter().chain(declared.parameters.iter().map(|spec| &spec.0));
-        if let Some(name) = names.find(|name| !seen.insert(*name)) {
-            return Err(format!("`{name}` is listed twice").into());
-        }
-        let ports = stages::Signature {
-            parameters: self.add_parameters(&declared)?,
-            backward: Ports { sends: self.connect(&declared)?, receives: Vec::new() },
-            forward: Ports { receives, sends: Vec::new() },
-            terms: self.add_terms(&declared)?,
-        };
-        let earlier = self.senders.keys().cloned().collect();
-        for (name, has_gradient) in &declared.sends {
-            self.declared.claim(name)?;
-            self.senders.insert(name.clone(), (self.borders.len(), *has_gradient));
-        }
-        let parameters = ports.parameters.iter().map(|spec| spec.name.clone()).zip(0..).collect();
-        self.borders.push(Border { declared, ports, parameters, earlier });
-        Ok(())
-    }
-
-    fn add_parameters(&mut self, declared: &Signature) -> Result<Vec<ParameterSpec>, BoxError> {
-        let mut specs = Vec::new();
-        for (name, shape, init) in declared.parameters.iter().cloned() {
-            match self.parameters.insert(name.clone(), (shape.clone(), init)) {
-                None => {
-                    _ = self.declared.parameter(&name, Type::fixed(DType::F32, &shape), init)?
-                }
-                Some(earlier) if (&earlier.0, earlier.1) == (&shape, init) => {}
-                Some((other, first)) => {
-                    let here = format!("`{name}` is {shape:?} from {init:?}");
-                    return Err(
-                        format!("{here}, but {other:?} from {first:?} in an earlier one").into()
-                    );
-                }
-            }
-            let uses = vec![Usage::Dense];
-            specs.push(ParameterSpec { name, dtype: DType::F32, shape: shape.into(), uses });
-        }
-        Ok(specs)
-    }
-
-    /// Gives ports to the senders of what a section receives. Returns those of its own gradients.
-    fn connect(&mut self, declared: &Signature) -> Result<Vec<String>, String> {
-        let is_input = |name: &String| self.objective.feeds.iter().any(|feed| feed.name == *name);
-        if let Some(name) = declared.targets.iter().find(|name| !is_input(name)) {
-            return Err(format!("its target `{name}` is not an input"));
-        }
-        let (index, mut gradients) = (self.borders.len(), Vec::new());
-        for name in declared.receives.iter().filter(|name| !is_input(name)) {
-            let missing = || {
-                format!(
-                    "it receives `{name}`, which is no input and which no earlier section sends"
-                )
-            };
-            let &(sender, has_gradient) = self.senders.get(name).ok_or_else(missing)?;
-            let ports = &mut self.borders[sender].ports;
-            if !ports.forward.sends.contains(name) {
-                ports.forward.sends.push(name.clone());
-            }
-            let port = has_gradient.then(|| format!("{name}@GRAD.{index}"));
-            ports.backward.receives.extend(port.clone());
-            gradients.extend(port);
-        }
-        Ok(gradients)
-    }
-
-    fn add_terms(&mut self, declared: &Signature) -> Result<Vec<usize>, String> {
-        let Objective { feeds, terms, loss, metrics, .. } = &mut self.objective;
-        let (first, named) = (terms.len(), declared.metrics.iter());
-        let losses = declared.loss.iter().map(|count| (None, count));
-        for (name, count) in losses.chain(named.map(|(name, count)| (Some(name), count))) {
-            match name {
-                None => loss.parts.push((terms.len(), 1.0)),
-                Some(name) if metrics.iter().any(|pair| pair.0 == *name) => {
-                    return Err(format!("the metric `{name}` is already taken"));
-                }
-                Some(name) => metrics.push((name.clone(), Score::term(terms.len()))),
-            }
-            terms.push(match count {
-                Count::Samples => stages::Count::Elements(vec![Dim::Batch]),
-                Count::Labels(name)
-                    if feeds
-                        .iter()
-                        .any(|feed| feed.name == *name && feed.ty.dtype == DType::I64) =>
-                {
-                    stages::Count::Labels(name.clone())
-                }
-                Count::Labels(name) => {
-                    return Err(format!("it counts `{name}`, which is not an `i64` input"));
-                }
-            });
-        }
-        Ok((first..terms.len()).collect())
-    }
-}
-
 struct Joined {
     objective: Objective,
     borders: Vec<Border>,
     makers: Vec<Maker>,
+    takes_gpus: bool,
 }
 
 impl Hosted for Joined {
     fn objective(&self) -> &Objective {
         &self.objective
+    }
+
+    fn takes_gpus(&self) -> bool {
+        self.takes_gpus
+    }
+
+    fn skips_unused(&self) -> bool {
+        self.borders[0].skips_unused
+    }
+
+    fn buffers(&self) -> Vec<String> {
+        let all = self.borders.iter().flat_map(|border| &border.declared.parameters);
+        all.filter(|listed| listed.is_buffer).map(|listed| listed.name.clone()).collect()
     }
 
     fn sections(&self, frozen: &HashSet<String>) -> Vec<Box<dyn stages::Section>> {

@@ -112,7 +112,7 @@ impl Strategy {
     }
 
     /// Refuses what only a program of ops can honour.
-    pub(crate) fn check_for_sections(&self) -> Result<()> {
+    pub(crate) fn check_for_sections(&self, take_gpus: bool) -> Result<()> {
         let needs_ops = [
             ("cut", self.cut.is_some()),
             ("recompute", self.recompute != Recompute::None),
@@ -129,8 +129,8 @@ impl Strategy {
         require(
             "device",
             "cuda",
-            self.device != Device::Cuda,
-            "the CPU for your own sections, whose tensors are on the host",
+            take_gpus || self.device != Device::Cuda,
+            "the CPU for your own sections, unless they are declared `on_device`",
         )
     }
 

@@ -3,6 +3,7 @@
 //! It may import `plan`, `compile` and all that lies below them.
 
 pub mod fleet;
+mod groups;
 mod initial;
 mod prediction;
 mod predictor;

@@ -37,7 +37,8 @@ impl Predictor {
     ) -> Result<Self> {
         let (program, seed) = value.program()?;
         let (program, alone) = (Arc::new(program), Strategy::new().single_process());
-        let chosen = device.choose(alone.resolve(1, &alone.world()?, 1)?.0, 1, false)?;
+        let world = alone.world()?;
+        let chosen = device.choose(alone.resolve(1, &world, 1)?.0, &world, false)?;
         let (section, objective) = (stages::sections(&program).remove(0), program.objective());
         let required = |name: &str| match weights(name)? {
             None => Err(format!("`{name}` is missing").into()),

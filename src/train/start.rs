@@ -61,7 +61,7 @@ impl Start {
         optimizer: &Optimizer,
         strategy: &Strategy,
     ) -> Result<Self> {
-        strategy.check_for_sections()?;
+        strategy.check_for_sections(hosted.takes_gpus())?;
         let (world, count) = (strategy.world()?, hosted.sections(&Default::default()).len());
         let (layout, mut schedules) =
             strategy.resolve(strategy.stages_for(count)?, &world, MAX_DEVICES)?;
@@ -78,23 +78,30 @@ impl Start {
             if count > least { Schedule::Grouped(schedule.into(), count) } else { schedule };
 
         let names = Vec::from_iter(source.parameters().map(|(name, _)| name));
-        let (frozen, settings) = (optimizer.frozen(&names)?, optimizer.settings(&names, false)?);
+        let (mut frozen, settings) =
+            (optimizer.frozen(&names)?, optimizer.settings(&names, false)?);
+        frozen.extend(hosted.buffers());
         if frozen.len() == names.len() {
             return Err(Error::setting("freeze", ProgramError::NothingToTrain));
         }
         let (reduction, wire) = strategy.reduction(layout.replicas)?;
         let built = hosted.sections(&frozen);
         let specs = built.iter().flat_map(|section| &section.signature().parameters);
-        let update = UpdatePlan::for_parameters(specs, &settings, reduction, wire);
+        let objective = hosted.objective().clone();
+        let update = UpdatePlan {
+            divides_late: objective.loss.divisor.is_some(),
+            skips_unused: hosted.skips_unused(),
+            ..UpdatePlan::for_parameters(specs, &settings, reduction, wire)
+        };
 
-        let (devices, objective) =
-            (Device::Cpu.choose(layout, 1, false)?, hosted.objective().clone());
+        let device = if hosted.takes_gpus() { strategy.device } else { Device::Cpu };
+        let devices = device.choose(layout, &world, strategy.allows_tf32)?;
         let (schedules, hardware) = (std::slice::from_ref(&schedule), &devices.hardware);
         let job = Agreed { source, strategy, layout: &layout, plan: &update, schedules, hardware };
         let signatures = Vec::from_iter(built.iter().map(|section| section.signature()));
         let structure = ("the inputs or the signatures", (source.to_string(), signatures));
         let terms = (world.size > 1).then(|| (&world, job.terms(&objective, structure)));
-        let assembly = Assembly::new(layout, terms).map_err(Error::from_runtime)?;
+        let assembly = Assembly::new(devices.layout, terms).map_err(Error::from_runtime)?;
         let sections = Box::new(move || hosted.sections(&frozen));
         Ok(Self { world, devices, assembly, objective, update, schedule, sections, planned: None })
     }

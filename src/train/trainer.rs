@@ -1,8 +1,8 @@
 //! Runs a program.
 
 use super::initial::with_initial_values;
-use super::prediction;
 use super::start::Start;
+use super::{groups, prediction};
 use crate::data::read_stream;
 use crate::device::Chosen;
 use crate::error::not_negative;
@@ -17,6 +17,7 @@ use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use sternwheel_runtime::{Error as Runtime, Model, Pipeline, Purpose, Source, Transport};
+use sternwheel_stages::UpdatePlan;
 
 /// A program running on its stages.
 ///
@@ -50,6 +51,7 @@ use sternwheel_runtime::{Error as Runtime, Model, Pipeline, Purpose, Source, Tra
 pub struct Trainer {
     pipeline: Pipeline,
     program: Program,
+    update: UpdatePlan,
     devices: Chosen,
     /// This process's rank, and how many there are.
     ranks: [usize; 2],
@@ -89,6 +91,7 @@ impl Trainer {
         Ok(Self {
             pipeline,
             program: program.clone(),
+            update,
             devices,
             ranks: [world.rank, world.size],
             reporter: Reporter::new(objective),
@@ -122,6 +125,19 @@ impl Trainer {
         let rate = rate.into();
         rate.map_or(Ok(()), |rate| not_negative("lr", rate))?;
         self.pipeline.set_rate(rate);
+        Ok(())
+    }
+
+    /// From now on, updates each group's parameters with its optimizer's rate, numbers and weight decay.
+    /// This replaces any earlier groups, and a checkpoint does not hold it.
+    ///
+    /// The names are whole ones, not patterns. Each optimizer must keep the same state as the trainer's.
+    pub fn set_groups<'a>(
+        &mut self,
+        groups: impl IntoIterator<Item = (&'a [String], &'a Optimizer)>,
+    ) -> Result<()> {
+        let resolved = groups::resolve(&self.update, &self.reporter.objective, groups)?;
+        self.pipeline.set_groups(resolved);
         Ok(())
     }
 
@@ -272,8 +288,8 @@ impl Trainer {
 
     /// Copies the weights, the optimizer's state and the step, and writes them while training goes on.
     ///
-    /// It first waits for the save before, and returns any error of that one. A folder that has
-    /// checkpoints must have been [resumed](Self::resume) from.
+    /// It first waits for the save before, and returns any error of that one. The newest checkpoint in
+    /// the folder, if it has any, must be one that this trainer has saved or [resumed](Self::resume) from.
     pub fn save(&mut self, checkpoints: &Checkpoints) -> Result<()> {
         let store = self.refuse_together(checkpoints.store())?;
         self.pipeline.save(store).map_err(Error::from_runtime)

@@ -40,7 +40,7 @@ pub use objective::{Count, Feed, Objective, Score, Table};
 pub use optimizer::{Curve, Decay, LossScaling, Optimizer, Rate};
 pub use passes::*;
 pub use section::{
-    Acted, Context, Microbatch, OnFinished, Parameter, ParameterSpec, Parameters, Ports, Section,
-    SectionError, Signature, Usage,
+    Acted, Context, Microbatch, OnFinished, Parameter, ParameterSpec, Parameters, Place, Ports,
+    Section, SectionError, Signature, Tally, Usage,
 };
 pub use types::{Dim, Dims, Type};

@@ -15,6 +15,8 @@ pub struct Feed {
     pub ty: Type,
     /// For integers that index something: they must lie in `0..limit`.
     pub limit: Option<usize>,
+    /// Whether any axes may follow the batch, whatever the type says.
+    pub is_free: bool,
 }
 
 impl Feed {
@@ -30,6 +32,8 @@ pub enum Count {
     Elements(Vec<Dim>),
     /// The labels in the feed of this name that are not masked.
     Labels(String),
+    /// Nothing. Its score has a divisor, or it is one.
+    Reported,
 }
 
 /// A parameter with sparse gradients. They have a row for each distinct id that these feeds hold
@@ -47,12 +51,14 @@ pub struct Table {
 pub struct Score {
     /// Each term's number and weight.
     pub parts: Vec<(usize, f64)>,
+    /// The term whose sum is the count of its one part, if the sections report that.
+    pub divisor: Option<usize>,
 }
 
 impl Score {
     /// The mean of one term.
     pub fn term(index: usize) -> Self {
-        Self { parts: vec![(index, 1.0)] }
+        Self { parts: vec![(index, 1.0)], divisor: None }
     }
 
     /// The total weight of one term.
@@ -68,6 +74,10 @@ impl Score {
     /// The score, from each term's sum and count. A term that counts nothing adds nothing, and if
     /// none counts anything the score is NaN.
     pub fn value(&self, sums: &[f64], counts: &[u64]) -> f64 {
+        if let Some(divisor) = self.divisor {
+            let count = sums[divisor];
+            return if count == 0.0 { f64::NAN } else { sums[self.parts[0].0] / count };
+        }
         let counted = self.parts.iter().filter(|part| counts[part.0] > 0);
         let means = counted.map(|&(term, weight)| weight * sums[term] / counts[term] as f64);
         means.reduce(|total, mean| total + mean).unwrap_or(f64::NAN)
@@ -121,11 +131,12 @@ impl Objective {
             return Err(format!("the model has no input `{name}`; it has {}", known.join(", ")));
         }
         let (mut samples, mut sequence) = (None, None);
-        for Feed { name, ty, .. } in feeds() {
+        for Feed { name, ty, is_free, .. } in feeds() {
             let own = given.iter().find(|entry| entry.0 == name);
             let &(_, dtype, shape) = own.ok_or_else(|| format!("the batch has no `{name}`"))?;
             let mismatch = || format!("`{name}` is {dtype}{shape:?}, but the model takes {ty}");
-            if dtype != ty.dtype || shape.len() != ty.dims.len() {
+            let is_longer = *is_free && shape.len() > ty.dims.len() && !shape[1..].contains(&0);
+            if dtype != ty.dtype || shape.len() != ty.dims.len() && !is_longer {
                 return Err(mismatch());
             }
             for (&len, dim) in shape.iter().zip(&ty.dims) {

@@ -1,7 +1,7 @@
 //! The settings from which updates are built.
 
 use std::collections::HashSet;
-use sternwheel_kernels::Rule;
+use sternwheel_kernels::{Rule, Update};
 
 /// How the learning rate moves after its warm-up.
 #[derive(Clone, Debug, PartialEq, serde::Serialize)]
@@ -61,6 +61,16 @@ pub enum Decay {
     L2(f32),
     /// The weight loses this much of itself, times the rate, as in AdamW.
     Decoupled(f32),
+}
+
+impl Decay {
+    /// A dense update by a rule, with this decay.
+    pub fn with(self, rule: Rule) -> Update {
+        match self {
+            Self::L2(l2) => Update { rule, l2, decay: 0.0, sparse: None },
+            Self::Decoupled(decay) => Update { rule, l2: 0.0, decay, sparse: None },
+        }
+    }
 }
 
 /// The rule of dynamic loss scaling.

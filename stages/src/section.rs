@@ -5,6 +5,7 @@
 //! empty.
 
 use crate::Dims;
+use std::collections::BTreeSet;
 use std::mem;
 use sternwheel_kernels::{DType, Device, DeviceError, Shape, Tensor};
 
@@ -75,6 +76,43 @@ pub struct Parameters {
     /// For each table of the objective, the distinct ids of this step's batch, ascending.
     /// Other parameters have an empty tensor.
     pub rows: Vec<Tensor>,
+    /// What the section has to say of this step's gradients. It is read only if the plan has a use for it.
+    pub tally: Tally,
+}
+
+/// What is known of a step's gradients only once its microbatches have run.
+#[derive(Debug, Default)]
+pub struct Tally {
+    /// The parameters that got a gradient.
+    pub used: BTreeSet<usize>,
+    /// What the loss is a sum over.
+    pub count: f64,
+    /// Whether the step must change nothing.
+    pub is_abandoned: bool,
+}
+
+/// Where a section runs.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Place {
+    /// Its position in the pipeline, from 0.
+    pub stage: usize,
+    /// Its copy of the pipeline, from 0.
+    pub replica: usize,
+    /// The compute threads that are its share of the cores.
+    pub threads: usize,
+    /// The ordinal of its GPU, if it runs on one.
+    pub gpu: Option<usize>,
+    /// On a GPU, the `CUstream` on which it must queue all its work.
+    pub stream: Option<usize>,
+}
+
+impl Place {
+    #[doc(hidden)]
+    pub fn new(stage: usize, replica: usize, threads: usize, device: &Device) -> Self {
+        let (gpu, stream) = device.stream().unzip();
+        Self { stage, replica, threads, gpu, stream }
+    }
 }
 
 impl Parameters {
@@ -172,6 +210,11 @@ impl Context<'_> {
 pub trait Section: Send {
     /// How it connects to the rest. This must not change.
     fn signature(&self) -> &Signature;
+
+    /// Called on the stage's thread, before any action.
+    fn start(&mut self, _place: Place) -> Acted {
+        Ok(())
+    }
 
     /// F: computes the activations, and its terms' sums.
     fn forward(&mut self, context: &mut Context, microbatch: &Microbatch) -> Acted;

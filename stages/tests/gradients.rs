@@ -108,6 +108,7 @@ impl Case {
                 .iter()
                 .map(|spec| every_row(spec.shape.first().map_or(0, |&rows| rows)))
                 .collect(),
+            ..Parameters::default()
         };
         let context = &mut Context {
             fetch: None,

@@ -42,7 +42,7 @@ impossible! {
         download(&mut Tensor) -> Result;
         receive(&mut Tensor, &Event) -> Result;
     }
-    Stream { ; record(Timing) -> Result<Event>; follow(&Event) -> Result; is_idle() -> Result<bool>; }
+    Stream { ; record(Timing) -> Result<Event>; follow(&Event) -> Result; is_idle() -> Result<bool>; handle() -> (usize, usize); }
     Event { ; wait() -> Result; since(&Event) -> Result<Duration>; }
     Strays { explain: Option<Explain>; }
     Gpu { ; ordinal() -> usize; uuid() -> [u8; 16]; }

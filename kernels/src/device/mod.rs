@@ -81,6 +81,11 @@ impl Device {
         matches!(self.backend, Backend::Cpu(..))
     }
 
+    /// On a GPU, its ordinal and the `CUstream` on which this device queues its work.
+    pub fn stream(&self) -> Option<(usize, usize)> {
+        if let Backend::Cuda(cuda) = &self.backend { Some(cuda.stream.handle()) } else { None }
+    }
+
     fn on_gpu(&mut self, work: impl FnOnce(&mut Cuda) -> Result) -> Result {
         if let Backend::Cuda(cuda) = &mut self.backend { work(cuda) } else { Ok(()) }
     }

@@ -4,6 +4,7 @@
 
 pub(crate) mod convert;
 mod dtype;
+pub(crate) mod lent;
 pub(crate) mod meter;
 pub(crate) mod simd;
 pub(crate) mod span;
@@ -11,6 +12,7 @@ pub(crate) mod walk;
 
 pub use dtype::{DType, Element};
 
+use lent::{Keeper, Lent, Lines};
 use meter::{Charge, Meter};
 use smallvec::{SmallVec, smallvec};
 use span::{Input, Output};
@@ -65,8 +67,8 @@ pub struct Tensor {
     dtype: DType,
     shape: Shape,
     len: usize,
-    lines: Vec<Line>,
-    /// In place of the lines, for a tensor that a GPU has resized. Users are never given one.
+    lines: Lines,
+    /// In place of the lines, for a tensor that a GPU has resized. Only a section that asks for that is given one.
     gpu: Option<Box<dyn DeviceMemory>>,
     charge: Charge,
 }
@@ -77,6 +79,8 @@ pub(crate) trait DeviceMemory: Any + Send + Sync + UnwindSafe + RefUnwindSafe {
     fn capacity(&self) -> usize;
     /// The GPU's ordinal, and the address on it.
     fn place(&self) -> Option<(usize, u64)>;
+    /// What keeps the memory at that address.
+    fn keeper(&self) -> Option<Keeper>;
     /// What was last uploaded or downloaded. Panics if a download has not been waited for.
     fn mirrored(&self) -> &[u8];
 }
@@ -151,7 +155,7 @@ impl Tensor {
         let refused = || TensorError::OutOfMemory { dtype, shape: shape.to_vec() };
         let (len, lines) = measure(dtype, shape).ok_or_else(refused)?;
         if lines > self.lines.len() {
-            self.lines.try_reserve_exact(lines - self.lines.len()).map_err(|_| refused())?;
+            self.lines.reserve(lines).ok_or_else(refused)?;
             ask_for_huge_pages(self.lines.spare_capacity_mut());
             self.lines.resize(lines, Line([0; ALIGNMENT]));
         }
@@ -182,13 +186,13 @@ impl Tensor {
     /// The elements' bytes, in native order.
     pub fn as_bytes(&self) -> &[u8] {
         self.assert_on_host();
-        &bytemuck::cast_slice(&self.lines)[..self.len * self.dtype.size()]
+        &bytemuck::cast_slice(&self.lines[..])[..self.len * self.dtype.size()]
     }
 
     /// The elements' bytes, for writing.
     pub fn as_mut_bytes(&mut self) -> &mut [u8] {
         self.assert_on_host();
-        &mut bytemuck::cast_slice_mut(&mut self.lines)[..self.len * self.dtype.size()]
+        &mut bytemuck::cast_slice_mut(&mut self.lines[..])[..self.len * self.dtype.size()]
     }
 
     /// The elements.
@@ -250,6 +254,20 @@ impl Tensor {
     #[must_use]
     pub fn into_dtype(self, dtype: DType) -> Self {
         if self.dtype == dtype { self } else { self.cast(dtype) }
+    }
+
+    /// The elements' memory, wherever it is, for another framework to wrap.
+    pub fn lend(&self) -> Lent {
+        let bytes = self.len * self.dtype.size();
+        match self.gpu.as_ref().and_then(|memory| memory.place().zip(memory.keeper())) {
+            Some(((gpu, address), _keeper)) => {
+                Lent { address: address as usize, bytes, gpu: Some(gpu), _keeper }
+            }
+            None => {
+                let address = self.as_ptr().expose_provenance();
+                Lent { address, bytes, gpu: None, _keeper: self.lines.keeper() }
+            }
+        }
     }
 
     /// Its type and shape for a message, such as `f32[2, 3]`.

@@ -9,10 +9,29 @@ use crate::schedule::{self, Checked, Schedule};
 use crate::topology::{Direction, Origin, Topology};
 use crate::{Batch, Error, Layout, MAX_MICROBATCHES, Purpose};
 use std::collections::HashMap;
+use xxhash_rust::xxh3::xxh3_64;
 
 use std::sync::Arc;
-use sternwheel_kernels::{DType, Device, DeviceError, Ready, Tensor, TensorError};
-use sternwheel_stages::{Dims, Objective, Rate, Table, Type};
+use sternwheel_kernels::{DType, Device, DeviceError, Ready, Tensor, TensorError, Update};
+use sternwheel_stages::{Dims, Feed, Objective, Rate, Table};
+
+/// A parameter's own rate, rule and decay.
+pub type Grouped = (f64, Update);
+
+/// What a step updates the parameters by.
+#[derive(Debug, Default)]
+pub struct Rates {
+    /// For those that are in no group.
+    pub usual: f64,
+    /// By position in the update plan. It may end early.
+    pub groups: Arc<[Option<Grouped>]>,
+}
+
+impl Rates {
+    pub fn of(&self, number: usize) -> Option<Grouped> {
+        *self.groups.get(number)?
+    }
+}
 
 /// What is true of a step everywhere.
 #[derive(Debug)]
@@ -22,7 +41,7 @@ pub struct Header {
     pub round: u64,
     /// The training step, from 1; for an evaluation, the last one.
     pub step: u64,
-    pub rate: f64,
+    pub rates: Rates,
     pub samples: usize,
     /// For each term, the scored items of the whole batch.
     pub counts: Vec<u64>,
@@ -80,6 +99,7 @@ pub struct Feeder {
     pub steps: u64,
     /// The caller's, in place of the plan's.
     pub given_rate: Option<f64>,
+    pub groups: Arc<[Option<Grouped>]>,
 }
 
 impl Feeder {
@@ -116,16 +136,21 @@ impl Feeder {
             round: 0,
             steps: 0,
             given_rate: None,
+            groups: Arc::default(),
         }
     }
 
     /// What the ranks compare before they make its orders.
     pub fn intent(&self, purpose: Purpose, batch: &Batch, fetch: Option<&str>) -> Intent {
-        let manner = match (purpose, self.given_rate, fetch) {
+        let mut manner = match (purpose, self.given_rate, fetch) {
             (Purpose::Train, Some(rate), _) => format!(" at a rate of {rate}"),
             (_, _, Some(name)) => format!(" for `{name}`"),
             _ => String::new(),
         };
+        if purpose == Purpose::Train && !self.groups.is_empty() {
+            let groups = serde_json::to_vec(&self.groups[..]).expect("it is plain data");
+            manner += &format!(" with groups whose hash is {:016x}", xxh3_64(&groups));
+        }
         Bound::new(batch, &self.objective)
             .map_or_else(Intent::Refuse, |_| Intent::run(purpose, manner, batch))
     }
@@ -158,7 +183,10 @@ impl Feeder {
             purpose,
             round: self.round + 1,
             step,
-            rate: self.given_rate.unwrap_or_else(|| self.rate.after(self.steps)),
+            rates: Rates {
+                usual: self.given_rate.unwrap_or_else(|| self.rate.after(self.steps)),
+                groups: self.groups.clone(),
+            },
             samples: whole.batch,
             counts: bound.counts.clone(),
             most_rows,
@@ -188,7 +216,7 @@ impl Feeder {
                     upload_pieces(
                         device,
                         whole,
-                        &objective.feeds[feed].ty,
+                        &objective.feeds[feed],
                         &buffers.microbatches,
                         &mut self.trimmed,
                         microbatches,
@@ -298,7 +326,7 @@ fn write_seeds(objective: &Objective, counts: &[u64], seeds: &mut Tensor) -> Res
 fn upload_pieces(
     device: &mut Device,
     whole: &Tensor,
-    ty: &Type,
+    Feed { ty, is_free, .. }: &Feed,
     pieces: &[(usize, Dims)],
     trimmed: &mut Vec<u8>,
     microbatches: &mut Vec<Tensor>,
@@ -306,17 +334,17 @@ fn upload_pieces(
     // Never shortened, so that a short batch frees nothing that the next one needs.
     microbatches.resize_with(microbatches.len().max(pieces.len()), Tensor::default);
     for (&(first, dims), microbatch) in pieces.iter().zip(microbatches) {
-        let (row, kept) = (
-            whole.as_bytes().len() / whole.shape()[0],
-            dims.count(&ty.dims[1..]) * ty.dtype.size(),
-        );
+        let mut shape = dims.shape(&ty.dims);
+        shape.extend(whole.shape()[1..].iter().copied().filter(|_| *is_free));
+        let row = whole.as_bytes().len() / whole.shape()[0];
+        let kept = shape[1..].iter().product::<usize>() * ty.dtype.size();
         let mut bytes = &whole.as_bytes()[first * row..][..dims.batch * row];
         if kept < row {
             trimmed.clear();
             bytes.chunks(row).for_each(|sample| trimmed.extend(&sample[..kept]));
             bytes = trimmed;
         }
-        device.upload(bytes, microbatch, ty.dtype, &dims.shape(&ty.dims))?;
+        device.upload(bytes, microbatch, ty.dtype, &shape)?;
     }
     Ok(())
 }

@@ -177,6 +177,8 @@ pub struct Checkpointer {
     pub contents: Contents,
     ranks: Ranks,
     claim: Option<Claim>,
+    /// For each folder that this job has had, the step that it last saved or resumed there.
+    left_at: BTreeMap<PathBuf, u64>,
     /// One for each of this process's devices, unless they are being written.
     pub snapshots: Vec<Snapshot>,
     writing: Option<Receiver<Finished>>,
@@ -184,7 +186,8 @@ pub struct Checkpointer {
 
 impl Checkpointer {
     pub fn new(contents: Contents, ranks: Ranks) -> Self {
-        Self { contents, ranks, claim: None, snapshots: Vec::new(), writing: None }
+        let (left_at, snapshots) = Default::default();
+        Self { contents, ranks, claim: None, left_at, snapshots, writing: None }
     }
 
     /// Takes a folder for this job, and makes sure that every rank can write there. Returns its steps.
@@ -237,6 +240,7 @@ impl Checkpointer {
         self.ranks
             .on_first(|| folder::set_aside_after(&store.folder, steps[found.passed_over.len()]))?;
         self.claim = claim.map(|claim| Claim { current: Some(found.step()), ..claim });
+        self.left_at.insert(store.folder.clone(), found.step());
         Ok(Some(found))
     }
 
@@ -249,7 +253,8 @@ impl Checkpointer {
     pub fn prepare(&mut self, store: &Store, step: u64) -> Result<bool, CallError> {
         self.ranks.on_first(|| store.check_names())?;
         if self.claim.as_ref().is_none_or(|claim| claim.folder != store.folder)
-            && !self.claim(store)?.is_empty()
+            && let Some(newest) = self.claim(store)?.first()
+            && !(self.left_at.get(&store.folder) == Some(newest) && *newest < step)
         {
             self.claim = None;
             let cause = "it holds checkpoints that this trainer has not resumed from";
@@ -268,11 +273,12 @@ impl Checkpointer {
         let manifest = Manifest {
             step,
             optimizer: self.contents.rule.name().into(),
-            progress: self.snapshots[0].progress,
+            progress: self.snapshots[0].progress.clone(),
             facts: store.facts.clone(),
             parameters: self.contents.shapes.clone(),
             files: BTreeMap::new(),
         };
+        self.left_at.insert(store.folder.clone(), step);
         let (own, pause, started) = (store.clone(), paused.elapsed(), Instant::now());
         let lock = self.claim.as_mut().and_then(|claim| {
             claim.current = Some(step);

@@ -24,11 +24,14 @@ pub struct ScalerState {
 }
 
 /// What the gradient actors count. They all count alike.
-#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Progress {
     /// Not counting skipped ones.
     pub updates: u64,
     pub loss_scaler: Option<ScalerState>,
+    /// For each parameter that some of those passed over, how many did.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub idle_updates: BTreeMap<String, u64>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

@@ -140,7 +140,7 @@ impl Checkpoint {
     }
 
     pub(crate) fn progress(&self) -> Progress {
-        self.manifest.progress
+        self.manifest.progress.clone()
     }
 
     /// A file that its job attached, if there is one of that name.

@@ -4,7 +4,7 @@ use super::Tag;
 use crate::error::Halt;
 use crate::journal::Activity;
 use crate::watch::Watch;
-use sternwheel_kernels::{Device, Kernel, Shape, Span, Store};
+use sternwheel_kernels::{DType, Device, Kernel, Shape, Span, Store, Tensor};
 
 /// An actor at work on one microbatch, or on one update.
 pub struct Call<'a> {
@@ -32,6 +32,11 @@ impl<'a> Call<'a> {
     /// It also converts.
     pub fn copy(&mut self, from: Span, to: Span) -> Result<(), Halt> {
         self.launch(&Kernel::Cast, &[from], &[to])
+    }
+
+    pub fn upload(&mut self, numbers: &[f32], tensor: &mut Tensor) -> Result<(), Halt> {
+        let bytes = bytemuck::cast_slice(numbers);
+        Ok(self.device.upload(bytes, tensor, DType::F32, &[numbers.len()])?)
     }
 
     pub fn clear(&mut self, span: Span) -> Result<(), Halt> {

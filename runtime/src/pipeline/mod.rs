@@ -16,7 +16,7 @@ pub use stages::Outcome;
 pub use streaming::Source;
 pub use wiring::{Model, PREFETCH};
 
-use crate::actors::feeder::{Buffers, Feeder};
+use crate::actors::feeder::{Buffers, Feeder, Grouped};
 use crate::actors::stage::Command;
 use crate::actors::supervisor::Supervisor;
 use crate::checkpoint::Checkpointer;
@@ -91,6 +91,11 @@ impl Pipeline {
         self.feeder.given_rate = rate;
     }
 
+    /// For the steps from now on, by position in the update plan: what replaces the plan's and the rate.
+    pub fn set_groups(&mut self, groups: Vec<Option<Grouped>>) {
+        self.feeder.groups = groups.into();
+    }
+
     /// Runs one batch. The caller's thread is the feeder, since there is nothing to prefetch.
     pub fn run(&mut self, purpose: Purpose, batch: &Batch) -> Result<Outcome, Error> {
         self.run_keeping(purpose, batch, None)
@@ -111,7 +116,10 @@ impl Pipeline {
             let (header, orders) =
                 feeder.orders(purpose, batch, fetch, spare.pop().unwrap_or_default())?;
             stages.tell(orders.into_iter().map(Command::Run))?;
-            let (outcome, buffers) = stages.collect(cluster.as_deref(), &header)?;
+            let (mut outcome, buffers) = stages.collect(cluster.as_deref(), &header)?;
+            if outcome.decision.is_abandoned {
+                (feeder.steps, outcome.step) = (steps, steps);
+            }
             spare.push(buffers);
             Ok(outcome)
         })

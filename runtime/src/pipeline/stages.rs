@@ -166,7 +166,8 @@ impl Stages {
                 cluster.decide(&self.watch, Topic::Reports, &purpose, reports.remove(0), add_up)?
             }
         };
-        let (&Header { step, rate, samples, .. }, counts) = (header, header.counts.clone());
+        let (&Header { step, samples, .. }, counts) = (header, header.counts.clone());
+        let rate = header.rates.usual;
         let finished = finished.filter(|_| cluster.is_none()).unwrap_or_else(Instant::now);
         Ok((
             Outcome {

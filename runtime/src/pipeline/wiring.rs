@@ -19,7 +19,7 @@ use std::cell::RefMut;
 use std::collections::HashMap;
 use std::sync::Arc;
 use sternwheel_kernels::{DType, Device, Meter, Tensor};
-use sternwheel_stages::{Objective, ParameterSpec, Parameters, Reduction, Usage};
+use sternwheel_stages::{Objective, ParameterSpec, Parameters, Place, Reduction, Usage};
 use sternwheel_stages::{Section, SectionError, UpdatePlan};
 
 /// How many batches the feeder may have in the stages' hands, the running one included.
@@ -125,18 +125,24 @@ impl Wiring<'_> {
                 let updater =
                     GradientActor::new(roles, reductions[index].remove(&replica), global_norm);
                 let handover = if let Some(device) = second {
-                    let (mail, replies) = (bounded(buckets.len() + 1), bounded(buckets.len() + 1));
+                    let (mail, replies) = (bounded(buckets.len() + 2), bounded(buckets.len() + 1));
                     let mailbox =
                         Mailbox { actor: updater, device, inbox: mail.1, outbox: replies.0 };
                     supervisor.spawn(self.updater(replica, index), false, mailbox, Mailbox::run)?;
-                    Handover::threaded(buckets, &weights, mail.0, replies.1)
+                    Handover::threaded(
+                        buckets,
+                        &weights,
+                        self.model.plan.has_tally(),
+                        mail.0,
+                        replies.1,
+                    )
                 } else {
                     Handover::Inline(Box::new(updater), buckets)
                 };
                 // Twice the prefetch, for the steps that a panic in the caller may have left behind.
                 let (commands, reports) = (bounded(2 * PREFETCH), bounded(2 * PREFETCH));
                 let stage = Stage {
-                    index,
+                    place: Place::new(index, replica, threads, &device),
                     objective: self.objective.clone(),
                     commands: commands.1,
                     reports: reports.0,

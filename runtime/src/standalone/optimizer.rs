@@ -1,7 +1,7 @@
 //! A gradient actor's work with no pipeline around it, for callers that compute their own
 //! gradients. It runs on the caller's thread.
 
-use crate::actors::feeder::distinct_ids;
+use crate::actors::feeder::{Rates, distinct_ids};
 use crate::actors::gradient::{
     Bucket, BucketRole, BucketSource, Decision, GlobalNorm, GradientActor, Owned, Share,
 };
@@ -130,6 +130,7 @@ impl StandaloneOptimizer {
         let (step, rate) = (self.steps + 1, self.rate.after(self.steps));
         let tag = Tag { round: step, microbatch: None };
         let call = &mut Call { watch: &self.watch, device: &mut self.device, tag };
+        let rates = Rates { usual: rate, ..Rates::default() };
         let mut run = || {
             let BucketRole::Owner(members) = &mut self.actor.roles[0] else {
                 unreachable!("it owns them all")
@@ -139,7 +140,7 @@ impl StandaloneOptimizer {
             {
                 member.uses[0] = load(call.device, parameter, *gradient)?;
             }
-            let mut update = self.actor.step(call, rate, &mut self.parameters)?;
+            let mut update = self.actor.step(call, &rates, &mut self.parameters)?;
             update.fault.take().map_or(Ok(update), |what| Err(Halt::NonFinite(what)))
         };
         let actor = Actor { stage: 0, replica: None, role: Role::Stage };

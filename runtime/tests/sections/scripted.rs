@@ -150,6 +150,7 @@ pub fn start_among(
     world: Option<&World>,
 ) -> Result<Pipeline, Error> {
     let feed = |name: &str| Feed {
+        is_free: false,
         name: name.into(),
         ty: Type::new(DType::F32, [Dim::Batch]),
         limit: None,

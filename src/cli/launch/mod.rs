@@ -6,8 +6,8 @@ mod rank;
 mod relay;
 mod supervise;
 
-use crate::Failure;
-use crate::terminal::say;
+use super::Failure;
+use super::terminal::say;
 use rank::{Attempt, Rank};
 use rustix::net::{self, AddressFamily, SocketType};
 use std::collections::HashSet;

@@ -1,9 +1,9 @@
 //! One launched process.
 
+use super::super::signals::LAUNCHER;
+use super::super::{Failure, system};
 use super::relay::Relay;
 use super::{Request, failed};
-use crate::signals::LAUNCHER;
-use crate::{Failure, system};
 use rustix::process::{Pid, test_kill_process_group};
 use std::io::ErrorKind;
 use std::os::fd::BorrowedFd;

@@ -1,9 +1,9 @@
 //! Waits for the ranks: passes signals on to them, and ends those that outlast a failure.
 
+use super::super::signals::{self, SAVING};
+use super::super::system;
 use super::GRACE;
 use super::rank::Rank;
-use crate::signals::{self, SAVING};
-use crate::system;
 use libc::{SIGCONT, SIGKILL, SIGSTOP, SIGTERM, SIGTSTP};
 use signal_hook::iterator::Signals;
 use std::io;

@@ -234,6 +234,7 @@ impl Program {
             feeds: (0..inputs.len()).filter(|&feed| ids.contains(&inputs[feed].0)).collect(),
         };
         let feed = |(id, value): (ValueId, &Value)| Feed {
+            is_free: false,
             name: value.name.clone(),
             ty: value.ty.clone(),
             limit: classes.get(&id).copied(),

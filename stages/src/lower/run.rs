@@ -73,7 +73,7 @@ impl Lowered {
         for launch in &routine.launches {
             let (scratch, sums) = (Span::write(context.scratch), Span::write(context.sums));
             let sends = Spans::new(context.sends);
-            let Parameters { values, gradients, rows } = &mut *context.weights;
+            let Parameters { values, gradients, rows, .. } = &mut *context.weights;
             let span = |place: Place| match place {
                 Place::Input(port) => Span::read(&microbatch.inputs[port]),
                 Place::Gradient(port) => Span::read(&microbatch.gradients[port]),

@@ -3,7 +3,7 @@
 
 use crate::ir::UpdateOp;
 use crate::passes::{Reduction, add_updates, compress_gradients};
-use crate::{Decay, Init, LossScaling, Optimizer, ParameterSpec, Program, Rate, Source, Type};
+use crate::{Init, LossScaling, Optimizer, ParameterSpec, Program, Rate, Source, Type};
 use std::collections::{HashMap, HashSet};
 use sternwheel_kernels::{DType, Update};
 
@@ -33,14 +33,29 @@ pub struct UpdatePlan {
     pub loss_scaling: Option<LossScaling>,
     /// The learning rate.
     pub rate: Rate,
+    /// Whether gradients are divided by the count in the sections' tallies.
+    pub divides_late: bool,
+    /// Whether a parameter that no tally names is left as it is, with its state.
+    pub skips_unused: bool,
 }
 
 impl UpdatePlan {
+    /// Whether the update waits for the sections' tallies.
+    pub fn has_tally(&self) -> bool {
+        self.divides_late || self.skips_unused
+    }
+
     /// Lowers a program's update ops.
     pub fn lower(program: &Program, rate: Rate) -> Self {
-        let (parameters, clip_norm, loss_scaling) = Default::default();
-        let mut plan =
-            Self { parameters, reduction: Reduction::None, clip_norm, loss_scaling, rate };
+        let mut plan = Self {
+            parameters: Vec::new(),
+            reduction: Reduction::None,
+            clip_norm: None,
+            loss_scaling: None,
+            rate,
+            divides_late: false,
+            skips_unused: false,
+        };
         let mut wires = HashMap::new();
         for node in &program.updates {
             match node.op {
@@ -57,14 +72,10 @@ impl UpdatePlan {
                 UpdateOp::Clip(limit) => plan.clip_norm = Some(limit),
                 UpdateOp::ScaleLoss(scaling) => plan.loss_scaling = Some(scaling),
                 UpdateOp::Apply { rule, decay, has_master } => {
-                    let (l2, decay) = match decay {
-                        Decay::L2(l2) => (l2, 0.0),
-                        Decay::Decoupled(decay) => (0.0, decay),
-                    };
                     plan.parameters.push(ParameterUpdate {
                         name: program[node.inputs[0]].name.clone(),
                         wire: wires.get(&node.parameter).copied(),
-                        update: Update { rule, l2, decay, sparse: None },
+                        update: decay.with(rule),
                         has_master,
                     });
                 }

@@ -4,14 +4,16 @@ use super::Result;
 use super::gpu::Gpu;
 use super::vendor::driver::{Allocation, Event, Pinned, Stream, Timing};
 use crate::tensor::DeviceMemory;
+use crate::tensor::lent::Keeper;
 use std::panic::{RefUnwindSafe, UnwindSafe};
+use std::sync::Arc;
 
 /// Freeing a home waits for its GPU. The current one is first, and so is freed first: that wait
 /// covers any copy that still reads another.
 #[derive(Default)]
 pub struct GpuMemory {
     /// One on each GPU that the tensor has been on, so that going there again allocates nothing.
-    homes: Vec<Allocation>,
+    homes: Vec<Arc<Allocation>>,
     mirror: Option<Mirror>,
 }
 
@@ -31,7 +33,7 @@ struct Mirror {
 impl GpuMemory {
     /// Where the elements are.
     pub fn home(&self) -> Option<&Allocation> {
-        self.homes.first()
+        self.homes.first().map(Arc::as_ref)
     }
 
     /// Makes a home of at least this size on the GPU the current one. A new one is zeros, once the
@@ -42,7 +44,7 @@ impl GpuMemory {
             Some(home) => home,
             None => {
                 let home = gpu.allocate(bytes)?;
-                stream.zero(home.address, bytes).map(|()| home)?
+                stream.zero(home.address, bytes).map(|()| Arc::new(home))?
             }
         };
         self.homes.insert(0, home);
@@ -111,6 +113,10 @@ impl DeviceMemory for GpuMemory {
 
     fn place(&self) -> Option<(usize, u64)> {
         self.home().map(|home| (home.context.ordinal, home.address))
+    }
+
+    fn keeper(&self) -> Option<Keeper> {
+        Some(self.homes.first()?.clone())
     }
 
     fn mirrored(&self) -> &[u8] {

@@ -4,19 +4,25 @@
 //! last anyway, gathers its replica's norms, merges them with the other replicas' and hands the
 //! whole list back. Every actor then adds the same list in the same order, and so decides alike.
 
-use super::{Bucket, Call, Decision, Owned, Replicas, Scaler, Share};
+use super::{Bucket, Call, Decision, Owned, Replicas, Scaler, Share, Tallies};
 use crate::error::Halt;
 use crate::link::{Contents, Port};
 use std::mem;
+use std::time::Duration;
 use sternwheel_kernels::{DType, Kernel, Span, Tensor, host_copy};
-use sternwheel_stages::UpdatePlan;
+use sternwheel_stages::{Tally, UpdatePlan};
 
 pub struct GlobalNorm {
     clip_norm: Option<f64>,
     pub scaler: Option<Scaler>,
+    pub tallies: Option<Tallies>,
     replica: Share,
-    /// By position in the update plan and then by replica; zero where another actor measures.
+    /// By position in the update plan and then by replica; zero where another actor measures. Any
+    /// tallies follow.
     norms: Tensor,
+    /// This stage's tally, and what the gradients are divided by, on the device.
+    tally: Tensor,
+    divisor: Tensor,
     parameters: usize,
     /// On stage 0 every other stage; elsewhere stage 0.
     peers: Vec<Port>,
@@ -26,20 +32,33 @@ pub struct GlobalNorm {
 
 impl GlobalNorm {
     pub fn is_needed(plan: &UpdatePlan) -> bool {
-        plan.clip_norm.is_some() || plan.loss_scaling.is_some()
+        plan.clip_norm.is_some() || plan.loss_scaling.is_some() || plan.has_tally()
     }
 
     /// `None` if the plan has nothing to decide.
     pub fn new(plan: &UpdatePlan, replica: Share, peers: Vec<Port>, is_hub: bool) -> Option<Self> {
-        let (clip_norm, scaler) = (plan.clip_norm, plan.loss_scaling.map(Scaler::new));
-        Self::is_needed(plan).then(|| {
-            let (norms, parameters) = (Tensor::default(), plan.parameters.len());
-            Self { clip_norm, scaler, replica, norms, parameters, peers, is_hub }
+        Self::is_needed(plan).then(|| Self {
+            clip_norm: plan.clip_norm,
+            scaler: plan.loss_scaling.map(Scaler::new),
+            tallies: plan.has_tally().then(|| Tallies::new(plan)),
+            replica,
+            norms: Tensor::default(),
+            tally: Tensor::default(),
+            divisor: Tensor::default(),
+            parameters: plan.parameters.len(),
+            peers,
+            is_hub,
         })
     }
 
+    fn norm_count(&self) -> usize {
+        self.parameters * self.replica.count
+    }
+
     pub fn begin(&mut self, call: &mut Call) -> Result<(), Halt> {
-        call.device.resize(&mut self.norms, DType::F32, &[self.parameters, self.replica.count])?;
+        let tallies = self.tallies.as_ref().map_or(0, |tallies| tallies.len(self.replica.count));
+        let len = self.norm_count() + tallies;
+        call.device.resize(&mut self.norms, DType::F32, &[len])?;
         call.clear(Span::write(&mut self.norms))
     }
 
@@ -66,18 +85,47 @@ impl GlobalNorm {
         Ok(())
     }
 
+    /// The loss scale, times any count that came late.
+    fn divisor(&self) -> f64 {
+        let count = self.tallies.as_ref().map_or(1.0, |tallies| tallies.total.count);
+        f64::from(self.loss_scale().unwrap_or(1.0)) * count
+    }
+
+    fn is_abandoned(&self) -> bool {
+        self.tallies.as_ref().is_some_and(|tallies| tallies.total.is_abandoned)
+    }
+
+    /// Whether the step changes nothing, whatever its gradients are.
+    fn is_void(&self) -> bool {
+        self.is_abandoned() || self.divisor() == 0.0
+    }
+
     /// Finds, on the device, what to multiply the gradients by. This is the step's one barrier.
-    pub fn decide(
+    ///
+    /// Only with a tally does it wait for the device. It returns the time that such a wait counted.
+    pub fn decide<'a>(
         &mut self,
         call: &mut Call,
         replicas: Option<&mut Box<dyn Replicas>>,
-        loss_scale: Span,
-        factor: Span,
-    ) -> Result<(), Halt> {
+        tally: Option<Tally>,
+        mut factors: impl Iterator<Item = Span<'a>>,
+    ) -> Result<Duration, Halt> {
+        let (count, len, mut busy) = (self.norm_count(), self.norms.len(), Duration::ZERO);
+        if let Some((tallies, tally)) = self.tallies.as_ref().zip(tally) {
+            call.upload(&tallies.encode(&tally, self.replica), &mut self.tally)?;
+            call.copy(Span::read(&self.tally), Span::write(&mut self.norms).slice(count..len))?;
+        }
         self.share_norms(call, replicas)?;
+        call.device.download(&mut self.norms)?;
+        if let Some(tallies) = &mut self.tallies {
+            busy = call.device.wait()?;
+            tallies.decode(&host_copy(&self.norms)[count..]);
+        }
+        let divisor = if self.is_void() { f32::NAN } else { self.divisor() as f32 };
+        call.upload(&[divisor], &mut self.divisor)?;
         let kernel = Kernel::GradientFactor { clip_norm: self.clip_norm };
-        call.launch(&kernel, &[Span::read(&self.norms), loss_scale], &[factor])?;
-        Ok(call.device.download(&mut self.norms)?)
+        let inputs = [Span::read(&self.norms).slice(0..count), Span::read(&self.divisor)];
+        factors.try_for_each(|factor| call.launch(&kernel, &inputs, &[factor])).map(|()| busy)
     }
 
     /// Once the device has been waited for, says what it decided and moves the loss scale on. If an
@@ -86,12 +134,20 @@ impl GlobalNorm {
         &mut self,
         mut members: impl Iterator<Item = &'a mut Owned>,
     ) -> (Decision, Option<String>) {
-        let norms = host_copy::<f32>(&self.norms);
+        let norms = &host_copy::<f32>(&self.norms)[..self.norm_count()];
         // An overflow spreads toward the input, so the last one in program order is nearest its cause.
         let overflow = norms.iter().rposition(|norm| !norm.is_finite());
         let squares: f64 = norms.iter().map(|&norm| f64::from(norm).powi(2)).sum();
-        let loss_scale = self.loss_scale();
-        let norm = squares.sqrt() / f64::from(loss_scale.unwrap_or(1.0));
+        let decision = Decision {
+            gradient_norm: Some(squares.sqrt() / self.divisor()),
+            loss_scale: self.loss_scale(),
+            skipped: overflow.is_some() || self.is_void(),
+            is_abandoned: self.is_abandoned(),
+        };
+        if self.is_void() {
+            return (decision, None);
+        }
+        self.tallies.iter_mut().filter(|_| !decision.skipped).for_each(Tallies::record_update);
 
         let reason_to_stop = match &mut self.scaler {
             Some(scaler) => {
@@ -104,7 +160,7 @@ impl GlobalNorm {
             let culprit = members.find(|member| self.place_of(member) == at)?;
             Some(format!("{reason}the gradient of `{}`", culprit.plan.name))
         });
-        (Decision { gradient_norm: Some(norm), loss_scale, skipped: overflow.is_some() }, fault)
+        (decision, fault)
     }
 
     fn place_of(&self, member: &Owned) -> usize {

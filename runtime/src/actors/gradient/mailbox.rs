@@ -8,6 +8,7 @@ use crossbeam_channel::{Receiver, Sender};
 use std::collections::BTreeMap;
 use std::sync::Arc;
 use sternwheel_kernels::{Device, Ready};
+use sternwheel_stages::Tally;
 
 type Task = Box<dyn FnOnce(&mut GradientActor, &mut Device) + Send>;
 
@@ -15,6 +16,8 @@ type Task = Box<dyn FnOnce(&mut GradientActor, &mut Device) + Send>;
 pub enum Mail {
     Begin(Arc<Header>),
     Bucket(usize, Bucket, Ready),
+    /// After the last bucket, if the plan has a use for it.
+    Tally(Tally),
     /// Something to do between steps.
     Task(Task),
 }
@@ -57,6 +60,13 @@ impl BucketSource for MailedBuckets<'_> {
     fn give_back(&mut self, device: &mut Device, index: usize, bucket: Bucket) -> Result<(), Halt> {
         self.outbox.send(Reply::Bucket(index, bucket, device.ready()?)).map_err(|_| Halt::Stopped)
     }
+
+    fn tally(&mut self) -> Result<Tally, Halt> {
+        match self.watch.receive(self.inbox, || "the tally from its stage".into())? {
+            Mail::Tally(tally) => Ok(tally),
+            _ => unreachable!("it follows the last bucket"),
+        }
+    }
 }
 
 impl Mailbox {
@@ -72,7 +82,7 @@ impl Mailbox {
                 Mail::Begin(header) => {
                     watch.begin_step(header.step);
                     let call = &mut Call { watch, device: &mut self.device, tag: header.tag() };
-                    let update = self.actor.step(call, header.rate, &mut buckets)?;
+                    let update = self.actor.step(call, &header.rates, &mut buckets)?;
                     watch.journal.hand_in(&mut self.device, header.round, header.step)?;
                     Reply::Done(update)
                 }
@@ -80,7 +90,7 @@ impl Mailbox {
                     task(&mut self.actor, &mut self.device);
                     continue;
                 }
-                Mail::Bucket(..) => unreachable!("a step takes all its buckets"),
+                _ => unreachable!("a step takes all that belongs to it"),
             };
             self.outbox.send(reply)?;
         }

@@ -15,6 +15,7 @@ mod mailbox;
 mod message;
 mod owned;
 mod scaler;
+mod tallies;
 
 pub use buckets::{BUCKET_ELEMENTS, Bucket, Members, plan_buckets};
 pub use collective::Collective;
@@ -23,7 +24,9 @@ pub use global_norm::GlobalNorm;
 pub use mailbox::{Mail, Mailbox, Reply};
 pub use owned::{Owned, Share};
 pub use scaler::Scaler;
+pub use tallies::Tallies;
 
+use crate::actors::feeder::Rates;
 use crate::checkpoint::{Checkpoint, Progress, Snapshot};
 use crate::cluster::TensorPart;
 use crate::error::Halt;
@@ -31,13 +34,17 @@ use crate::journal::Activity;
 use crate::link::{Call, Contents, Port};
 use std::collections::BTreeMap;
 use std::time::Duration;
-use sternwheel_kernels::{DType, Device, DeviceError, Rule, Span, Tensor, UpdateScalars};
-use sternwheel_stages::Parameter;
+use sternwheel_kernels::{DType, Device, DeviceError, Span, Tensor, UpdateScalars};
+use sternwheel_stages::{Parameter, Tally};
 
 /// Where the actor gets its buckets and leaves them.
 pub trait BucketSource {
     fn take(&mut self, device: &mut Device, index: usize) -> Result<Bucket, Halt>;
     fn give_back(&mut self, device: &mut Device, index: usize, bucket: Bucket) -> Result<(), Halt>;
+    /// That of all the stage's sections, with parameters by their positions in the update plan.
+    fn tally(&mut self) -> Result<Tally, Halt> {
+        Ok(Tally::default())
+    }
 }
 
 /// The same stage of the other replicas.
@@ -67,8 +74,10 @@ pub struct Decision {
     pub gradient_norm: Option<f64>,
     /// What the step's loss was multiplied by, if it is scaled.
     pub loss_scale: Option<f32>,
-    /// Whether a gradient overflowed, so that no weight changed.
+    /// Whether no weight changed: a gradient overflowed, nothing was counted, or the step was abandoned.
     pub skipped: bool,
+    /// Whether a section called the step off.
+    pub is_abandoned: bool,
 }
 
 /// What came of a step's update.
@@ -97,7 +106,7 @@ pub struct GradientActor {
     global_norm: Option<GlobalNorm>,
     /// How many updates there have been, not counting skipped ones.
     updates: u64,
-    /// The step's [`UpdateScalars`], and then its loss scale.
+    /// The step's different [`UpdateScalars`]. Most jobs have only one.
     scalars: Tensor,
     /// The `f32` stand-in for a 16-bit weight that has no master.
     widened: Tensor,
@@ -117,14 +126,14 @@ impl GradientActor {
         self.global_norm.as_ref().and_then(GlobalNorm::loss_scale).unwrap_or(1.0)
     }
 
-    /// It waits for its device once, at the end. Until then, even a skip is decided on the device.
+    /// Without tallies it waits for its device once, at the end. Until then, even a skip is decided on the device.
     pub fn step(
         &mut self,
         call: &mut Call,
-        rate: f64,
+        rates: &Rates,
         source: &mut impl BucketSource,
     ) -> Result<Update, Halt> {
-        self.begin(call, rate)?;
+        self.begin(call, rates)?;
         let (mut held, mut lent) = (Vec::new(), Vec::new());
         for index in 0..self.roles.len() {
             let mut bucket = source.take(call.device, index)?;
@@ -157,11 +166,13 @@ impl GradientActor {
             }
             call.watch.beat()?;
         }
+        let mut busy = Duration::ZERO;
         if let Some(global_norm) = &mut self.global_norm {
+            let tally = global_norm.tallies.is_some().then(|| source.tally()).transpose()?;
             let scalars = Span::write(&mut self.scalars);
-            let [loss_scale, factor] =
-                [UpdateScalars::LEN, UpdateScalars::FACTOR].map(|at| scalars.slice(at..at + 1));
-            global_norm.decide(call, self.replicas.as_mut(), loss_scale, factor)?;
+            let factors = (UpdateScalars::FACTOR..scalars.count()).step_by(UpdateScalars::LEN);
+            let factors = factors.map(|at| scalars.slice(at..at + 1));
+            busy = global_norm.decide(call, self.replicas.as_mut(), tally, factors)?;
         }
         for (index, mut bucket) in held {
             self.apply(call, index, &mut bucket)?;
@@ -175,7 +186,7 @@ impl GradientActor {
             let bucket = vec![Parameter { gradients, value: owner.receive(call)?, rows }];
             source.give_back(call.device, index, bucket)?;
         }
-        let busy = call.device.wait()?;
+        busy += call.device.wait()?;
         let (decision, fault) = match &mut self.global_norm {
             Some(global_norm) => global_norm.conclude(owned(&mut self.roles)),
             None => Default::default(),
@@ -185,19 +196,22 @@ impl GradientActor {
         Ok(Update { decision, fault, next_loss_scale: self.loss_scale(), busy, sent_bytes })
     }
 
-    fn begin(&mut self, call: &mut Call, rate: f64) -> Result<(), Halt> {
-        // A plan comes from one optimizer, so its parameters share a rule.
-        let rule =
-            owned(&mut self.roles).next().map_or(Rule::Sgd, |member| member.plan.update.rule);
-        let mut numbers = [self.loss_scale(); UpdateScalars::LEN + 1];
-        let scalars = UpdateScalars::new(rule, self.updates + 1, rate as f32, 1.0);
-        numbers[..UpdateScalars::LEN].copy_from_slice(&scalars.to_array());
-        call.device.upload(
-            bytemuck::cast_slice(&numbers),
-            &mut self.scalars,
-            DType::F32,
-            &[numbers.len()],
-        )?;
+    fn begin(&mut self, call: &mut Call, rates: &Rates) -> Result<(), Halt> {
+        let tallies = self.global_norm.as_ref().and_then(|norm| norm.tallies.as_ref());
+        let (mut known, mut rows) = (Vec::new(), Vec::new());
+        for member in owned(&mut self.roles) {
+            let (rate, update) =
+                rates.of(member.number).unwrap_or((rates.usual, member.plan.update));
+            let idle = tallies.map_or(0, |tallies| tallies.idle_updates(member.number));
+            let count = self.updates.saturating_sub(idle) + 1;
+            let row = known.iter().position(|&key| key == (update.rule, count, rate));
+            member.this_step = (row.unwrap_or(known.len()), update);
+            if row.is_none() {
+                known.push((update.rule, count, rate));
+                rows.extend(UpdateScalars::new(update.rule, count, rate as f32, 1.0).to_array());
+            }
+        }
+        call.upload(&rows, &mut self.scalars)?;
         self.global_norm.as_mut().map_or(Ok(()), |global_norm| global_norm.begin(call))
     }
 
@@ -208,10 +222,13 @@ impl GradientActor {
         let stand_ins =
             members.iter().zip(&*bucket).map(|(member, parameter)| member.stand_in_len(parameter));
         call.device.resize(&mut self.widened, DType::F32, &[stand_ins.max().unwrap_or(0)])?;
-        let scalars = Span::read(&self.scalars).slice(0..UpdateScalars::LEN);
+        let scalars = Span::read(&self.scalars);
+        let tallies = self.global_norm.as_ref().and_then(|norm| norm.tallies.as_ref());
         let (widened, mut launches) = (Span::write(&mut self.widened), Vec::new());
         for (member, parameter) in members.iter_mut().zip(&mut *bucket) {
-            member.update(parameter, scalars, widened, &mut launches);
+            if !tallies.is_some_and(|tallies| tallies.skips(member.number)) {
+                member.update(parameter, scalars, widened, &mut launches);
+            }
         }
         call.record(
             || Activity::Update { bucket: index },
@@ -231,6 +248,10 @@ impl GradientActor {
         self.global_norm.as_mut()?.scaler.as_mut()
     }
 
+    fn tallies(&mut self) -> Option<&mut Tallies> {
+        self.global_norm.as_mut()?.tallies.as_mut()
+    }
+
     pub fn save(
         &mut self,
         device: &mut Device,
@@ -239,14 +260,16 @@ impl GradientActor {
         snapshot.progress = Progress {
             updates: self.updates,
             loss_scaler: self.scaler().map(|scaler| scaler.state),
+            idle_updates: self.tallies().map(|tallies| tallies.save()).unwrap_or_default(),
         };
         owned(&mut self.roles).try_for_each(|member| member.save(device, snapshot))
     }
 
     /// A job that scales its loss keeps its own scale if the checkpoint has none.
     pub fn restore(&mut self, device: &mut Device, checkpoint: &Checkpoint) -> Result<(), Halt> {
-        let Progress { updates, loss_scaler } = checkpoint.progress();
+        let Progress { updates, loss_scaler, idle_updates } = checkpoint.progress();
         self.updates = updates;
+        self.tallies().into_iter().for_each(|tallies| tallies.restore(&idle_updates));
         if let Some((scaler, saved)) = self.scaler().zip(loss_scaler) {
             scaler.state = saved;
         }

@@ -9,7 +9,7 @@ use crate::link::{Contents, Port};
 use std::ops::Range;
 use sternwheel_kernels::{
     DType, Device, DeviceError, Kernel, Launch, RowMove, Rows, Span, SparseRows, Store, Tensor,
-    Update, host_copy,
+    Update, UpdateScalars, host_copy,
 };
 use sternwheel_stages::{Parameter, ParameterSpec, ParameterUpdate, Usage};
 
@@ -41,6 +41,8 @@ pub struct Owned {
     /// Its position in the update plan.
     pub number: usize,
     pub plan: ParameterUpdate,
+    /// Which of the step's scalars it takes, and its rule and decay, which a group may have changed.
+    pub this_step: (usize, Update),
     /// The owner's uses and then each borrower's, in program order.
     pub uses: Vec<Usage>,
     /// The other sections that read it, in order, each with its number of uses.
@@ -97,6 +99,7 @@ impl Owned {
         let (len, width) = (spec.shape.iter().product(), spec.shape.iter().skip(1).product());
         let mut this = Self {
             number,
+            this_step: (0, plan.update),
             plan,
             uses,
             borrowers,
@@ -258,7 +261,9 @@ impl Owned {
         let narrow_copy = (is_narrow && sparse.is_none()).then_some(value);
         let outputs: Vec<_> =
             [weight, gradient].into_iter().chain(state).chain(narrow_copy).collect();
-        let kernel = Kernel::Update(Update { sparse, ..self.plan.update });
+        let (row, update) = self.this_step;
+        let scalars = scalars.slice(row * UpdateScalars::LEN..(row + 1) * UpdateScalars::LEN);
+        let kernel = Kernel::Update(Update { sparse, ..update });
         launches.push(Launch::new(
             kernel,
             &[scalars, ids][..1 + usize::from(sparse.is_some())],

@@ -7,9 +7,10 @@ use crate::error::Halt;
 use crate::link::Call;
 use crate::watch::Watch;
 use crossbeam_channel::{Receiver, Sender, bounded};
+use std::mem;
 use std::sync::Arc;
 use sternwheel_kernels::{Device, DeviceError};
-use sternwheel_stages::Parameters;
+use sternwheel_stages::{Parameters, Tally};
 
 pub enum Handover {
     /// With no replicas there is nothing to overlap, so the actor borrows the stage's thread.
@@ -23,6 +24,7 @@ pub struct Threaded {
     unreleased: Vec<Vec<Option<usize>>>,
     /// For each bucket, the members not yet released.
     missing: Vec<usize>,
+    has_tally: bool,
     outbox: Sender<Mail>,
     inbox: Receiver<Reply>,
 }
@@ -39,12 +41,26 @@ impl BucketSource for StageWeights<'_> {
         self.0[index].put(&mut self.1[self.0[index].section], bucket);
         Ok(())
     }
+
+    fn tally(&mut self) -> Result<Tally, Halt> {
+        let each = Vec::from_iter(self.1.iter_mut().map(|weights| mem::take(&mut weights.tally)));
+        let used = self.0.iter().flat_map(|members| {
+            let (used, pairs) = (&each[members.section].used, members.parameters.iter());
+            pairs.zip(&members.numbers).filter(|(index, _)| used.contains(index))
+        });
+        Ok(Tally {
+            used: used.map(|(_, &number)| number).collect(),
+            count: each.iter().map(|tally| tally.count).sum(),
+            is_abandoned: each.iter().any(|tally| tally.is_abandoned),
+        })
+    }
 }
 
 impl Handover {
     pub fn threaded(
         buckets: Vec<Members>,
         weights: &[Parameters],
+        has_tally: bool,
         outbox: Sender<Mail>,
         inbox: Receiver<Reply>,
     ) -> Self {
@@ -53,6 +69,7 @@ impl Handover {
             missing: vec![0; buckets.len()],
             buckets,
             unreleased,
+            has_tally,
             outbox,
             inbox,
         })
@@ -127,10 +144,15 @@ impl Handover {
         for (section, weights) in weights.iter_mut().enumerate() {
             self.release_all(device, section, weights)?;
         }
+        if let Self::Threaded(this) = self
+            && this.has_tally
+        {
+            this.outbox.send(Mail::Tally(StageWeights(&this.buckets, weights).tally()?))?;
+        }
         match self {
             Self::Inline(actor, buckets) => actor.step(
                 &mut Call { watch, device, tag: header.tag() },
-                header.rate,
+                &header.rates,
                 &mut StageWeights(buckets, weights),
             ),
             Self::Threaded(this) => loop {

@@ -59,7 +59,7 @@ impl Stage {
         // With loss scaling only the gradients count, and a step is skipped if they overflow.
         let objective = self.objective.clone();
         let finite = (training && self.loss_scale.is_none()).then_some(&objective.loss);
-        for run in table.row(self.index).chunk_by(joins) {
+        for run in table.row(self.place.stage).chunk_by(joins) {
             self.act(watch, &mut order, run, finite)?;
             watch.beat()?;
         }
@@ -76,7 +76,11 @@ impl Stage {
             update.fault.map_or(Ok(()), |what| Err(Halt::NonFinite(what)))?;
             totals.decision = update.decision;
             if update.sent_bytes > 0 {
-                totals.page.add_sent(Sent { from: self.index, to: None, bytes: update.sent_bytes });
+                totals.page.add_sent(Sent {
+                    from: self.place.stage,
+                    to: None,
+                    bytes: update.sent_bytes,
+                });
             }
             self.loss_scale = self.loss_scale.and(Some(update.next_loss_scale));
             self.memory.version += 1;

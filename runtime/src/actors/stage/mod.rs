@@ -25,7 +25,7 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 use sternwheel_kernels::{DType, Device, Tensor};
-use sternwheel_stages::{Microbatch, Objective, Parameters, Section};
+use sternwheel_stages::{Microbatch, Objective, Parameters, Place, Section};
 
 pub enum Command {
     Run(Order),
@@ -76,7 +76,7 @@ pub struct Hosted {
 }
 
 pub struct Stage {
-    pub index: usize,
+    pub place: Place,
     pub objective: Arc<Objective>,
     pub commands: Receiver<Command>,
     pub reports: Sender<Report>,
@@ -94,6 +94,9 @@ pub struct Stage {
 
 impl Stage {
     pub fn run(&mut self, watch: &Watch) -> Result<(), Halt> {
+        for hosted in &mut self.hosted {
+            hosted.section.start(self.place).map_err(Halt::failed)?;
+        }
         while let Some(command) = watch.idle(&self.commands) {
             match command {
                 Command::Run(order) => {

@@ -1,125 +1,12 @@
-//! What a caller's section is lent for one action. Every name and shape is checked here, so that a
-//! mistake ends the job at its source.
+//! What a caller's section is lent for a backward pass.
 
-use super::border::{Border, ports_of};
-use crate::{DType, Error, Gradient, Result, Tensor};
+use super::border::ports_of;
+use super::loan::Loan;
+use crate::{Bundle, DType, Error, Gradient, Lent, Result, Tensor};
 use std::borrow::Cow;
 use std::fmt;
+use sternwheel_kernels::host_copy;
 use sternwheel_runtime::fit_gradient;
-use sternwheel_stages::{Context, Microbatch};
-
-/// What every action has.
-pub(super) struct Loan<'a> {
-    pub border: &'a Border,
-    pub context: Context<'a>,
-    pub microbatch: &'a Microbatch,
-}
-
-impl Loan<'_> {
-    fn parameter(&self, name: &str) -> Result<usize> {
-        let missing = || Error::mismatch(format!("the signature has no parameter `{name}`"));
-        self.border.parameters.get(name).copied().ok_or_else(missing)
-    }
-
-    fn input(&self, name: &str) -> Result<&Tensor> {
-        let port = ports_of(&self.border.ports.forward.receives, name).next();
-        let missing = || Error::mismatch(format!("the signature does not receive `{name}`"));
-        Ok(&self.microbatch.inputs[port.ok_or_else(missing)?])
-    }
-
-    fn send(&mut self, port: usize, mut tensor: Tensor) {
-        self.context.device.count(&mut tensor);
-        self.context.sends[port] = tensor;
-    }
-}
-
-/// One microbatch's forward pass, at one [`Section`](crate::Section).
-pub struct Forward<'a> {
-    pub(super) loan: Loan<'a>,
-    /// For each of the section's terms, with any loss first.
-    pub(super) sums: Vec<Option<f32>>,
-    /// For each value that the signature sends.
-    pub(super) is_sent: Vec<bool>,
-}
-
-impl Forward<'_> {
-    /// The place of the microbatch's first sample in the whole batch. Random numbers that are keyed by
-    /// it and the [step](Self::step) do not depend on the layout.
-    pub fn first_sample(&self) -> usize {
-        self.loan.microbatch.first_sample
-    }
-
-    /// The training step, from 1, or `None` if no backward pass follows.
-    pub fn step(&self) -> Option<u64> {
-        self.loan.context.training.then_some(self.loan.microbatch.step)
-    }
-
-    /// Changes whenever the weights do, so that a framework's copies can be kept until then.
-    pub fn weights_version(&self) -> u64 {
-        self.loan.context.version
-    }
-
-    /// One of the signature's parameters.
-    pub fn weight(&self, name: &str) -> Result<&Tensor> {
-        Ok(&self.loan.context.weights.values[self.loan.parameter(name)?])
-    }
-
-    /// A value that the signature receives, or one of its targets.
-    pub fn input(&self, name: &str) -> Result<&Tensor> {
-        self.loan.input(name)
-    }
-
-    /// Whether a value must be sent this time: another section receives it, or it is being predicted.
-    pub fn is_wanted(&self, name: &str) -> bool {
-        ports_of(&self.loan.border.ports.forward.sends, name).next().is_some()
-            || self.loan.context.fetch.as_ref().is_some_and(|(wanted, _)| *wanted == name)
-    }
-
-    /// Sends one of the signature's values, once. Its shape may change from one microbatch to the next, and
-    /// need start with the samples only if it is to be predicted.
-    pub fn send(&mut self, name: &str, value: Tensor) -> Result<()> {
-        let Loan { border, context, .. } = &mut self.loan;
-        let (border, declared) = (*border, &border.declared.sends);
-        let at = declared.iter().position(|pair| pair.0 == name);
-        let at =
-            at.ok_or_else(|| Error::mismatch(format!("the signature does not send `{name}`")))?;
-        let refuse =
-            |but: &str| Err(Error::mismatch(format!("`{name}` is {}, but {but}", value.form())));
-        if value.is_empty() {
-            return refuse("a value must have elements");
-        }
-        if declared[at].1 && !value.dtype().is_float() {
-            return refuse("only floats have a gradient; declare it with `sends_detached`");
-        }
-        if std::mem::replace(&mut self.is_sent[at], true) {
-            return Err(Error::mismatch(format!("`{name}` is sent twice")));
-        }
-        if let Some((_, fetched)) = context.fetch.as_mut().filter(|pair| pair.0 == name) {
-            **fetched = value.clone();
-        }
-        if let Some(port) = ports_of(&border.ports.forward.sends, name).next() {
-            self.loan.send(port, value);
-        }
-        Ok(())
-    }
-
-    /// Reports the *sum* of the microbatch's losses. A second report adds to the first.
-    pub fn report_loss(&mut self, sum: f32) -> Result<()> {
-        self.loan.border.loss_term()?;
-        *self.sums[0].get_or_insert(0.0) += sum;
-        Ok(())
-    }
-
-    /// Reports the microbatch's *sum* of one of the signature's metrics.
-    pub fn report_metric(&mut self, name: &str, sum: f32) -> Result<()> {
-        let declared = &self.loan.border.declared;
-        let at = declared.metrics.iter().position(|pair| pair.0 == name);
-        let at =
-            at.ok_or_else(|| Error::mismatch(format!("the signature has no metric `{name}`")))?;
-        *self.sums[usize::from(declared.loss.is_some()) + at].get_or_insert(0.0) += sum;
-        Ok(())
-    }
-}
 
 /// How far one microbatch's backward pass has got with a parameter.
 #[derive(Clone, Copy, PartialEq)]
@@ -148,7 +35,7 @@ impl Backward<'_> {
         }
     }
 
-    /// As in [`Forward::first_sample`].
+    /// As in [`Forward::first_sample`](crate::Forward::first_sample).
     pub fn first_sample(&self) -> usize {
         self.loan.microbatch.first_sample
     }
@@ -175,6 +62,7 @@ impl Backward<'_> {
 
     /// The gradient of a value that the section sent, summed over the sections that received it.
     pub fn gradient(&self, name: &str) -> Result<Cow<'_, Tensor>> {
+        self.loan.check_host("gradient").and_then(|()| self.loan.check_bundle(name, false))?;
         let ports = ports_of(&self.loan.border.ports.backward.receives, name);
         let mut parts = ports.map(|port| &self.loan.microbatch.gradients[port]).peekable();
         let missing = || Error::mismatch(format!("no section sends back a gradient for `{name}`"));
@@ -186,9 +74,26 @@ impl Backward<'_> {
         })
     }
 
+    /// What came back for a bundle that the section sent.
+    pub fn gradient_bundle(&mut self, name: &str) -> Result<Bundle> {
+        let Loan { border, microbatch, .. } = self.loan;
+        self.loan.unpack(name, &border.ports.backward.receives, &microbatch.gradients)
+    }
+
+    /// Answers a bundle that it received, as [`Forward::send_bundle`](crate::Forward::send_bundle) sends one.
+    pub fn send_gradient_bundle(
+        &mut self,
+        name: &str,
+        note: &[u8],
+        sizes: &[usize],
+    ) -> Result<Vec<Lent>> {
+        self.loan.pack(name, &self.loan.border.ports.backward.sends, note, sizes)
+    }
+
     /// The gradient of the sum that it reported as its loss: any loss scale, over the whole batch's count.
+    /// A [reported](crate::Count::Reported) count is not in it.
     pub fn loss_gradient(&self) -> Result<f32> {
-        Ok(self.loan.context.seeds.as_slice()[self.loan.border.loss_term()?])
+        Ok(host_copy(self.loan.context.seeds)[self.loan.border.loss_term()?])
     }
 
     /// Whether a value that it received needs its gradient sent. Inputs and detached values do not.
@@ -205,6 +110,7 @@ impl Backward<'_> {
     /// Sends back the gradient of a value that it received, in that value's type and shape. A second
     /// one adds to the first.
     pub fn send_gradient(&mut self, name: &str, gradient: Tensor) -> Result<()> {
+        self.loan.check_host("send_gradient").and_then(|()| self.loan.check_bundle(name, false))?;
         let value = self.loan.input(name)?;
         let unwanted = || Error::mismatch(format!("no section waits for the gradient of `{name}`"));
         let port = self.port(name).ok_or_else(unwanted)?;
@@ -227,11 +133,13 @@ impl Backward<'_> {
         name: &str,
         gradient: impl Into<Gradient<'a>>,
     ) -> Result<()> {
+        self.loan.check_host("add_gradient")?;
         let (at, weights) = (self.parameter(name)?, &mut *self.loan.context.weights);
         let (rows, values) = fit_gradient(name, gradient.into(), weights.values[at].shape())
             .map_err(Error::mismatch)?;
         let values = widened(values);
         self.progress[at] = Progress::Added;
+        weights.tally.used.insert(at);
         for total in &mut weights.gradients[at] {
             // A dense gradient is one row.
             let rows = rows.unwrap_or(&[0]);
@@ -244,10 +152,29 @@ impl Backward<'_> {
         Ok(())
     }
 
+    /// As in [`Forward::accumulator`](crate::Forward::accumulator).
+    pub fn accumulator(&self, name: &str) -> Result<Option<Lent>> {
+        self.parameter(name).and_then(|_| self.loan.accumulator(name))
+    }
+
+    /// Says that it has added to a parameter's accumulator in place.
+    pub fn mark_added(&mut self, name: &str) -> Result<()> {
+        let at = self.parameter(name)?;
+        self.progress[at] = Progress::Added;
+        self.loan.context.weights.tally.used.insert(at);
+        Ok(())
+    }
+
+    /// As in [`Forward::abandon_step`](crate::Forward::abandon_step).
+    pub fn abandon_step(&mut self) -> Result<()> {
+        self.loan.abandon_step()
+    }
+
     /// Says that this microbatch will not touch a parameter again. On a step's last microbatch, replicas
     /// can then reduce its gradient while the action goes on.
     ///
-    /// It is needed only for a trained parameter that gets no gradient, as an idle expert's does not.
+    /// It is needed only for a trained parameter that gets no gradient, as an idle expert's does not,
+    /// and not even then under [`skip_unused`](crate::Sections::skip_unused).
     pub fn finish_with(&mut self, name: &str) -> Result<()> {
         let at = self.parameter(name)?;
         self.progress[at] = Progress::Finished;
@@ -277,12 +204,6 @@ fn sum<'a>(first: &Tensor, others: impl IntoIterator<Item = &'a Tensor>) -> Tens
 
 fn add(totals: &mut [f32], terms: &[f32]) {
     totals.iter_mut().zip(terms).for_each(|(total, term)| *total += term);
-}
-
-impl fmt::Debug for Forward<'_> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Forward").finish_non_exhaustive()
-    }
 }
 
 impl fmt::Debug for Backward<'_> {

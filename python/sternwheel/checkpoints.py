@@ -1,0 +1,115 @@
+"""What a checkpoint holds of a PyTorch model, beside the runtime's weights and optimizer state."""
+
+import os
+import warnings
+import zlib
+
+import safetensors.torch
+import torch
+from torch import Tensor
+
+from ._native import Checkpoint
+from .cut import Cuts
+from .engine import Engine
+from .tensors import as_bytes, wrap
+from .weights import Weights, put
+
+UNTRAINED = "untrained.safetensors"
+SEED = "seed"
+FROZEN = "the frozen weights' checksum"
+# More frozen weights than this are not stored, since they came from files that the caller has.
+FROZEN_BYTES = 64 << 20
+
+
+def _buffers(weights: Weights) -> dict[str, Tensor]:
+    persistent = weights.model.state_dict(keep_vars=True)
+    return {name: buffer for name, buffer in weights.model.named_buffers() if name in persistent}
+
+
+def _frozen(weights: Weights) -> tuple[list[str], bool]:
+    """Their names, and whether they are stored."""
+    names = [name for name in weights.parameters if name not in weights.trained]
+    return names, sum(weights.parameters[name].nbytes for name in names) <= FROZEN_BYTES
+
+
+def _checksum(weights: Weights, names: list[str]) -> str:
+    checksum = 0
+    for name in names:
+        checksum = zlib.crc32(as_bytes(weights.read(name)), zlib.crc32(name.encode(), checksum))
+    return f"{checksum:08x}"
+
+
+def save(engine: Engine, folder: str | os.PathLike[str], keep: int, seed: int) -> None:
+    """An interrupt is raised only once the checkpoint is on the disk."""
+    weights, facts, attachments = engine.weights, {}, {}
+    if engine.rank == 0:
+        (frozen, is_stored), tensors = _frozen(weights), _buffers(weights)
+        if is_stored:
+            tensors |= {name: weights.read(name) for name in frozen}
+        else:
+            facts[FROZEN] = _checksum(weights, frozen)
+        copies = {name: x.to("cpu", copy=True).contiguous() for name, x in tensors.items()}
+        attachments = {UNTRAINED: safetensors.torch.save(copies), SEED: str(seed).encode()}
+    weights.take_edits()
+    has_started, interrupts = engine.has_started, list[BaseException]()
+    if not has_started:
+        # A checkpoint does not depend on the cut, so any will do.
+        names, count = list(weights.trained), engine.layout.sections
+        engine.start(
+            Cuts(set(), {}, [0] * (count - 1), [names[at::count] for at in range(count)]), False
+        )
+    try:
+        engine.trainer.save(folder, keep, facts, attachments, interrupts.append)
+    finally:
+        if not has_started:
+            engine.stop()
+    if not has_started:
+        # The trainer that starts later may then go on saving there.
+        engine.resumes_from = folder
+    if interrupts:
+        raise interrupts[0]
+
+
+def resume(engine: Engine, folder: str | os.PathLike[str]) -> int | None:
+    """Returns the seed of the folder's newest sound checkpoint, if it has any."""
+    weights, checkpoint = engine.weights, Checkpoint.newest(folder)
+    if checkpoint is None:
+        return None
+    for fault in checkpoint.passed_over:
+        warnings.warn(f"a damaged checkpoint is passed over: {fault}", stacklevel=3)
+    untrained, seed = checkpoint.attachment(UNTRAINED), checkpoint.attachment(SEED)
+    if untrained is None or seed is None:
+        raise ValueError(f"{checkpoint.path} was not saved by a `Pipeline`")
+    (frozen, is_stored), targets = _frozen(weights), _buffers(weights)
+    if is_stored:
+        targets |= {name: weights.parameters[name] for name in frozen}
+    elif checkpoint.fact(FROZEN) != _checksum(weights, frozen):
+        raise ValueError(f"{checkpoint.path} was trained with other frozen weights")
+    stored = safetensors.torch.load(untrained)
+    shapes = checkpoint.shapes | {name: list(tensor.shape) for name, tensor in stored.items()}
+    wanted = {name: list(tensor.shape) for name, tensor in (weights.trained | targets).items()}
+    for name in sorted(shapes.keys() | wanted.keys()):
+        if shapes.get(name) != wanted.get(name):
+            saved, here = (each.get(name, "missing") for each in (shapes, wanted))
+            raise ValueError(f"`{name}` is {saved} in {checkpoint.path}, but {here} in the model")
+        if (name in stored) != (name in targets):
+            raise ValueError(f"`{name}` is trained in only one of {checkpoint.path} and the model")
+
+    if engine.has_started:
+        engine.trainer.resume(folder)
+    else:
+        engine.resumes_from, weights.checkpoint = folder, checkpoint
+        for name, parameter in weights.trained.items():
+            if not parameter.is_meta:
+                parameter.detach().copy_(
+                    wrap(checkpoint.weight(name), torch.float32, parameter.shape)
+                )
+    for name, target in targets.items():
+        if target.is_meta:
+            put(target, stored[name].to(target.dtype))
+        else:
+            target.detach().copy_(stored[name])
+    weights.forget_copies()
+    engine.forget_twins()
+    engine.steps = checkpoint.step
+    return int(seed)

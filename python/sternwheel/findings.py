@@ -1,0 +1,223 @@
+"""What surveys of two microbatches, and of both together, say about a model.
+
+A value that belongs to samples adds up over the two, and a constant is the same in all three runs.
+Whatever is neither mixes samples.
+"""
+
+import bisect
+import math
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, field, fields
+
+from torch import Tensor
+
+from .cut import Cuts, blocks_in, numbered
+from .loss import Kind
+from .sites import number_for
+from .survey import Op, Trace
+from .tape import Origin
+from .tensors import are_same, is_plain
+from .twin import Entry
+
+# Over the samples, each of these gives what no microbatch can compute alone.
+_STATISTICS = frozenset("sum mean var std var_mean std_mean nansum nanmean".split())
+
+
+@dataclass
+class Findings:
+    # Every site that has been checked, and those where microbatches may differ.
+    sites: set[int] = field(default_factory=set)
+    harmless: set[int] = field(default_factory=set)
+    # The sites that reduce the batch to one number, and the kinds of the numbers in arithmetic.
+    reductions: set[int] = field(default_factory=set)
+    operands: dict[int, tuple[int, int]] = field(default_factory=dict)
+    # The blocks that have effects beyond their results, so that a replay must go through them.
+    leaky: set[str] = field(default_factory=set)
+    # For each entry of a tape, the position after which its tensors are last read.
+    last_reads: dict[Origin, int] = field(default_factory=dict)
+    # What the forward pass changes on its modules, and which of that outlasts a step.
+    changed: set[Entry] = field(default_factory=set)
+    kept: set[Entry] = field(default_factory=set)
+    draws: bool = False
+    checkpoints: bool = False
+    is_narrow: bool = False
+    # Whether the backward pass may depend on its gradient's scale.
+    has_hooks: bool = False
+    # About how many items the loss's mean has for each sample.
+    items: float = 1.0
+    # The loss of both microbatches together.
+    loss: float = math.nan
+    # What is certain to mix samples, and what is the first to look as if it did.
+    mixer: str | None = None
+    suspect: str | None = None
+
+    def add(self, new: "Findings") -> None:
+        for site, kinds in self.operands.items():
+            now = new.operands.get(site, kinds)
+            new.operands[site] = tuple(  # type: ignore[assignment]
+                old if kind == Kind.CONSTANT else kind for old, kind in zip(kinds, now, strict=True)
+            )
+        for origin, position in self.last_reads.items():
+            new.last_reads[origin] = max(position, new.last_reads.get(origin, position))
+        for name in (each.name for each in fields(self)):
+            old, value = getattr(self, name), getattr(new, name)
+            setattr(self, name, old | value if isinstance(old, set | bool) else value)
+
+
+def _aligned(traces: list[Trace]) -> Iterator[list[Op]]:
+    """Each op of the last trace that all have, after the same op of the others."""
+    tables = []
+    for trace in traces:
+        seen: Counter[tuple[int, str]] = Counter()
+        table = {}
+        for op in trace.ops:
+            table[op.site, op.module, seen[op.site, op.module]] = op
+            seen[op.site, op.module] += 1
+        tables.append(table)
+    for key in tables[-1]:
+        if all(key in table for table in tables):
+            yield [table[key] for table in tables]
+
+
+def _kind_of(values: list[float], tolerance: float) -> Kind:
+    if all(value == values[0] for value in values):
+        return Kind.CONSTANT
+    adds_up = math.isclose(sum(values[:-1]), values[-1], rel_tol=tolerance)
+    return Kind.SUM if adds_up else Kind.OTHER
+
+
+def _varies(ops: list[Op], end: int) -> bool:
+    """Whether the shape of an op's input (0) or result (1) depends on the samples."""
+    return len({op.shapes[end] for op in ops}) > 1
+
+
+def _read_loss(found: Findings, traces: list[Trace], samples: int) -> None:
+    tolerance = 5e-2 if found.is_narrow else 1e-3
+    # Reductions with a gradient, and the numbers that are made of them.
+    statistics: dict[int, Op] = {}
+    numbers: dict[int, list[list[Kind]]] = {}
+    for ops in _aligned(traces):
+        op, is_over_batch = ops[-1], _varies(ops, 0) or 0 in (ops[-1].shapes[0] or ())
+        source = next((statistics[read] for read in op.reads if read in statistics), None)
+        is_reduction = is_over_batch and all(each.items is not None for each in ops)
+        if is_reduction:
+            found.reductions.add(op.site)
+            found.items = max(found.items, (op.items or 0) / samples)
+            source = op
+        elif op.trains and is_over_batch and op.name in _STATISTICS and not _varies(ops, 1):
+            found.mixer = found.mixer or f"{op} is taken over the samples"
+        elif op.trains and source and _varies(ops, 1):
+            found.mixer = (
+                found.mixer or f"{source} is taken over the samples, and then used for each"
+            )
+        if source and op.trains and not _varies(ops, 1):
+            statistics |= dict.fromkeys(op.writes, source)
+        if all(each.operands for each in ops):
+            columns = zip(*(each.operands or () for each in ops), strict=True)
+            numbers.setdefault(op.site, []).append([_kind_of(list(c), 1e-5) for c in columns])
+        if len({each.decision for each in ops[:-1]}) > 1:
+            found.harmless.add(op.site)
+        sizes = [each.size for each in ops if each.size is not None and math.isfinite(each.size)]
+        is_formula = op.shapes[0] == () or is_reduction
+        if len(sizes) == len(ops) and not is_formula and _kind_of(sizes, tolerance) is Kind.OTHER:
+            found.suspect = found.suspect or str(op)
+    for site, met in numbers.items():
+        # A site that is met several times must have one kind, or be a constant now and then.
+        kinds = [{each[at] for each in met} - {Kind.CONSTANT} or {Kind.CONSTANT} for at in (0, 1)]
+        left, right = (int(each.pop() if len(each) == 1 else Kind.OTHER) for each in kinds)
+        found.operands[site] = (left, right)
+    for ops in _aligned(traces):
+        if len({each.decision for each in ops}) > 1:
+            found.suspect = found.suspect or f"the branch on {ops[-1]}"
+
+
+def _read_state(found: Findings, traces: list[Trace], again: Trace, buffers: set[Entry]) -> None:
+    """A counter or a cache can be changed once a step. What sums up the data cannot."""
+    found.changed = {entry for trace in (*traces, again) for entry in trace.state}
+    steady, growing, storable = set(), set(), set()
+    for entry in sorted(found.changed):
+        values = [trace.state.get(entry) for trace in traces]
+        if all(is_plain(value) or isinstance(value, Tensor) for value in values):
+            storable.add(entry)
+        if all(are_same(value, values[0]) for value in values) and entry in storable:
+            steady.add(entry)
+        if not are_same(values[0], again.state.get(entry)):
+            growing.add(entry)
+    # A cache's size must not be kept without the cache.
+    scratch = {name for name, _ in found.changed - steady}
+    found.kept = (growing | buffers) & storable | {e for e in steady if e[0] not in scratch}
+    for name, key in sorted((growing & storable | buffers & found.changed) - steady):
+        found.mixer = (
+            found.mixer or f"`{name}.{key}`".replace("`.", "`") + " keeps state from the data"
+        )
+    if again.loss != traces[0].loss and growing - steady and math.isfinite(again.loss):
+        name, key = min(growing - steady)
+        found.mixer = (
+            found.mixer or f"`{name}.{key}`".replace("`.", "`") + " keeps state between calls"
+        )
+
+
+def _read_blocks(found: Findings, trace: Trace, cuts: Cuts) -> None:
+    calls = list(blocks_in(trace.root, cuts.blocks))
+    firsts = [call.first for call in calls]
+    for number, maker in trace.makers.items():
+        call = calls[bisect.bisect_right(firsts, maker) - 1] if calls else trace.root
+        is_inside = call.first <= maker < call.end and number not in call.outputs
+        if is_inside and trace.last_looks.get(number, 0) >= call.end:
+            found.leaky.add(call.name)
+    for call in calls:
+        has_state = any(f"{name}.".startswith(f"{call.name}.") for name, _ in found.changed)
+        if has_state or not call.may_skip:
+            found.leaky.add(call.name)
+
+
+def _read_lifetimes(found: Findings, trace: Trace, cuts: Cuts) -> None:
+    # For each op: the tape's entry that stands for it, and the last position before it.
+    origins: list[Origin] = []
+    positions: list[int] = []
+    seen: Counter[int] = Counter()
+    position = -1
+
+    def enter(site: int, ops: int) -> None:
+        origins.extend([(site, seen[site])] * ops)
+        positions.extend([position] * ops)
+        seen[site] += 1
+
+    for block, call in numbered(list(blocks_in(trace.root, cuts.blocks))):
+        for op in trace.ops[len(origins) : call.first]:
+            enter(op.site, 1)
+        position = max(position, cuts.positions.get(block, -1))
+        if call.name not in found.leaky:
+            enter(number_for(call.name), call.end - call.first)
+    for op in trace.ops[len(origins) :]:
+        enter(op.site, 1)
+    positions.append(len(cuts.positions))
+    for number, maker in trace.makers.items():
+        if maker < len(origins):
+            read = positions[trace.last_reads.get(number, maker)]
+            found.last_reads[origins[maker]] = max(read, found.last_reads.get(origins[maker], -1))
+
+
+def read(
+    traces: list[Trace], again: Trace, cuts: Cuts, samples: int, buffers: set[Entry]
+) -> Findings:
+    """`traces` are of the microbatches and then of all their `samples`, or of one microbatch alone.
+    `again` is a second run on the first."""
+    ops = [op for trace in traces for op in trace.ops]
+    found = Findings(
+        sites={op.site for op in ops},
+        checkpoints=any(trace.checkpoints for trace in traces),
+        is_narrow=any(trace.is_narrow for trace in traces),
+        has_hooks=any(op.name == "register_hook" for op in ops),
+        loss=traces[-1].loss,
+    )
+    norms = (op for op in ops if op.uses_batch_statistics)
+    found.mixer = next((f"{op} normalises by the statistics of the batch" for op in norms), None)
+    _read_loss(found, traces, samples)
+    _read_state(found, traces, again, buffers)
+    for trace in traces:
+        _read_blocks(found, trace, cuts)
+    for trace in traces:
+        _read_lifetimes(found, trace, cuts)
+    return found

@@ -1,0 +1,63 @@
+"""Weight gradients of dense layers, put off until a zero-bubble schedule has a wait to fill."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+# A weight's accumulator, and two factors whose product is to be added to it.
+Product = tuple[Tensor, Tensor, Tensor]
+
+
+def add_products(products: list[Product]) -> None:
+    for total, left, right in products:
+        if left.dtype is total.dtype:
+            total.addmm_(left.T, right)
+        else:
+            total.add_(left.T @ right)
+    products.clear()
+
+
+class _Dense(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Any, bias: Tensor | None, is_linear: bool) -> Tensor:
+        factor = weight.detach().to(x.dtype)
+        factor = factor.T if is_linear else factor
+        ctx.save_for_backward(x, factor)
+        ctx.weight, ctx.is_linear = weight, is_linear
+        return x @ factor if bias is None else torch.addmm(bias, x, factor)
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, None, Tensor | None, None]:
+        x, factor = ctx.saved_tensors
+        left, right = (gradient, x.detach()) if ctx.is_linear else (x.detach(), gradient)
+        ctx.weight.postponed.append((ctx.weight.accumulator, left, right))
+        needs_x, _, needs_bias, _ = ctx.needs_input_grad
+        of_x = gradient @ factor.T if needs_x else None
+        return of_x, None, gradient.sum(0) if needs_bias else None, None
+
+
+class Postponing(nn.Parameter):
+    """A matrix whose gradient from `F.linear` or `torch.addmm` is only listed in `postponed`."""
+
+    postponed: list[Product]
+    accumulator: Tensor
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        with torch._C.DisableTorchFunctionSubclass():
+            if not kwargs and (func is F.linear or func is torch.addmm):
+                x, weight, bias = (*args, None)[:3] if func is F.linear else (*args[1:], args[0])
+                is_plain = type(x) is Tensor and x.layout is torch.strided and x.numel() > 0
+                is_plain = is_plain and (bias is None or bias.dim() == 1)
+                if is_plain and type(weight) is cls and weight.requires_grad:
+                    dtype = weight.dtype
+                    if torch.is_autocast_enabled(x.device.type):
+                        dtype = torch.get_autocast_dtype(x.device.type)
+                        x, bias = x.to(dtype), bias if bias is None else bias.to(dtype)
+                    if x.dtype is dtype:
+                        y = _Dense.apply(x.reshape(-1, x.shape[-1]), weight, bias, func is F.linear)
+                        return y if x.dim() == 2 else y.view(*x.shape[:-1], -1)
+            return func(*args, **(kwargs or {}))
