@@ -2,7 +2,7 @@
 
 import zlib
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,14 @@ from .tensors import as_bytes, tensors_in
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 # Where something is among them.
 Path = tuple[object, ...]
+
+
+def _arrays_in(values: Mapping[Any, Any]) -> Iterator[Any]:
+    for value in values.values():
+        if isinstance(value, Mapping):
+            yield from _arrays_in(value)
+        elif getattr(value, "ndim", 0):
+            yield value
 
 
 def _rebuilt(value: Any, items: list[Any]) -> Any:
@@ -46,9 +54,10 @@ class Batch:
         self.form = tuple(forms)
 
     def _count_samples(self) -> int:
+        # A list's tensors may each be one sample's, so they count only if there are no others.
         args, kwargs = self.arguments
-        direct = [value for value in (*args, *kwargs.values()) if getattr(value, "ndim", 0)]
-        arrays = direct or [tensor for tensor in tensors_in(self.arguments) if tensor.dim()]
+        arrays = list(_arrays_in(dict(enumerate(args)) | kwargs))
+        arrays = arrays or [tensor for tensor in tensors_in(self.arguments) if tensor.dim()]
         lengths = Counter(len(array) for array in arrays)
         if not lengths:
             raise ValueError("the batch has no tensor whose first axis could be the samples")

@@ -35,6 +35,8 @@ class Way:
     counting_passes: int = 1
     is_exact: bool = True
     takes_shortcuts: bool = True
+    # Checks go on until one has had something scored in all its samples, or these run out.
+    checks_left: int = 8
 
 
 @dataclass
@@ -153,10 +155,12 @@ class Driver:
             ]
             self.setting = (*(module.training for module in modules), *drops)
         key = (self.setting, task.batch.form, task.trains, task.autocast, len(task.pieces) > 1)
-        if key in self.ways:
-            task.way = self.ways[key]
-        else:
-            self._check(task, 0, 0)
+        task.way = self.ways.get(key, task.way)
+        for piece in range(0, len(task.pieces), -(-len(task.pieces) // 3)):
+            if task.way.checks_left:
+                self._check(task, piece, piece)
+                task.way.checks_left = task.way.checks_left - 1 if task.way.findings.is_thin else 0
+        if key not in self.ways:
             self.ways[key] = task.way
             engine.weights.checkpoint = engine.resumes_from = None
             engine.weights.drop_remote()
@@ -167,6 +171,7 @@ class Driver:
                 engine.keep_state(job.state)
                 if task.trains:
                     engine.groups.note_step()
+                self._check_late(task, job)
                 # The step was over before the interrupt could call it off.
                 if (Cause.INTERRUPT, 0) in job.exceptions:
                     raise job.exceptions[Cause.INTERRUPT, 0]
@@ -179,6 +184,21 @@ class Driver:
             (task.way.findings.sites if other == trouble.piece else task.way.findings.harmless).add(
                 site
             )
+
+    def _check_late(self, task: Task, job: Job) -> None:
+        """Replicas in different processes find out only after a step that they have disagreed."""
+        for site, pieces in sorted(job.disagreements.items()):
+            if site not in task.way.findings.harmless:
+                try:
+                    self.engine.refresh()
+                    self._check(task, *pieces)
+                except Unsupported as error:
+                    if task.trains:
+                        error.add_note(
+                            "This step has been taken already; resume from a checkpoint."
+                        )
+                    raise
+                task.way.findings.harmless.add(site)
 
     def _exception(self, task: Task, job: Job, trouble: Trouble) -> BaseException:
         if (trouble.cause, trouble.piece) in job.exceptions:
@@ -290,6 +310,7 @@ class Driver:
 
     def _compare(self, task: Task, runs: list[Samples]) -> None:
         way, found = task.way, task.way.findings
+        names = ", ".join(f"`{name}`" for name in self.engine.cuts.names()) or "nothing"
         is_rough = found.is_narrow or self.engine.layout.device == "cuda"
         of_loss, of_gradient = (
             (2e-2, 1e-1) if found.is_narrow else (2e-3, 2e-2) if is_rough else (2e-5, 1e-3)
@@ -308,6 +329,11 @@ class Driver:
                 raise self._exception(task, job, outcome.trouble)
             if (Cause.INTERRUPT, 0) in job.exceptions and self.engine.ranks == 1:
                 raise job.exceptions[Cause.INTERRUPT, 0]
+            lost = found.reached - job.reached if task.trains and not outcome.trouble else ()
+            if lost and len(pieces) == 1:
+                raise Unsupported(
+                    f"cut at {names}, no gradient gets to `{min(lost)}`; name another `cut`"
+                )
             return outcome
 
         def accept_or_refuse() -> None:
@@ -324,14 +350,13 @@ class Driver:
                 whole = run(runs[-1:])
         assert whole is not None
         if not _are_close(whole.loss, found.loss, of_loss):
-            names = ", ".join(f"`{name}`" for name in self.engine.cuts.names()) or "nothing"
             raise Unsupported(
                 f"cut at {names}, the model's loss is {whole.loss}, and not {found.loss}; something "
                 "gets across a cut outside torch's calls, or is random outside torch's generators"
             )
         if not way.is_exact:
             return
-        if found.has_hooks:
+        if found.needs_totals:
             way.mode = Mode.TOTALS
         while True:
             parts = run(runs[:-1])

@@ -146,7 +146,8 @@ class Engine:
             loss, norm = self.trainer.evaluate(rows, job.interrupt), None
             is_called_off = math.isnan(loss)
         is_counting = job.mode is Mode.TOTALS and job.expected is None
-        if self.ranks > 1 and (is_called_off or job.is_check or is_counting or job.findings.kept):
+        has_news = job.is_check or is_counting or job.findings.kept or self.layout.replicas != 1
+        if self.ranks > 1 and (is_called_off or has_news):
             self._share(job)
         return Outcome(loss, norm, min(job.troubles, default=None) if is_called_off else None)
 
@@ -157,15 +158,20 @@ class Engine:
             section: {entry: _packed(value) for entry, value in own.items()}
             for section, own in job.state.items()
         }
-        job.troubles = []
-        for rank, told in enumerate(
-            ranks.share(self.trainer, (troubles, job.records, job.losses, state))
-        ):
-            job.troubles += [replace(Trouble(*each), rank=rank) for each in told[0]]
-            job.records |= told[1]
-            job.losses |= told[2]
-            for section, own in told[3].items():
-                job.state[section] = {entry: _unpacked(value) for entry, value in own.items()}
+        own = (troubles, job.records, job.losses, job.reached, job.agreed, state)
+        job.troubles, job.agreed = [], {}
+        for rank, told in enumerate(ranks.share(self.trainer, own)):
+            troubles, records, losses, reached, agreed, state = told
+            job.troubles += [replace(Trouble(*each), rank=rank) for each in troubles]
+            job.records |= records
+            job.losses |= losses
+            job.reached |= reached
+            for key, (value, piece) in agreed.items():
+                first, other = job.agreed.setdefault(key, (value, piece))
+                if first != value:
+                    job.disagreements[key[1]] = (piece, other)
+            for section, changed in state.items():
+                job.state[section] = {entry: _unpacked(x) for entry, x in changed.items()}
 
     def keep_state(self, state: dict[int, dict[Entry, Any]]) -> None:
         """Gives the model what the sections have changed of its buffers and attributes."""

@@ -42,12 +42,15 @@ class Findings:
     draws: bool = False
     checkpoints: bool = False
     is_narrow: bool = False
-    # Whether the backward pass may depend on its gradient's scale.
-    has_hooks: bool = False
+    # Whether no microbatch can be computed without the whole batch's totals.
+    needs_totals: bool = False
     # About how many items the loss's mean has for each sample.
     items: float = 1.0
-    # The loss of both microbatches together.
+    # The loss of both microbatches together, and the parameters that its gradient gets to.
     loss: float = math.nan
+    reached: frozenset[str] = frozenset()
+    # Whether one of them scored nothing, so that little could go wrong in it.
+    is_thin: bool = False
     # What is certain to mix samples, and what is the first to look as if it did.
     mixer: str | None = None
     suspect: str | None = None
@@ -60,6 +63,7 @@ class Findings:
             )
         for origin, position in self.last_reads.items():
             new.last_reads[origin] = max(position, new.last_reads.get(origin, position))
+        self.is_thin = False
         for name in (each.name for each in fields(self)):
             old, value = getattr(self, name), getattr(new, name)
             setattr(self, name, old | value if isinstance(old, set | bool) else value)
@@ -83,8 +87,11 @@ def _aligned(traces: list[Trace]) -> Iterator[list[Op]]:
 def _kind_of(values: list[float], tolerance: float) -> Kind:
     if all(value == values[0] for value in values):
         return Kind.CONSTANT
-    adds_up = math.isclose(sum(values[:-1]), values[-1], rel_tol=tolerance)
-    return Kind.SUM if adds_up else Kind.OTHER
+    if math.isclose(sum(values[:-1]), values[-1], rel_tol=tolerance):
+        return Kind.SUM
+    if all(values) and math.isclose(sum(1 / x for x in values[:-1]), 1 / values[-1], rel_tol=1e-6):
+        return Kind.RECIPROCAL
+    return Kind.OTHER
 
 
 def _varies(ops: list[Op], end: int) -> bool:
@@ -92,44 +99,67 @@ def _varies(ops: list[Op], end: int) -> bool:
     return len({op.shapes[end] for op in ops}) > 1
 
 
-def _read_loss(found: Findings, traces: list[Trace], samples: int) -> None:
-    tolerance = 5e-2 if found.is_narrow else 1e-3
-    # Reductions with a gradient, and the numbers that are made of them.
-    statistics: dict[int, Op] = {}
-    numbers: dict[int, list[list[Kind]]] = {}
+def _read_reductions(found: Findings, traces: list[Trace], samples: int) -> None:
+    everywhere = set.intersection(*({op.site for op in trace.ops} for trace in traces))
+    for op in (op for trace in traces for op in trace.ops if op.site not in everywhere):
+        # Only some samples lead here, so what it is given depends on them.
+        if op.items is not None:
+            found.reductions.add(op.site)
+        if op.uses_batch_statistics:
+            found.mixer = f"{op} normalises by the statistics of the batch"
+    # The reductions, and the numbers that are made of them.
+    sources: dict[int, Op] = {}
     for ops in _aligned(traces):
         op, is_over_batch = ops[-1], _varies(ops, 0) or 0 in (ops[-1].shapes[0] or ())
-        source = next((statistics[read] for read in op.reads if read in statistics), None)
-        is_reduction = is_over_batch and all(each.items is not None for each in ops)
-        if is_reduction:
-            found.reductions.add(op.site)
-            found.items = max(found.items, (op.items or 0) / samples)
-            source = op
-        elif op.trains and is_over_batch and op.name in _STATISTICS and not _varies(ops, 1):
-            found.mixer = found.mixer or f"{op} is taken over the samples"
-        elif op.trains and source and _varies(ops, 1):
-            found.mixer = (
-                found.mixer or f"{source} is taken over the samples, and then used for each"
-            )
-        if source and op.trains and not _varies(ops, 1):
-            statistics |= dict.fromkeys(op.writes, source)
-        if all(each.operands for each in ops):
-            columns = zip(*(each.operands or () for each in ops), strict=True)
-            numbers.setdefault(op.site, []).append([_kind_of(list(c), 1e-5) for c in columns])
-        if len({each.decision for each in ops[:-1]}) > 1:
+        made_of = [sources[read] for read in op.reads if read in sources]
+        source = max(made_of, key=lambda each: each.trains, default=None)
+        mixer = None
+        if op.uses_batch_statistics and is_over_batch:
+            mixer = f"{op} normalises by the statistics of the batch"
+        elif op.uses_batch_statistics:
             found.harmless.add(op.site)
-        sizes = [each.size for each in ops if each.size is not None and math.isfinite(each.size)]
-        is_formula = op.shapes[0] == () or is_reduction
-        if len(sizes) == len(ops) and not is_formula and _kind_of(sizes, tolerance) is Kind.OTHER:
-            found.suspect = found.suspect or str(op)
-    for site, met in numbers.items():
-        # A site that is met several times must have one kind, or be a constant now and then.
-        kinds = [{each[at] for each in met} - {Kind.CONSTANT} or {Kind.CONSTANT} for at in (0, 1)]
-        left, right = (int(each.pop() if len(each) == 1 else Kind.OTHER) for each in kinds)
-        found.operands[site] = (left, right)
+        elif is_over_batch and all(each.items is not None for each in ops):
+            found.reductions.add(op.site)
+            found.items, source = max(found.items, (op.items or 0) / samples), op
+        elif op.trains and is_over_batch and op.name in _STATISTICS and not _varies(ops, 1):
+            mixer = f"{op} is taken over the samples"
+        elif source and source.trains and op.trains and _varies(ops, 1):
+            mixer = f"{source} is taken over the samples, and then used for each"
+        found.mixer = found.mixer or mixer
+        found.needs_totals |= bool(made_of) and _varies(ops, 1)
+        if source and not _varies(ops, 1):
+            sources |= dict.fromkeys(op.writes, source)
+
+
+def _read_numbers(found: Findings, traces: list[Trace]) -> None:
+    met: dict[int, list[set[Kind]]] = {}
     for ops in _aligned(traces):
+        if all(op.operands for op in ops):
+            for at, kinds in enumerate(met.setdefault(ops[0].site, [set(), set()])):
+                kinds.add(_kind_of([op.operands[at] for op in ops if op.operands], 1e-5))
+        if len({op.decision for op in ops[:-1]}) > 1:
+            found.harmless.add(ops[0].site)
+    for site, both in met.items():
+        # A site that is met several times must have one kind, or be a constant now and then.
+        varying = [kinds - {Kind.CONSTANT} or kinds for kinds in both]
+        left, right = (int(kinds.pop() if len(kinds) == 1 else Kind.OTHER) for kinds in varying)
+        found.operands[site] = (left, right)
+
+
+def _find_suspect(found: Findings, traces: list[Trace]) -> str | None:
+    branch = None
+    for ops in _aligned(traces):
+        op = ops[-1]
+        sizes = [each.size for each in ops if each.size is not None and math.isfinite(each.size)]
         if len({each.decision for each in ops}) > 1:
-            found.suspect = found.suspect or f"the branch on {ops[-1]}"
+            branch = branch or f"the branch on {op}"
+        is_formula = op.shapes[0] == () or op.site in found.reductions
+        if len(sizes) == len(ops) and not is_formula:
+            kind = _kind_of(sizes, 5e-2 if found.is_narrow else 1e-3)
+            is_constant = math.isclose(min(sizes), max(sizes), rel_tol=1e-3) and not _varies(ops, 1)
+            if kind is not Kind.SUM and not is_constant and any(sizes):
+                return str(op)
+    return branch
 
 
 def _read_state(found: Findings, traces: list[Trace], again: Trace, buffers: set[Entry]) -> None:
@@ -209,12 +239,15 @@ def read(
         sites={op.site for op in ops},
         checkpoints=any(trace.checkpoints for trace in traces),
         is_narrow=any(trace.is_narrow for trace in traces),
-        has_hooks=any(op.name == "register_hook" for op in ops),
+        # A hook may depend on the gradient's scale, which a late division changes.
+        needs_totals=any(op.name == "register_hook" for op in ops),
+        is_thin=not all(math.isfinite(trace.loss) and trace.loss for trace in traces),
         loss=traces[-1].loss,
+        reached=frozenset(traces[-1].reached),
     )
-    norms = (op for op in ops if op.uses_batch_statistics)
-    found.mixer = next((f"{op} normalises by the statistics of the batch" for op in norms), None)
-    _read_loss(found, traces, samples)
+    _read_reductions(found, traces, samples)
+    found.suspect = _find_suspect(found, traces)
+    _read_numbers(found, traces)
     _read_state(found, traces, again, buffers)
     for trace in traces:
         _read_blocks(found, trace, cuts)

@@ -79,10 +79,14 @@ class Job:
     # By microbatch and section.
     records: dict[tuple[int, int], dict[Key, Record]] = field(default_factory=dict)
     losses: dict[int, float] = field(default_factory=dict)
+    # In a check, the parameters that have got a gradient.
+    reached: set[str] = field(default_factory=set)
     # What each section has changed of the model's state.
     state: dict[int, dict[Entry, Any]] = field(default_factory=dict)
     # For what must be the same in all microbatches: the first value, and its microbatch.
     agreed: dict[Key, tuple[float, int]] = field(default_factory=dict)
+    # By site, two microbatches that differ there and that ran in different processes.
+    disagreements: dict[int, tuple[int, int]] = field(default_factory=dict)
 
     def again(self, **changes: Any) -> "Job":
         """The same work, with nothing come of it yet."""
@@ -93,7 +97,7 @@ class Job:
             "state": {},
             "agreed": {},
         }
-        return replace(self, exceptions={}, **results, **changes)
+        return replace(self, exceptions={}, disagreements={}, **results, **changes)
 
     def fail(self, trouble: Trouble, exception: BaseException | None = None) -> None:
         if exception is not None:

@@ -34,7 +34,8 @@ class Kind(enum.IntEnum):
     ANY = 2
     ALL = 3
     CONSTANT = 4
-    OTHER = 5
+    RECIPROCAL = 5
+    OTHER = 6
 
 
 def _functions(*names: str) -> frozenset[Any]:
@@ -223,13 +224,16 @@ class Terms:
     def follow(self, site: int, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         """Any other call, once there has been a reduction or at a site of arithmetic."""
         if func in ARITHMETIC and len(args) == 2 and are_numbers(args):
-            return self._arithmetic(site, func, args, kwargs)
+            # In a microbatch of one sample, what belongs to the samples is one number too.
+            if site in self.operands or not any(getattr(x, "ndim", 0) for x in args):
+                return self._arithmetic(site, func, args, kwargs)
         kind, count = self.kind_of(args[0]) if args else (None, 0)
         result = func(*args, **kwargs)
         if kind is not None and func in _READERS and not isinstance(result, list):
             self.numbers.append(result)
         elif kind is not None and isinstance(result, Tensor) and result.numel() == 1:
-            self._mark(result, kind if func in _KEEPERS else Kind.OTHER, count)
+            if func in _KEEPERS or result.dim() == 0:
+                self._mark(result, kind if func in _KEEPERS else Kind.OTHER, count)
         return result
 
     def _arithmetic(self, site: int, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -239,6 +243,17 @@ class Terms:
         is_count = func in QUOTIENTS and not getattr(args[1], "requires_grad", False)
         if is_count and right is None and surveyed[1] == Kind.SUM:
             return self._divide_by_size(site, func, args, kwargs, left)
+        for at, kind in enumerate((left, right) if func in PRODUCTS else ()):
+            if (
+                kind is None
+                and surveyed[at] == Kind.RECIPROCAL
+                and isinstance(args[1 - at], Tensor)
+            ):
+                divide = Tensor.div_ if func is Tensor.mul_ else Tensor.div
+                size = 1 / float(args[at])
+                return self._divide_by_size(
+                    site, divide, (args[1 - at], size), {}, (left, right)[1 - at]
+                )
         if not is_followed:
             return func(*args, **kwargs)
         for at, kind in enumerate((left, right)):

@@ -73,9 +73,13 @@ class Steady(TorchDispatchMode):
     """Replaces torch's draws with fixed numbers, so that runs on other samples can be compared."""
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        if torch.Tag.nondeterministic_seeded not in func.tags:
-            return func(*args, **kwargs)
+        # What C++ calls on its own would otherwise look like a call of the model's.
+        with torch._C.DisableTorchFunction():
+            if torch.Tag.nondeterministic_seeded in func.tags:
+                return self._steadied(func, args, kwargs or {})
+            return func(*args, **(kwargs or {}))
+
+    def _steadied(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         name = func.overloadpacket.__name__.removesuffix("_").removesuffix("_like")
         names = [argument.name for argument in func._schema.arguments]
         given = dict(zip(names, args, strict=False)) | kwargs

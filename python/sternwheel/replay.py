@@ -34,6 +34,8 @@ class Replay(TorchFunctionMode):
         self.terms = Terms(section, job.findings.operands, totals, job.shares[piece], self.agree)
         self.is_replaying, self.is_taping = section > 0, self.end is not None
         self.answered = 0
+        # The entries up to the last that returned a tensor.
+        self.computed = 0
         self.is_in_block = False
         self.calls: Counter[str] = Counter()
         self.agreements: Counter[int] = Counter()
@@ -61,7 +63,8 @@ class Replay(TorchFunctionMode):
             result = self.terms.follow(site, func, args, kwargs)
         else:
             if func is _BATCH_NORM and kwargs["training"] and self.job.is_exact:
-                self.meet(site, self.piece)
+                if site not in findings.harmless:
+                    self.meet(site, self.piece)
             result = func(*args, **kwargs)
         if func is _DECIDE:
             self.agree(site, result)
@@ -97,7 +100,7 @@ class Replay(TorchFunctionMode):
         self.answered += 1
         # As late as can be, or a custom function that is replayed would put itself into their graph. But
         # a reentrant checkpoint, which comes next, looks at whether they need gradients.
-        if self.answered == len(entries) and torch.is_grad_enabled():
+        if self.received and self.answered >= self.computed and torch.is_grad_enabled():
             self.fill()
         return func(*args, **kwargs) if code == (LIVE, 0) else self.tape.decode(code)
 

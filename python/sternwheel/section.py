@@ -294,6 +294,7 @@ class Section:
     ) -> tuple[list[Tensor], list[bytes]]:
         tape, leaves = replay.tape, []
         tape.entries, tape.forms, listed, states = marshal.loads(note)
+        replay.computed = tape.computed()
         for (number, shape, strides, dtype, is_cpu, needs_gradient), part in zip(
             listed, parts, strict=True
         ):
@@ -416,4 +417,6 @@ class Section:
                 raise Unsupported(f"the model has replaced the gradient of `{self.trained[at]}`")
         for at in touched:
             del self.untouched[at]
+            if self.host.job.is_check:
+                self.host.job.reached.add(self.trained[at])
         return touched

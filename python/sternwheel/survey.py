@@ -93,6 +93,8 @@ class Trace:
     # For each tensor with a gradient that an `autograd.Function` made without torch: where that was.
     strays: dict[int, int] = field(default_factory=dict)
     loss: float = 0.0
+    # The parameters that its gradient gets to.
+    reached: set[str] = field(default_factory=set)
     # What it left changed, with the new values.
     state: dict[Entry, Any] = field(default_factory=dict)
     checkpoints: bool = False
@@ -127,6 +129,8 @@ class _Watcher(TorchFunctionMode):
         self.count = 0
         # The parameter whose memory a tensor has, by the tensor's number.
         self.aliases: dict[int, str] = {}
+        # Each use of a trained parameter, with its node.
+        self.uses: list[tuple[str, Any]] = []
         self.busy_region: FrameType | None = None
         self.last_inside_function = 0
         self.saved_bytes = 0
@@ -147,7 +151,7 @@ class _Watcher(TorchFunctionMode):
         copy = self.weights.read(name).to(self.device, self.weights.dtype(name), copy=True)
         if name in self.weights.trained and tensor.requires_grad:
             # A leaf would stay in the graph, and with it the whole model.
-            copy.add_(self.anchor)
+            self.uses.append((name, copy.add_(self.anchor).grad_fn))
         self.aliases[self.number(copy)[0]] = name
         return copy
 
@@ -295,6 +299,7 @@ class _Watcher(TorchFunctionMode):
                 pending += [earlier for earlier, _ in node.next_functions]
         for op in trace.ops:
             op.trains, op.node = op.node in reached, None
+        trace.reached = {name for name, node in self.uses if node in reached}
         return trace
 
 

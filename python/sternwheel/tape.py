@@ -129,6 +129,15 @@ class Tape:
         fields = {key: self.decode(item) for key, item in code[2].items()}
         return kind(fields) if kind in (dict, OrderedDict) else kind(**fields)
 
+    def computed(self) -> int:
+        """How many entries there are up to the last that may have returned a tensor."""
+        count = len(self.entries)
+        for _, code in reversed(self.entries):
+            if type(code) is tuple and code[0] in (TENSOR, SEQUENCE, FIELDS):
+                break
+            count -= 1
+        return count
+
     def alive(self) -> list[tuple[int, Tensor, Origin | None]]:
         """The tensors with elements that something still refers to, and the calls that made them."""
         seen: Counter[int] = Counter()

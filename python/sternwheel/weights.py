@@ -28,9 +28,10 @@ def put(tensor: Tensor, value: Tensor) -> None:
 
 
 def _check_model(model: nn.Module, trained: dict[str, nn.Parameter]) -> None:
-    wrappers = (torch.jit.ScriptModule, nn.DataParallel, nn.parallel.DistributedDataParallel)
+    wrappers = (nn.DataParallel, nn.parallel.DistributedDataParallel)
     for name, module in model.named_modules():
         is_compiled = "_orig_mod" in module._modules or module._compiled_call_impl is not None
+        is_compiled |= type(module).__module__.startswith("torch.jit")
         if is_compiled or isinstance(module, wrappers):
             raise Unsupported(
                 f"`{name or 'the model'}` is compiled or wrapped ({type(module).__name__}); "

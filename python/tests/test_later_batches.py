@@ -1,0 +1,173 @@
+"""A batch that takes another way than the first is right, or an error that changes nothing."""
+
+from collections.abc import Callable
+
+import pytest
+import torch
+import torch.nn.functional as F
+from support import assert_same, copied, pipeline, plain_step, sgd
+from torch import Tensor, nn
+from zoo import WIDTH, Batch, Net, case, errors, layer, points
+
+import sternwheel
+
+
+def is_marked(x: Tensor) -> Tensor:
+    return x[:, 0].max() > 50
+
+
+def marked(samples: slice) -> Batch:
+    torch.manual_seed(1)
+    batch = points(9, 0)
+    batch["x"][samples, 0] = 60
+    return batch
+
+
+class Sometimes(nn.Module):
+    """Passes the mark on, and does something else to a batch that has it."""
+
+    def __init__(self, other: Callable[[Tensor], Tensor]) -> None:
+        super().__init__()
+        self.usual, self.other = layer(), other
+
+    def forward(self, x: Tensor) -> Tensor:
+        y = self.usual(x / 9)
+        return torch.cat([x[:, :1], (self.other(y) if is_marked(x) else y)[:, 1:]], 1)
+
+
+def train(build: Callable[[], nn.Module], later: Batch, **options: object) -> None:
+    (reference, batches), (model, _) = case(build, points)(), case(build, points)()
+    plain = sgd(reference)
+    with pipeline(model, **options) as pipe:
+        for batch in (batches[0], later, batches[1]):
+            before = copied(model)
+            try:
+                loss = pipe.step(**batch)
+            except sternwheel.Unsupported:
+                assert batch is later
+                assert_same(model.state_dict(), before, 0)
+                pipe.step(**batches[1])
+                plain_step(reference, plain, batches[1])
+                assert_same(pipe.state_dict(), reference.state_dict())
+                raise
+            assert loss == pytest.approx(plain_step(reference, plain, batch), rel=1e-5)
+        assert_same(pipe.state_dict(), reference.state_dict(), 1e-4)
+
+
+def test_a_module_that_the_first_batch_did_not_use_is_trained() -> None:
+    train(lambda: Net(block=lambda: Sometimes(layer())), marked(slice(None)))
+    body = lambda net, x: net.rare(net.in_turn(x)) if is_marked(x) else net.in_turn(x)  # noqa: E731
+    train(lambda: Net(body, rare=layer()), marked(slice(None)), stages=3)
+
+
+def test_a_second_term_is_counted_when_it_first_appears() -> None:
+    def loss(_: Net, logits: Tensor, y: Tensor) -> Tensor:
+        rare = y == -100
+        return F.cross_entropy(logits, y) + (logits[rare].pow(2).mean() if rare.any() else 0)
+
+    later = marked(slice(0))
+    later["y"][[4, 7, 8]] = -100
+    train(lambda: Net(loss=loss), later)
+
+
+def test_an_early_return_is_right() -> None:
+    def body(net: Net, x: Tensor) -> Tensor:
+        return net.layers[3](net.layers[0](x)) if is_marked(x) else net.in_turn(x)
+
+    train(lambda: Net(body), marked(slice(None)), stages=3, cut=["layers.1", "layers.2"])
+
+
+@pytest.mark.parametrize(
+    "other",
+    [
+        lambda y: y - y.mean(0),
+        lambda y: y.roll(1, 0),
+        nn.BatchNorm1d(WIDTH),
+        lambda y: y.softmax(0),
+    ],
+)
+def test_mixing_inside_a_block_is_refused_when_it_first_happens(
+    other: Callable[[Tensor], Tensor],
+) -> None:
+    import copy
+
+    with pytest.raises(sternwheel.Unsupported, match="whole batch"):
+        train(lambda: Net(block=lambda: Sometimes(copy.deepcopy(other))), marked(slice(None)))
+
+
+@pytest.mark.parametrize("replicas", [1, 3])
+def test_a_branch_that_only_some_microbatches_take_is_refused(replicas: int) -> None:
+    with pytest.raises(sternwheel.Unsupported, match="whole batch"):
+        train(
+            lambda: Net(block=lambda: Sometimes(torch.neg)), marked(slice(4, 5)), replicas=replicas
+        )
+
+
+def test_so_is_one_whose_both_ways_have_been_checked() -> None:
+    model, batches = case(lambda: Net(block=lambda: Sometimes(torch.neg)), points)()
+    with pipeline(model) as pipe:
+        pipe.step(**batches[0])
+        pipe.step(**marked(slice(None)))
+        with pytest.raises(sternwheel.Unsupported, match="whole batch"):
+            pipe.step(**marked(slice(8, 9)))
+
+
+def test_a_weight_of_another_stage_is_named() -> None:
+    def body(net: Net, x: Tensor) -> Tensor:
+        return net.in_turn(x) @ net.layers[0][0].weight if is_marked(x) else net.in_turn(x)
+
+    with pytest.raises(sternwheel.Unsupported, match=r"layers\.0\.0\.weight"):
+        train(lambda: Net(body), marked(slice(None)))
+
+
+def test_a_tensor_that_only_a_later_batch_needs_gets_across() -> None:
+    def body(net: Net, x: Tensor) -> Tensor:
+        first = net.layers[0](x)
+        y = net.layers[3](net.layers[2](net.layers[1](first)))
+        return y + first if is_marked(x) else y
+
+    train(lambda: Net(body), marked(slice(None)), cut=["layers.2"])
+
+
+def test_a_first_batch_with_no_label_hides_nothing() -> None:
+    loss = lambda _, z, y: (errors(z, y) * z.softmax(0)[:, 0].detach()).sum()  # noqa: E731
+    model, batches = case(lambda: Net(loss=loss), points)()
+    with pipeline(model) as pipe, pytest.raises(sternwheel.Unsupported, match="softmax"):
+        pipe.step(x=batches[0]["x"], y=torch.full((9,), -100))
+        pipe.step(**batches[0])
+
+
+def test_a_batch_that_scores_nothing_changes_nothing() -> None:
+    model, batches = case(Net, points)()
+    before = copied(model)
+    with pipeline(model) as pipe:
+        assert torch.tensor(pipe.step(x=batches[0]["x"], y=torch.full((9,), -100))).isnan()
+        assert_same(pipe.state_dict(), before, 0)
+
+
+@pytest.mark.parametrize("samples", [1, 2, 3])
+def test_tiny_batches(samples: int) -> None:
+    train(Net, points(samples, 0), replicas=2)
+
+
+class Varied(Net):
+    def forward(
+        self, inputs: dict[str, Tensor], names: list[str], table: Tensor, scale: float
+    ) -> Tensor:
+        lengths = torch.tensor([len(name) for name in names], device=table.device)
+        return scale * super().forward(inputs["x"] * table[0, 0] * lengths[:, None], inputs["y"])
+
+
+def test_what_is_not_by_sample_goes_to_every_microbatch() -> None:
+    (reference, _), (model, _) = case(Varied, points)(), case(Varied, points)()
+    plain, pipe = sgd(reference), pipeline(model)
+    for samples in (9, 5, 6):
+        names = ["n" * (at % 3) for at in range(samples)]
+        batch = {
+            "inputs": points(samples, 0),
+            "names": names,
+            "table": torch.rand(5, 2),
+            "scale": 0.5,
+        }
+        assert pipe.step(**batch) == pytest.approx(plain_step(reference, plain, batch), abs=1e-5)
+    assert_same(pipe.state_dict(), reference.state_dict())
