@@ -150,6 +150,21 @@ def run_peer(workload: str, layout: list[str]) -> Run:
     return Run(**json.loads(output_of(command)))
 
 
+def compare_python(args: argparse.Namespace, workload: str) -> None:
+    """One PyTorch model, through PyTorch's pipeline and through the Python package."""
+    layouts = [
+        [layout, f"--schedule={schedule}"]
+        for schedule in ("1f1b", "zbv")
+        for layout in ("pp2", "sternwheel", "sternwheel-processes")
+    ]
+    rounds = [[run_peer(workload, layout) for layout in layouts] for _ in range(args.rounds)]
+    times = [statistics.median(run.step_ms for run in runs) for runs in zip(*rounds, strict=True)]
+    print(workload)
+    for at, (layout, step_ms) in enumerate(zip(layouts, times, strict=True)):
+        ratio = times[at - at % 3] / step_ms
+        print(f"  {' '.join(layout):40}{step_ms:10.2f} ms a step, {ratio:.2f}x PyTorch's pipeline")
+
+
 def compare(args: argparse.Namespace, workload: str, folder: Path) -> None:
     data = WORKLOADS[workload](folder)
     ours: dict[str, list[Run]] = {}
@@ -282,6 +297,7 @@ def main() -> None:
     parser.add_argument(
         "--processes", action="store_true", help="instead, a process for each stage"
     )
+    parser.add_argument("--python", action="store_true", help="instead, the Python package")
     parser.add_argument("--candle", action="store_true", help="instead, candle as the peer")
     parser.add_argument("--checkpoints", action="store_true", help="instead, time saves")
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
@@ -295,6 +311,10 @@ def main() -> None:
             os.environ["STERNWHEEL_CACHE"] = folder
         if args.checkpoints:
             time_checkpoints(args, Path(folder))
+            return
+        if args.python:
+            for workload in args.workloads or ["mlp-tiny", "gpt-small"]:
+                compare_python(args, workload)
             return
         if args.candle:
             for workload in args.workloads or ["mnist-cnn", "gpt-small"]:

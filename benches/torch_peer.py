@@ -2,7 +2,8 @@
 
 Layouts: single2 (one process, two threads, the whole batch at once), dp2 (two replicas) and pp2
 (two pipeline stages) on the CPU, and cuda (one GPU, the whole batch at once). Everything
-is true float32 unless --precision says otherwise, and ranks talk over gloo on loopback.
+is true float32 unless --precision says otherwise, and ranks talk over gloo on loopback. The layouts
+sternwheel and sternwheel-processes put the same model through the Python package, on two stages.
 
 PyTorch gets its best settings: fused optimizers, fused attention, channels-last convolutions, and
 an allocator that keeps freed memory. Do not weaken them.
@@ -22,6 +23,7 @@ from collections.abc import Callable, Iterable
 from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -31,8 +33,9 @@ from torch.nn.functional import cross_entropy, gelu, scaled_dot_product_attentio
 MNIST = Path(__file__).resolve().parent.parent / "data/mnist-sample"
 # Processes, and threads in each.
 LAYOUTS = {"single2": (1, 2), "dp2": (2, 1), "pp2": (2, 1), "cuda": (1, 2)}
+LAYOUTS |= {"sternwheel": (1, 2), "sternwheel-processes": (2, 1)}
 
-Step = Callable[[Tensor, Tensor], None]
+Step = Callable[[Tensor, Tensor], object]
 
 
 @dataclass
@@ -293,14 +296,34 @@ def pipelined(work: Workload, rank: int, schedule_name: str) -> Step:
     return step
 
 
+class Scored(nn.Sequential):
+    def forward(self, x: Tensor, labels: Tensor) -> Tensor:  # type: ignore[override]
+        return mean_loss(super().forward(x), labels)
+
+
+def through_sternwheel(work: Workload, schedule: str) -> Step:
+    import sternwheel
+
+    model = Scored(*work.layers)
+    (optimizer,) = work.optimizers(list(model.parameters()))
+    name: Any = {"1f1b": "1f1b", "zbv": "zb-v"}[schedule]
+    pipe = sternwheel.Pipeline(
+        model, optimizer, stages=2, microbatches=work.microbatches, schedule=name, device="cpu"
+    )
+    return pipe.step
+
+
 def measure(args: argparse.Namespace, rank: int, world: int) -> dict[str, float]:
     if world > 1:
         dist.init_process_group("gloo")
+        os.environ["MASTER_PORT"] = os.environ["SECOND_PORT"]
     torch.manual_seed(0)
     torch.sparse.check_sparse_tensor_invariants.disable()
     work = WORKLOADS[args.workload]()
     if args.layout == "pp2":
         step = pipelined(work, rank, args.schedule)
+    elif args.layout.startswith("sternwheel"):
+        step = through_sternwheel(work, args.schedule)
     elif args.layout == "cuda":
         step = on_gpu(work, args.precision, args.compile)
     else:
@@ -336,12 +359,14 @@ def measure(args: argparse.Namespace, rank: int, world: int) -> dict[str, float]
 def launch(layout: str) -> dict[str, float]:
     """Run this script once for each rank, and merge their reports."""
     world, threads = LAYOUTS[layout]
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
+    with socket.socket() as first, socket.socket() as second:
+        first.bind(("127.0.0.1", 0))
+        second.bind(("127.0.0.1", 0))
+        port, second_port = first.getsockname()[1], second.getsockname()[1]
     env = {name: value for name, value in os.environ.items() if not name.startswith("OPENBLAS_")}
     env |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port), "GLOO_SOCKET_IFNAME": "lo"}
     env |= {f"{library}_NUM_THREADS": str(threads) for library in ("OMP", "MKL", "OPENBLAS")}
+    env["SECOND_PORT"] = str(second_port)
     # Otherwise every large tensor is paged in afresh in every step.
     env |= {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 40)}
     ranks = [

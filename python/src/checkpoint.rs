@@ -1,10 +1,10 @@
 //! A checkpoint, read without a trainer.
 
-use std::collections::HashMap;
 use crate::errors::raised;
 use crate::memory::Memory;
 use crate::waiting::wait_for;
 use pyo3::prelude::*;
+use std::collections::HashMap;
 use std::path::PathBuf;
 use sternwheel::Checkpoints;
 

@@ -3,16 +3,21 @@
 #![allow(unsafe_code, reason = "this is a binding")]
 
 use crate::memory::Memory;
+use parking_lot::Mutex;
 use pyo3::ffi;
 use pyo3::prelude::*;
 use pyo3::pybacked::PyBackedBytes;
 use pyo3::types::PyBytes;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::time::{Duration, Instant};
 use sternwheel::{Backward, BoxError, Bundle, Count, DType, Forward, Init, Lent, Place};
 use sternwheel::{Section, Signature};
 
 /// The program's one input. It has a row for each microbatch, whose samples stay in Python.
 pub const ROWS: &str = "the batch";
+
+const LONGEST_SPIN: Duration = Duration::from_micros(500);
 
 /// A parameter's name, type and shape.
 pub type Held = (String, DType, Vec<usize>);
@@ -55,9 +60,32 @@ impl Drop for ThreadState {
     }
 }
 
+/// What a trainer's sections share.
+pub struct Shared {
+    /// Makes a section's object, from its index and its place.
+    pub make: Py<PyAny>,
+    /// Torch lets go of the interpreter in every call. If those are short, handing it to another thread
+    /// takes longer than they do, and the sections are faster one at a time.
+    pub take_turns: AtomicBool,
+    pub turn: Mutex<()>,
+}
+
+impl Shared {
+    fn attach<T>(&self, work: impl FnOnce(Python) -> T) -> T {
+        let _turn = self.take_turns.load(Relaxed).then(|| {
+            // A turn is over in less time than a sleeping thread takes to wake.
+            let started = Instant::now();
+            while self.turn.is_locked() && started.elapsed() < LONGEST_SPIN {
+                std::thread::yield_now();
+            }
+            self.turn.lock()
+        });
+        Python::attach(work)
+    }
+}
+
 pub struct PythonSection {
-    /// Makes the object, from the section's index and its place.
-    make: Arc<Py<PyAny>>,
+    shared: Arc<Shared>,
     index: usize,
     parameters: Arc<[Held]>,
     receives: Option<String>,
@@ -73,10 +101,10 @@ fn memories(parts: Vec<Lent>) -> Vec<Memory> {
 }
 
 impl PythonSection {
-    pub fn new(make: Arc<Py<PyAny>>, index: usize, count: usize, parameters: Arc<[Held]>) -> Self {
+    pub fn new(shared: Arc<Shared>, index: usize, count: usize, parameters: Arc<[Held]>) -> Self {
         let cut = |before: usize| (1..count).contains(&before).then(|| format!("cut {before}"));
         let (receives, sends, addresses) = (cut(index), cut(index + 1), Vec::new());
-        Self { make, index, parameters, receives, sends, running: None, addresses, version: None }
+        Self { shared, index, parameters, receives, sends, running: None, addresses, version: None }
     }
 
     fn object<'py>(&self, py: Python<'py>) -> &Bound<'py, PyAny> {
@@ -106,7 +134,7 @@ impl PythonSection {
             Some(name) => (action.gradient_bundle(name)?, 0.0),
             None => (Bundle::default(), action.loss_gradient()?),
         };
-        Python::attach(|py| {
+        self.shared.attach(|py| {
             let (object, note) = (self.object(py), PyBytes::new(py, &note));
             let given = (action.first_sample(), note, memories(parts), seed, postpones);
             let reply: Reply = object.call_method1("backward", given)?.extract()?;
@@ -143,7 +171,7 @@ impl Section for PythonSection {
         let (state, Place { stage, replica, threads, gpu, stream, .. }) =
             (ThreadState::keep(), place);
         let given = (self.index, stage, replica, threads, gpu, stream);
-        self.running = Some((Python::attach(|py| self.make.call1(py, given))?, state));
+        self.running = Some((Python::attach(|py| self.shared.make.call1(py, given))?, state));
         Ok(())
     }
 
@@ -157,7 +185,7 @@ impl Section for PythonSection {
         let received = self.receives.as_ref().map(|name| action.bundle(name)).transpose()?;
         let (Bundle { note, parts, .. }, moved) =
             (received.unwrap_or_default(), self.moved(action)?);
-        Python::attach(|py| {
+        self.shared.attach(|py| {
             let (object, note) = (self.object(py), PyBytes::new(py, &note));
             let given = (action.first_sample(), note, memories(parts), moved);
             let reply: Reply = object.call_method1("forward", given)?.extract()?;
@@ -186,6 +214,6 @@ impl Section for PythonSection {
         let piece = action.first_sample();
         let call =
             |py: Python| self.object(py).call_method1("backward_weights", (piece,))?.extract();
-        Ok(self.record(action, &Python::attach(call)?)?)
+        Ok(self.record(action, &self.shared.attach(call)?)?)
     }
 }

@@ -2,7 +2,7 @@
 
 use crate::errors::raised;
 use crate::memory::Memory;
-use crate::section::{Held, PythonSection, ROWS};
+use crate::section::{Held, PythonSection, ROWS, Shared};
 use crate::settings::{Layout, Rule, dtype};
 use crate::waiting::wait_for;
 use parking_lot::Mutex;
@@ -11,11 +11,15 @@ use pyo3::prelude::*;
 use std::collections::{HashMap, HashSet};
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use sternwheel::{Batch, Builder, Checkpoints, DType, Optimizer, Result, Sections, Tensor};
 
-/// It is `None` once it is closed.
 #[pyclass(frozen)]
-pub struct Trainer(Arc<Mutex<Option<sternwheel::Trainer>>>);
+pub struct Trainer {
+    /// `None` once it is closed.
+    inner: Arc<Mutex<Option<sternwheel::Trainer>>>,
+    sections: Option<Arc<Shared>>,
+}
 
 fn closed() -> PyErr {
     PyRuntimeError::new_err("the pipeline is closed")
@@ -24,9 +28,11 @@ fn closed() -> PyErr {
 impl Trainer {
     fn started(
         py: Python,
+        sections: Option<Arc<Shared>>,
         start: impl FnOnce() -> Result<sternwheel::Trainer> + Send + 'static,
     ) -> PyResult<Self> {
-        wait_for(py, None, start).map(|trainer| Self(Arc::new(Some(trainer).into())))
+        wait_for(py, None, start)
+            .map(|trainer| Self { inner: Arc::new(Some(trainer).into()), sections })
     }
 
     fn call<T: Send + 'static>(
@@ -35,7 +41,7 @@ impl Trainer {
         on_interrupt: Option<&Bound<PyAny>>,
         work: impl FnOnce(&mut sternwheel::Trainer) -> Result<T> + Send + 'static,
     ) -> PyResult<T> {
-        let trainer = self.0.clone();
+        let trainer = self.inner.clone();
         wait_for(py, on_interrupt, move || trainer.lock().as_mut().map(work).transpose())?
             .ok_or_else(closed)
     }
@@ -43,7 +49,7 @@ impl Trainer {
     /// For what does not block, unless an interrupted call is still running.
     fn at_once<T>(&self, work: impl FnOnce(&mut sternwheel::Trainer) -> Result<T>) -> PyResult<T> {
         let busy = || PyRuntimeError::new_err("a call that was interrupted is still running");
-        work(self.0.try_lock().ok_or_else(busy)?.as_mut().ok_or_else(closed)?).map_err(raised)
+        work(self.inner.try_lock().ok_or_else(busy)?.as_mut().ok_or_else(closed)?).map_err(raised)
     }
 }
 
@@ -59,7 +65,9 @@ impl Trainer {
         clip_norm: Option<f64>,
         scales_loss: bool,
     ) -> PyResult<Self> {
-        let (make, count, mut shapes) = (Arc::new(make_section), holdings.len(), HashMap::new());
+        let (take_turns, turn) = Default::default();
+        let shared = Arc::new(Shared { make: make_section, take_turns, turn });
+        let (count, mut shapes) = (holdings.len(), HashMap::new());
         let mut sections = Sections::new().labels(ROWS).on_device().skip_unused();
         for (index, listed) in holdings.into_iter().enumerate() {
             let typed = |(name, kind, shape): (String, String, _)| {
@@ -67,13 +75,13 @@ impl Trainer {
             };
             let held = listed.into_iter().map(typed).collect::<PyResult<Arc<[Held]>>>()?;
             shapes.extend(held.iter().map(|(name, _, shape)| (name.clone(), shape.clone())));
-            let make = make.clone();
+            let shared = shared.clone();
             sections = sections
-                .section(move || PythonSection::new(make.clone(), index, count, held.clone()));
+                .section(move || PythonSection::new(shared.clone(), index, count, held.clone()));
         }
         let (optimizer, strategy) = (rule.for_model(clip_norm, scales_loss)?, layout.strategy()?);
         let (py, fill) = (fill_weight.py(), fill_weight.unbind());
-        Self::started(py, move || {
+        Self::started(py, Some(shared), move || {
             sternwheel::Trainer::from_weights(&sections.finish()?, &optimizer, &strategy, |name| {
                 let weight = Tensor::try_zeros(DType::F32, &shapes[name])?;
                 Python::attach(|py| fill.call1(py, (name, Memory(weight.lend()))).map(drop))?;
@@ -88,7 +96,7 @@ impl Trainer {
         let (strategy, net) = (layout.strategy()?, Builder::new());
         let x = net.input("x", &[1]);
         let program = net.finish(x.linear("y", 1).squared_error(x).mean()).map_err(raised)?;
-        Self::started(py, move || {
+        Self::started(py, None, move || {
             sternwheel::Trainer::new(&program, &Optimizer::sgd(0.0), &strategy)
         })
     }
@@ -98,9 +106,12 @@ impl Trainer {
         self.at_once(|trainer| Ok(trainer.rank()))
     }
 
-
     fn __str__(&self) -> PyResult<String> {
         self.at_once(|trainer| Ok(trainer.to_string()))
+    }
+
+    fn take_turns(&self, is_on: bool) {
+        self.sections.iter().for_each(|shared| shared.take_turns.store(is_on, Relaxed));
     }
 
     fn set_groups(&self, groups: Vec<(Vec<String>, Rule)>) -> PyResult<()> {
@@ -173,7 +184,7 @@ impl Trainer {
 
     /// Stops its threads, unless one of them is stuck in a call that was interrupted.
     fn close(&self, py: Python) -> PyResult<()> {
-        let trainer = self.0.try_lock().and_then(|mut trainer| trainer.take());
+        let trainer = self.inner.try_lock().and_then(|mut trainer| trainer.take());
         // Not on a new thread, since this also runs as the interpreter ends.
         py.detach(|| drop(trainer));
         Ok(())

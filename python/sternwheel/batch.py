@@ -71,6 +71,8 @@ class Batch:
 
     def _map(self, change: Callable[[Path, Any], Any]) -> Arguments:
         def visit(path: Path, value: Any) -> Any:
+            if isinstance(value, Tensor):
+                return change(path, value)
             if isinstance(value, Mapping):
                 return {key: visit((*path, key), item) for key, item in value.items()}
             if isinstance(value, list | tuple) and not self._is_by_sample(value):

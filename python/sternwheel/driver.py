@@ -59,6 +59,16 @@ def _are_close(first: float | None, second: float | None, tolerance: float) -> b
     return math.isclose(first, second, rel_tol=tolerance, abs_tol=tolerance * 1e-3)
 
 
+def _have_same_gradients(first: Outcome, second: Outcome) -> bool:
+    """Rounding can flip a ReLU, and is all that there is of a gradient that should be zero."""
+    largest = max((float(sketch.norm()) for sketch in second.sketch.values()), default=0.0)
+    for name in first.sketch.keys() | second.sketch.keys():
+        one, other = (each.sketch.get(name, torch.zeros(())) for each in (first, second))
+        if (one - other).norm() > 3e-2 * other.norm() + 1e-4 * largest:
+            return False
+    return True
+
+
 class Driver:
     def __init__(
         self, engine: Engine, named: list[str] | None, autocast: torch.dtype | None, exact: bool
@@ -329,7 +339,9 @@ class Driver:
                 raise self._exception(task, job, outcome.trouble)
             if (Cause.INTERRUPT, 0) in job.exceptions and self.engine.ranks == 1:
                 raise job.exceptions[Cause.INTERRUPT, 0]
-            lost = found.reached - job.reached if task.trains and not outcome.trouble else ()
+            lost = (
+                found.reached - outcome.sketch.keys() if task.trains and not outcome.trouble else ()
+            )
             if lost and len(pieces) == 1:
                 raise Unsupported(
                     f"cut at {names}, no gradient gets to `{min(lost)}`; name another `cut`"
@@ -361,7 +373,8 @@ class Driver:
         while True:
             parts = run(runs[:-1])
             if parts and _are_close(parts.loss, whole.loss, of_loss):
-                if _are_close(parts.gradient_norm, whole.gradient_norm, of_gradient):
+                is_alike = found.is_narrow or _have_same_gradients(parts, whole)
+                if is_alike and _are_close(parts.gradient_norm, whole.gradient_norm, of_gradient):
                     return
             if way.mode is Mode.TOTALS:
                 return accept_or_refuse()

@@ -15,14 +15,17 @@ from . import ranks
 from ._native import Memory, Trainer
 from .cut import Cuts
 from .errors import Unsupported
-from .job import Job, Trouble
+from .job import TABLES, Job, Trouble
 from .loss import Mode
 from .optimizer import Groups, Rule
 from .section import Section
 from .settings import Layout
-from .tensors import DTYPE_NAMES, DTYPES, as_bytes, from_bytes, wrap
+from .tensors import DTYPE_NAMES, DTYPES, as_bytes, elements_in, from_bytes, wrap
 from .twin import Entry, Snapshot
 from .weights import TRAINED_TYPES, Weights, put
+
+# Sections whose calls take less than this on average, with their gradients, run one at a time.
+BRIEF_SECONDS = 60e-6
 
 
 @dataclass
@@ -31,6 +34,7 @@ class Outcome:
     gradient_norm: float | None
     # The one that counts most, of any rank.
     trouble: Trouble | None
+    sketch: dict[str, Tensor]
 
 
 class Engine:
@@ -135,6 +139,9 @@ class Engine:
 
     def run(self, job: Job, fingerprint: int) -> Outcome:
         self.job, rows = job, [fingerprint] * len(job.pieces)
+        seconds, elements = job.findings.pace
+        is_brief = seconds * elements_in(job.pieces[0]) / elements < BRIEF_SECONDS
+        self.trainer.take_turns(is_brief and self.layout.device == "cpu")
         if job.trains:
             rules = self.groups.read()
             if rules != self._rules:
@@ -149,7 +156,8 @@ class Engine:
         has_news = job.is_check or is_counting or job.findings.kept or self.layout.replicas != 1
         if self.ranks > 1 and (is_called_off or has_news):
             self._share(job)
-        return Outcome(loss, norm, min(job.troubles, default=None) if is_called_off else None)
+        trouble = min(job.troubles, default=None) if is_called_off else None
+        return Outcome(loss, norm, trouble, job.gradient_sketch())
 
     def _share(self, job: Job) -> None:
         """Gives the job what it would have, if all its sections were in this process."""
@@ -158,14 +166,13 @@ class Engine:
             section: {entry: _packed(value) for entry, value in own.items()}
             for section, own in job.state.items()
         }
-        own = (troubles, job.records, job.losses, job.reached, job.agreed, state)
+        own = (troubles, [getattr(job, name) for name in TABLES], job.agreed, state)
         job.troubles, job.agreed = [], {}
         for rank, told in enumerate(ranks.share(self.trainer, own)):
-            troubles, records, losses, reached, agreed, state = told
+            troubles, tables, agreed, state = told
             job.troubles += [replace(Trouble(*each), rank=rank) for each in troubles]
-            job.records |= records
-            job.losses |= losses
-            job.reached |= reached
+            for name, table in zip(TABLES, tables, strict=True):
+                getattr(job, name).update(table)
             for key, (value, piece) in agreed.items():
                 first, other = job.agreed.setdefault(key, (value, piece))
                 if first != value:

@@ -46,6 +46,8 @@ class Findings:
     needs_totals: bool = False
     # About how many items the loss's mean has for each sample.
     items: float = 1.0
+    # The mean time of a call that computes, and the elements of the microbatch that it was timed on.
+    pace: tuple[float, int] = (math.inf, 1)
     # The loss of both microbatches together, and the parameters that its gradient gets to.
     loss: float = math.nan
     reached: frozenset[str] = frozenset()
@@ -229,6 +231,11 @@ def _read_lifetimes(found: Findings, trace: Trace, cuts: Cuts) -> None:
             found.last_reads[origins[maker]] = max(read, found.last_reads.get(origins[maker], -1))
 
 
+def _mean_seconds(trace: Trace) -> float:
+    timed = [op.seconds for op in trace.ops if op.writes]
+    return sum(timed) / max(1, len(timed))
+
+
 def read(
     traces: list[Trace], again: Trace, cuts: Cuts, samples: int, buffers: set[Entry]
 ) -> Findings:
@@ -242,6 +249,7 @@ def read(
         # A hook may depend on the gradient's scale, which a late division changes.
         needs_totals=any(op.name == "register_hook" for op in ops),
         is_thin=not all(math.isfinite(trace.loss) and trace.loss for trace in traces),
+        pace=min((_mean_seconds(trace), trace.elements) for trace in traces),
         loss=traces[-1].loss,
         reached=frozenset(traces[-1].reached),
     )

@@ -47,6 +47,10 @@ class Stop(BaseException):
         self.trouble = trouble
 
 
+# The results of a job to which each process adds keys of its own.
+TABLES = ("records", "losses", "counts", "sketches")
+
+
 @dataclass
 class Job:
     pieces: list[Arguments]
@@ -79,8 +83,9 @@ class Job:
     # By microbatch and section.
     records: dict[tuple[int, int], dict[Key, Record]] = field(default_factory=dict)
     losses: dict[int, float] = field(default_factory=dict)
-    # In a check, the parameters that have got a gradient.
-    reached: set[str] = field(default_factory=set)
+    counts: dict[int, float] = field(default_factory=dict)
+    # In a check, by replica and section: some elements of each gradient that there is.
+    sketches: dict[tuple[int, int], dict[str, list[float]]] = field(default_factory=dict)
     # What each section has changed of the model's state.
     state: dict[int, dict[Entry, Any]] = field(default_factory=dict)
     # For what must be the same in all microbatches: the first value, and its microbatch.
@@ -90,14 +95,8 @@ class Job:
 
     def again(self, **changes: Any) -> "Job":
         """The same work, with nothing come of it yet."""
-        results: dict[str, Any] = {
-            "troubles": [],
-            "records": {},
-            "losses": {},
-            "state": {},
-            "agreed": {},
-        }
-        return replace(self, exceptions={}, disagreements={}, **results, **changes)
+        results: dict[str, Any] = {name: {} for name in (*TABLES, "agreed", "state", "exceptions")}
+        return replace(self, troubles=[], disagreements={}, **results, **changes)
 
     def fail(self, trouble: Trouble, exception: BaseException | None = None) -> None:
         if exception is not None:
@@ -106,3 +105,11 @@ class Job:
 
     def interrupt(self, exception: BaseException) -> None:
         self.fail(Trouble(Cause.INTERRUPT, 0), exception)
+
+    def gradient_sketch(self) -> dict[str, torch.Tensor]:
+        """Those elements of the whole batch's gradients."""
+        sketch: dict[str, torch.Tensor] = {}
+        for own in self.sketches.values():
+            for name, elements in own.items():
+                sketch[name] = sketch.get(name, 0) + torch.tensor(elements, dtype=torch.float64)
+        return {name: total / (sum(self.counts.values()) or 1) for name, total in sketch.items()}

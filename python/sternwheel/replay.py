@@ -98,14 +98,29 @@ class Replay(TorchFunctionMode):
             raise Stop(Trouble(Cause.SHORTCUT, self.piece, text))
         code = entries[self.answered][1]
         self.answered += 1
-        # As late as can be, or a custom function that is replayed would put itself into their graph. But
-        # a reentrant checkpoint, which comes next, looks at whether they need gradients.
-        if self.received and self.answered >= self.computed and torch.is_grad_enabled():
-            self.fill()
+        if self.received and self.answered == self.computed:
+            self.fill_outside_functions()
         return func(*args, **kwargs) if code == (LIVE, 0) else self.tape.decode(code)
 
+    def fill_outside_functions(self) -> None:
+        """Gives the received tensors their gradients as soon as no custom function is under way.
+
+        One that is being replayed would cut them off again, and a reentrant checkpoint that comes next must
+        find them. Torch has no hook between two such functions, so Python's profiler stands in for one.
+        """
+        if torch._C._is_fwd_grad_enabled():
+            return self.fill()
+        earlier = sys.getprofile()
+
+        def watch(*_: object) -> None:
+            if torch._C._is_fwd_grad_enabled():
+                sys.setprofile(earlier if callable(earlier) else None)
+                self.fill()
+
+        sys.setprofile(watch)
+
     def fill(self) -> None:
-        with torch.enable_grad():
+        with torch._C.DisableTorchFunction(), torch.enable_grad():
             for tensor, memory in self.received:
                 (tensor.detach_() if tensor.requires_grad else tensor).copy_(memory)
         self.received.clear()

@@ -14,6 +14,7 @@ from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.graph import _engine_run_backward
 
 from . import randomness
 from ._native import Memory
@@ -21,7 +22,7 @@ from .cut import Cuts
 from .errors import Unsupported
 from .job import Cause, Job, Stop, Trouble
 from .loss import Kind, Mode, are_alike, is_uneven, loss_in
-from .postpone import Postponing, Product, add_products
+from .dense import WORTHWHILE_ELEMENTS, DenseWeight, Product, Products
 from .replay import Replay
 from .sites import number_for
 from .tape import Tape
@@ -38,6 +39,9 @@ from .tensors import (
 )
 from .twin import Snapshot, make_twin
 from .weights import Weights
+
+# About how many elements of each gradient a check compares.
+SKETCH_ELEMENTS = 128
 
 
 class Host(Protocol):
@@ -105,7 +109,7 @@ class Section:
         self.accumulators: dict[int, Tensor] = {}
         # The versions of the accumulators that have got nothing yet in this job.
         self.untouched: dict[int, int] = {}
-        self.products: list[Product] = []
+        self.products = Products()
         self.job: Job | None = None
         self.snapshot: Snapshot | None = None
         self.twins: dict[str, nn.Module] = {}
@@ -123,14 +127,15 @@ class Section:
             wrap(accumulator, torch.float32, shape),
         )
         if name not in self.leaves:
-            kind = Postponing if self.host.postpones and len(shape) == 2 else nn.Parameter
+            pays = self.host.postpones or value.numel() >= WORTHWHILE_ELEMENTS
+            kind = DenseWeight if pays and len(shape) == 2 else nn.Parameter
             self.leaves[name] = Tensor._make_subclass(kind, value, True)
             self.leaves[name].grad_dtype = torch.float32
             vars(self.leaves[name]).update(vars(weights.trained[name]))
         leaf = self.leaves[name]
         leaf.data, leaf.grad, self.accumulators[at] = value, total, total
-        if isinstance(leaf, Postponing):
-            leaf.postponed, leaf.accumulator = self.products, total
+        if isinstance(leaf, DenseWeight):
+            leaf.products, leaf.accumulator = self.products, total
         if name in self.lends:
             weights.lend(name, value.detach())
 
@@ -202,9 +207,8 @@ class Section:
             cause = Cause.UNSUPPORTED if isinstance(error, Unsupported) else Cause.ERROR
             job.fail(Trouble(cause, piece, f"{type(error).__name__} {place}: {error}"), error)
         finally:
-            self.replay = None
+            self.replay = self.products.postponed = None
         self.outgoing = []
-        self.products.clear()
         # An evaluation cannot be abandoned, and says so with its loss.
         return Reply(abandons=True, loss=0.0 if job.trains else math.nan)
 
@@ -361,7 +365,7 @@ class Section:
             raise Stop(
                 Trouble(Cause.NOT_FINITE, piece, f"the loss of microbatch {piece} is {value}")
             )
-        job.losses[piece] = value
+        job.losses[piece], job.counts[piece] = value, count
         if job.mode is Mode.TOTALS and job.expected is not None and is_uneven(job.losses):
             raise Stop(Trouble(Cause.UNEVEN, piece))
         return Reply(loss=value * weight, count=count), weight
@@ -378,18 +382,25 @@ class Section:
                 gradients = [torch.full_like(loss, seed * stash.weight) for loss in ends]
             else:
                 ends = [stash.ends[at] for at in marshal.loads(note)]
-                # Autograd may keep one, or add to it, after its buffer has gone back.
                 gradients = [
-                    wrap(part, end.dtype, end.shape).to(end.device, copy=True)
+                    wrap(part, end.dtype, end.shape).to(end.device)
                     for part, end in zip(parts, ends, strict=True)
                 ]
             redraws = job.findings.draws and job.findings.checkpoints
-            with self._drawing(job) if redraws else contextlib.nullcontext():
-                torch.autograd.backward(ends, gradients)
             if postpones:
-                self.stashes[piece] = _Stash([], 0.0, [], self.products.copy())
-                self.products.clear()
-            add_products(self.products)
+                self.stashes[piece] = _Stash([], 0.0, [])
+                self.products.postponed = self.stashes[piece].products
+            with self._drawing(job) if redraws else contextlib.nullcontext():
+                # `torch.autograd.backward` would check the gradients' shapes, which takes a tiny pass's time.
+                _engine_run_backward(
+                    tuple(ends),
+                    tuple(gradients),
+                    False,
+                    False,
+                    (),
+                    allow_unreachable=True,
+                    accumulate_grad=True,
+                )
             found = {at: leaf.grad for at, leaf in enumerate(stash.leaves) if leaf.grad is not None}
             self.outgoing = [gradient.to_dense() for gradient in found.values()]
             sizes = [gradient.nbytes for gradient in self.outgoing]
@@ -402,7 +413,8 @@ class Section:
             stash = self.stashes.pop(piece, None)
             if self.host.job.troubles or stash is None:
                 raise Stop
-            add_products(stash.products)
+            for product in stash.products:
+                self.products.add(*product)
             return Reply(added=self._touched())
 
         return self._guarded(piece, "backward", work)
@@ -417,6 +429,10 @@ class Section:
                 raise Unsupported(f"the model has replaced the gradient of `{self.trained[at]}`")
         for at in touched:
             del self.untouched[at]
-            if self.host.job.is_check:
-                self.host.job.reached.add(self.trained[at])
+        if self.host.job.is_check:
+            self.host.job.sketches[self.replica, self.index] = {
+                self.trained[at]: total.view(-1)[:: total.numel() // SKETCH_ELEMENTS | 1].tolist()
+                for at, total in self.accumulators.items()
+                if at not in self.untouched
+            }
         return touched

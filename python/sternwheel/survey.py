@@ -25,7 +25,7 @@ from .errors import Unsupported
 from .loss import ARITHMETIC, REDUCTIONS, are_numbers, count_of, loss_in
 from .sites import SET_GRAD, place_of, site_of
 from .tape import Tape, Unwritable
-from .tensors import are_same, map_tensors, tensors_in
+from .tensors import are_same, elements_in, map_tensors, tensors_in
 from .twin import Entry, Snapshot
 from .weights import Weights
 
@@ -92,6 +92,8 @@ class Trace:
     last_looks: dict[int, int] = field(default_factory=dict)
     # For each tensor with a gradient that an `autograd.Function` made without torch: where that was.
     strays: dict[int, int] = field(default_factory=dict)
+    # In the batch's tensors.
+    elements: int = 1
     loss: float = 0.0
     # The parameters that its gradient gets to.
     reached: set[str] = field(default_factory=set)
@@ -362,7 +364,7 @@ class Surveyor:
             output = model(*args, **kwargs)
         self.draws |= before != (randomness.torch_states(device), randomness.python_state())
         trace = watcher.finish(loss_in(output))
-        trace.state = self._state()
+        trace.state, trace.elements = self._state(), elements_in(arguments)
         return trace
 
     def _state(self) -> dict[Entry, Any]:

@@ -20,7 +20,7 @@ CODES = {
 
 def wrap(memory: Memory, dtype: torch.dtype, shape: Sequence[int]) -> Tensor:
     """A tensor over lent memory, with no copy."""
-    tensor = torch.from_dlpack(memory.dlpack(CODES.get(dtype, 0), 8 * dtype.itemsize, shape))
+    tensor = torch._C._from_dlpack(memory.dlpack(CODES.get(dtype, 0), 8 * dtype.itemsize, shape))
     return tensor if tensor.dtype is dtype else tensor.view(dtype)
 
 
@@ -70,12 +70,16 @@ def tensors_in(value: object) -> Iterator[Tensor]:
             yield from tensors_in(item)
 
 
+def elements_in(value: object) -> int:
+    return max(1, sum(tensor.numel() for tensor in tensors_in(value)))
+
+
 def map_tensors(change: Callable[[Tensor], Any], value: Any) -> Any:
     """A copy of some lists, tuples and dicts, with each tensor in them changed."""
     if isinstance(value, Tensor):
         return change(value)
     if type(value) in (list, tuple):
-        return type(value)(map_tensors(change, item) for item in value)
+        return type(value)([map_tensors(change, item) for item in value])
     if type(value) is dict:
         return {key: map_tensors(change, item) for key, item in value.items()}
     return value

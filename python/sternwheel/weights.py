@@ -137,7 +137,9 @@ class Weights:
         dtype = self.narrow if self.narrow and tensor.dtype in TRAINED_TYPES else tensor.dtype
         if tensor.grad_fn:
             raise Unsupported("a tensor of the batch has a gradient, which would not be passed on")
-        return tensor.detach().to(device, dtype, copy=True).requires_grad_(tensor.requires_grad)
+        if tensor.requires_grad:
+            return tensor.detach().to(device, dtype, copy=True).requires_grad_()
+        return tensor.to(device, dtype, copy=True)
 
     def read(self, name: str) -> Tensor:
         """A parameter's present value. It may be the model's own memory."""

@@ -1,4 +1,7 @@
-"""Weight gradients of dense layers, put off until a zero-bubble schedule has a wait to fill."""
+"""Weight gradients of dense layers, as products that go straight into the accumulators.
+
+That saves a pass over each weight's size, and lets a zero-bubble schedule put them off.
+"""
 
 from typing import Any
 
@@ -10,13 +13,22 @@ from torch import Tensor, nn
 Product = tuple[Tensor, Tensor, Tensor]
 
 
-def add_products(products: list[Product]) -> None:
-    for total, left, right in products:
-        if left.dtype is total.dtype:
+# A smaller weight gains less from this than the detour through Python costs, unless it is postponed.
+WORTHWHILE_ELEMENTS = 1 << 16
+
+
+class Products:
+    """A section's. They are added at once, unless there is a list to postpone them to."""
+
+    postponed: list[Product] | None = None
+
+    def add(self, total: Tensor, left: Tensor, right: Tensor) -> None:
+        if self.postponed is not None:
+            self.postponed.append((total, left, right))
+        elif left.dtype is total.dtype:
             total.addmm_(left.T, right)
         else:
             total.add_(left.T @ right)
-    products.clear()
 
 
 class _Dense(torch.autograd.Function):
@@ -33,16 +45,16 @@ class _Dense(torch.autograd.Function):
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, None, Tensor | None, None]:
         x, factor = ctx.saved_tensors
         left, right = (gradient, x.detach()) if ctx.is_linear else (x.detach(), gradient)
-        ctx.weight.postponed.append((ctx.weight.accumulator, left, right))
+        ctx.weight.products.add(ctx.weight.accumulator, left, right)
         needs_x, _, needs_bias, _ = ctx.needs_input_grad
         of_x = gradient @ factor.T if needs_x else None
         return of_x, None, gradient.sum(0) if needs_bias else None, None
 
 
-class Postponing(nn.Parameter):
-    """A matrix whose gradient from `F.linear` or `torch.addmm` is only listed in `postponed`."""
+class DenseWeight(nn.Parameter):
+    """A matrix whose gradient from `F.linear` or `torch.addmm` goes through `products`."""
 
-    postponed: list[Product]
+    products: Products
     accumulator: Tensor
 
     @classmethod
