@@ -1,15 +1,15 @@
 from collections.abc import Callable, Sequence
 from os import PathLike
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 from .optimizer import Rule
 from .settings import Layout
 
 VERSION: str
 
-_Folder = str | PathLike[str]
-_OnInterrupt = Callable[[BaseException], None]
+_Folder: TypeAlias = str | PathLike[str]
+_OnInterrupt: TypeAlias = Callable[[BaseException], None]
 
 def run_command(words: list[str]) -> int: ...
 

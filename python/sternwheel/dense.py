@@ -60,6 +60,9 @@ class DenseWeight(nn.Parameter):
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         with torch._C.DisableTorchFunctionSubclass():
+            if func is F.embedding and not kwargs["scale_grad_by_freq"]:
+                # Its rows are then added to the accumulator, with no whole table of zeros between.
+                kwargs["sparse"] = True
             if not kwargs and (func is F.linear or func is torch.addmm):
                 x, weight, bias = (*args, None)[:3] if func is F.linear else (*args[1:], args[0])
                 is_plain = type(x) is Tensor and x.layout is torch.strided and x.numel() > 0

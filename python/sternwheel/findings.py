@@ -21,7 +21,7 @@ from .tensors import are_same, is_plain
 from .twin import Entry
 
 # Over the samples, each of these gives what no microbatch can compute alone.
-_STATISTICS = frozenset("sum mean var std var_mean std_mean nansum nanmean".split())
+_STATISTICS = frozenset(["sum", "mean", "var", "std", "var_mean", "std_mean", "nansum", "nanmean"])
 
 
 @dataclass

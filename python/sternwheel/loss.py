@@ -64,8 +64,21 @@ QUOTIENTS = _functions("div", "div_", "divide", "true_divide")
 ARITHMETIC = ADDITIONS | PRODUCTS | QUOTIENTS
 # On one number, these change at most its sign, type or shape.
 _KEEPERS = _functions(
-    *"neg to float double clone contiguous squeeze unsqueeze view reshape type_as cpu".split(),
-    *"mean sum detach".split(),
+    *[
+        "neg",
+        "to",
+        "float",
+        "double",
+        "clone",
+        "contiguous",
+        "squeeze",
+        "unsqueeze",
+        "view",
+        "reshape",
+        "type_as",
+        "cpu",
+    ],
+    *["mean", "sum", "detach"],
 )
 _READERS = _functions("item", "__float__", "__int__", "tolist")
 

@@ -19,10 +19,10 @@ from torch.autograd.graph import _engine_run_backward
 from . import randomness
 from ._native import Memory
 from .cut import Cuts
+from .dense import WORTHWHILE_ELEMENTS, DenseWeight, Product, Products
 from .errors import Unsupported
 from .job import Cause, Job, Stop, Trouble
 from .loss import Kind, Mode, are_alike, is_uneven, loss_in
-from .dense import WORTHWHILE_ELEMENTS, DenseWeight, Product, Products
 from .replay import Replay
 from .sites import number_for
 from .tape import Tape

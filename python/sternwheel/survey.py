@@ -31,8 +31,27 @@ from .weights import Weights
 
 # Calls that look at a tensor, and not at its elements.
 _LOOKS = frozenset(
-    "shape size dim ndim dtype numel nelement __len__ is_floating_point is_complex layout "
-    "requires_grad element_size is_nested is_sparse device is_cuda is_cpu is_meta".split()
+    [
+        "shape",
+        "size",
+        "dim",
+        "ndim",
+        "dtype",
+        "numel",
+        "nelement",
+        "__len__",
+        "is_floating_point",
+        "is_complex",
+        "layout",
+        "requires_grad",
+        "element_size",
+        "is_nested",
+        "is_sparse",
+        "device",
+        "is_cuda",
+        "is_cpu",
+        "is_meta",
+    ]
 )
 _PLACES = ("device", "is_cuda", "is_cpu", "is_meta")
 

@@ -8,13 +8,12 @@ import time
 from pathlib import Path
 
 import pytest
+import sternwheel
 import torch
 from support import adamw, assert_matches, assert_same, pipeline, plain_step, sgd
 from test_later_batches import Sometimes, marked, train
 from test_library import Breakable
 from zoo import EXACT, MIXING, Net, case, layer, points
-
-import sternwheel
 
 task, folder = sys.argv[1], Path(sys.argv[2])
 rank, ranks = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))

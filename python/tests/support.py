@@ -5,11 +5,10 @@ from collections.abc import Callable
 from typing import Any
 
 import pytest
+import sternwheel
 import torch
 from torch import Tensor, nn
 from zoo import Batch, Case
-
-import sternwheel
 
 DEVICE = os.environ.get("STERNWHEEL_TEST_DEVICE", "cpu")
 torch.backends.cudnn.allow_tf32 = False
@@ -62,7 +61,7 @@ def copied(model: nn.Module) -> dict[str, Tensor]:
     return {name: tensor.clone() for name, tensor in model.state_dict().items()}
 
 
-def assert_matches(case: Case, optimizer: MakeOptimizer = sgd, **options: Any) -> None:  # noqa: ANN401
+def assert_matches(case: Case, optimizer: MakeOptimizer = sgd, **options: Any) -> None:
     (reference, batches), (model, _) = case(), case()
     plain = optimizer(reference)
     expected = [plain_step(reference, plain, batch, options.get("clip_norm")) for batch in batches]

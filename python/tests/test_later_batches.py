@@ -3,13 +3,12 @@
 from collections.abc import Callable
 
 import pytest
+import sternwheel
 import torch
 import torch.nn.functional as F
 from support import assert_same, copied, pipeline, plain_step, sgd
 from torch import Tensor, nn
 from zoo import WIDTH, Batch, Net, case, errors, layer, points
-
-import sternwheel
 
 
 def is_marked(x: Tensor) -> Tensor:
@@ -56,7 +55,7 @@ def train(build: Callable[[], nn.Module], later: Batch, **options: object) -> No
 
 def test_a_module_that_the_first_batch_did_not_use_is_trained() -> None:
     train(lambda: Net(block=lambda: Sometimes(layer())), marked(slice(None)))
-    body = lambda net, x: net.rare(net.in_turn(x)) if is_marked(x) else net.in_turn(x)  # noqa: E731
+    body = lambda net, x: net.rare(net.in_turn(x)) if is_marked(x) else net.in_turn(x)
     train(lambda: Net(body, rare=layer()), marked(slice(None)), stages=3)
 
 
@@ -130,7 +129,7 @@ def test_a_tensor_that_only_a_later_batch_needs_gets_across() -> None:
 
 
 def test_a_first_batch_with_no_label_hides_nothing() -> None:
-    loss = lambda _, z, y: (errors(z, y) * z.softmax(0)[:, 0].detach()).sum()  # noqa: E731
+    loss = lambda _, z, y: (errors(z, y) * z.softmax(0)[:, 0].detach()).sum()
     model, batches = case(lambda: Net(loss=loss), points)()
     with pipeline(model) as pipe, pytest.raises(sternwheel.Unsupported, match="softmax"):
         pipe.step(x=batches[0]["x"], y=torch.full((9,), -100))

@@ -9,6 +9,7 @@ import traceback
 from pathlib import Path
 
 import pytest
+import sternwheel
 import torch
 from safetensors.torch import save_file
 from support import DEVICE, adamw, assert_same, copied, pipeline, plain_step, sgd
@@ -26,8 +27,6 @@ from zoo import (
     points,
     texts,
 )
-
-import sternwheel
 
 
 def with_dropout() -> nn.Module:

@@ -3,11 +3,10 @@
 import math
 
 import pytest
+import sternwheel
 import torch
 from support import adamw, assert_matches, assert_same, copied, pipeline
 from zoo import EXACT, MIXING, WAYS
-
-import sternwheel
 
 SCHEDULES = ["gpipe", "interleaved", "zb-h1", "zb-v", "dualpipe-v"]
 SAMPLE = [

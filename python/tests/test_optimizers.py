@@ -3,12 +3,11 @@
 from collections.abc import Callable
 
 import pytest
+import sternwheel
 import torch
 from support import MakeOptimizer, adamw, assert_matches, assert_same, pipeline, plain_step
 from torch import Tensor, nn, optim
 from zoo import EXACT, Net, case, layer, points
-
-import sternwheel
 
 
 def grouped(model: nn.Module) -> list[dict[str, object]]:

@@ -4,6 +4,7 @@ mod builder;
 mod checkpoints;
 mod custom_op;
 mod examples;
+mod lending;
 mod loops;
 mod pitfalls;
 mod planner;

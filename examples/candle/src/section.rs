@@ -1,23 +1,33 @@
 //! Any candle function of one tensor, as a section.
 
-use candle_core::{DType, Device, Tensor, Var};
+use candle_core::{DType, Device, Storage, Tensor, Var};
 use candle_nn::{VarBuilder, VarMap};
 use std::collections::HashMap;
+use std::slice;
 use sternwheel::{Backward, BoxError, Count, Forward, Init, Section, Signature};
 
 type Layers = fn(&Tensor, VarBuilder) -> candle_core::Result<Tensor>;
 
+/// Candle cannot wrap memory that is not its own, so this is a copy.
 pub fn to_candle(tensor: &sternwheel::Tensor) -> candle_core::Result<Tensor> {
     match tensor.dtype() {
         sternwheel::DType::I64 => {
             Tensor::from_slice(tensor.as_slice::<i64>(), tensor.shape(), &Device::Cpu)
         }
-        _ => Tensor::from_vec(tensor.to_f32(), tensor.shape(), &Device::Cpu),
+        _ => Tensor::from_slice(tensor.as_slice::<f32>(), tensor.shape(), &Device::Cpu),
     }
 }
 
+/// Lends candle's own elements, so that nothing is copied on the way.
+fn with_elements<T>(tensor: &Tensor, work: impl FnOnce(&[f32]) -> T) -> Result<T, BoxError> {
+    let tensor = tensor.contiguous()?;
+    let (storage, layout) = tensor.storage_and_layout();
+    let Storage::Cpu(storage) = &*storage else { return Err("it is not on the CPU".into()) };
+    Ok(work(&storage.as_slice()?[layout.start_offset()..][..tensor.elem_count()]))
+}
+
 fn from_candle(tensor: &Tensor) -> Result<sternwheel::Tensor, BoxError> {
-    Ok(sternwheel::Tensor::new(tensor.dims(), &tensor.flatten_all()?.to_vec1::<f32>()?)?)
+    Ok(with_elements(tensor, |elements| sternwheel::Tensor::new(tensor.dims(), elements))??)
 }
 
 pub fn variables<'a>(
@@ -126,7 +136,15 @@ impl Section for Candle {
             action.send_gradient(self.input, from_candle(of(&input)?)?)?;
         }
         for (name, weight) in &self.weights {
-            action.add_gradient(name, &from_candle(of(weight)?)?)?;
+            let Some(lent) = action.accumulator(name)? else { continue };
+            // SAFETY: an accumulator holds `f32`s, and is this section's alone during an action.
+            let totals = unsafe {
+                slice::from_raw_parts_mut(lent.address().cast::<f32>(), lent.bytes() / 4)
+            };
+            with_elements(of(weight)?, |terms| {
+                totals.iter_mut().zip(terms).for_each(|(total, term)| *total += term)
+            })?;
+            action.mark_added(name)?;
         }
         Ok(())
     }
