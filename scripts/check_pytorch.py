@@ -66,7 +66,7 @@ def smollm2() -> tuple[Any, Iterator[Batch]]:
     return model, (batch(sentences(step)) for step in range(STEPS))
 
 
-def plain_step(model: Any, optimizer: torch.optim.Optimizer, batch: Batch) -> float:
+def plain_step(model: torch.nn.Module, optimizer: torch.optim.Optimizer, batch: Batch) -> float:
     optimizer.zero_grad()
     loss = model(**batch).loss
     loss.backward()
@@ -145,7 +145,7 @@ def compare_memory() -> bool:
 if __name__ == "__main__":
     match sys.argv[1:]:
         case ["losses"]:
-            sys.exit(not all([compare_losses(make) for make in (t5, vit, smollm2)]))
+            sys.exit(False in [compare_losses(make) for make in (t5, vit, smollm2)])
         case ["memory"]:
             sys.exit(not compare_memory())
         case ["plain" | "rank" as task, folder]:

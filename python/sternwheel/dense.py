@@ -63,16 +63,24 @@ class DenseWeight(nn.Parameter):
             if func is F.embedding and not kwargs["scale_grad_by_freq"]:
                 # Its rows are then added to the accumulator, with no whole table of zeros between.
                 kwargs["sparse"] = True
-            if not kwargs and (func is F.linear or func is torch.addmm):
-                x, weight, bias = (*args, None)[:3] if func is F.linear else (*args[1:], args[0])
-                is_plain = type(x) is Tensor and x.layout is torch.strided and x.numel() > 0
-                is_plain = is_plain and (bias is None or bias.dim() == 1)
-                if is_plain and type(weight) is cls and weight.requires_grad:
-                    dtype = weight.dtype
-                    if torch.is_autocast_enabled(x.device.type):
-                        dtype = torch.get_autocast_dtype(x.device.type)
-                        x, bias = x.to(dtype), bias if bias is None else bias.to(dtype)
-                    if x.dtype is dtype:
-                        y = _Dense.apply(x.reshape(-1, x.shape[-1]), weight, bias, func is F.linear)
-                        return y if x.dim() == 2 else y.view(*x.shape[:-1], -1)
-            return func(*args, **(kwargs or {}))
+            product = None
+            if func is F.linear and not kwargs:
+                product = _dense(args[0], args[1], args[2] if len(args) > 2 else None, True)
+            elif func is torch.addmm and not kwargs:
+                product = _dense(args[1], args[2], args[0], False)
+            return func(*args, **(kwargs or {})) if product is None else product
+
+
+def _dense(x: Tensor, weight: Tensor, bias: Tensor | None, is_linear: bool) -> Tensor | None:
+    """None for whatever is better left to torch."""
+    is_plain = type(x) is Tensor and x.layout is torch.strided and not x.is_nested and x.numel() > 0
+    is_plain = is_plain and (bias is None or bias.dim() == 1)
+    if not (is_plain and type(weight) is DenseWeight and weight.requires_grad):
+        return None
+    if torch.is_autocast_enabled(x.device.type):
+        dtype = torch.get_autocast_dtype(x.device.type)
+        x, bias = x.to(dtype), None if bias is None else bias.to(dtype)
+    elif x.dtype is not weight.dtype:
+        return None
+    y = _Dense.apply(x.reshape(-1, x.shape[-1]), weight, bias, is_linear)
+    return y if x.dim() == 2 else y.view(*x.shape[:-1], -1)

@@ -37,7 +37,7 @@ class WeightFiles:
                 raise OSError(
                     f"weights: {file} is not a whole safetensors file ({cause})"
                 ) from None
-            for key in opened.keys():
+            for key in opened.offset_keys():
                 if key in self.stored:
                     raise ValueError(f"weights: `{key}` is in {self.stored[key][0]} and in {file}")
                 self.stored[key] = (file, opened.get_slice(key).get_shape())

@@ -236,17 +236,22 @@ class Terms:
 
     def follow(self, site: int, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         """Any other call, once there has been a reduction or at a site of arithmetic."""
-        if func in ARITHMETIC and len(args) == 2 and are_numbers(args):
-            # In a microbatch of one sample, what belongs to the samples is one number too.
-            if site in self.operands or not any(getattr(x, "ndim", 0) for x in args):
-                return self._arithmetic(site, func, args, kwargs)
+        is_arithmetic = func in ARITHMETIC and len(args) == 2 and are_numbers(args)
+        # In a microbatch of one sample, what belongs to the samples is one number too.
+        if is_arithmetic and (
+            site in self.operands or not any(getattr(x, "ndim", 0) for x in args)
+        ):
+            return self._arithmetic(site, func, args, kwargs)
         kind, count = self.kind_of(args[0]) if args else (None, 0)
         result = func(*args, **kwargs)
-        if kind is not None and func in _READERS and not isinstance(result, list):
+        if kind is None:
+            return result
+        if func in _READERS and not isinstance(result, list):
             self.numbers.append(result)
-        elif kind is not None and isinstance(result, Tensor) and result.numel() == 1:
-            if func in _KEEPERS or result.dim() == 0:
-                self._mark(result, kind if func in _KEEPERS else Kind.OTHER, count)
+        elif func in _KEEPERS and result.numel() == 1:
+            self._mark(result, kind, count)
+        elif isinstance(result, Tensor) and result.dim() == 0:
+            self._mark(result, Kind.OTHER)
         return result
 
     def _arithmetic(self, site: int, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:

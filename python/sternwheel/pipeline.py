@@ -157,7 +157,7 @@ class Pipeline:
         if weights.remote or engine.has_started and not engine.is_closed and engine.hides_weights:
             self._check_open()
             values = engine.trained_weights(list(weights.trained))
-        copies = {
+        copies: dict[Tensor, Tensor] = {
             parameter: values.pop(name).to(weights.origins[name][0])
             if name in values
             else weights.read(name).to("cpu", weights.origins[name][0], copy=True)

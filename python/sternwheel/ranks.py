@@ -3,17 +3,15 @@
 import base64
 import marshal
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 from torch import Tensor
 
 from ._native import Trainer
 from .errors import Unsupported
 
-T = TypeVar("T")
 
-
-def share(trainer: Trainer, value: T) -> list[T]:
+def share(trainer: Trainer, value: Any) -> list[Any]:
     """Every rank's value, which must be of the types that `marshal` writes."""
     texts = trainer.gather(base64.b64encode(marshal.dumps(value)).decode())
     return [marshal.loads(base64.b64decode(text)) for text in texts]

@@ -62,9 +62,9 @@ class Replay(TorchFunctionMode):
         elif self.terms.kinds or site in findings.operands:
             result = self.terms.follow(site, func, args, kwargs)
         else:
-            if func is _BATCH_NORM and kwargs["training"] and self.job.is_exact:
-                if site not in findings.harmless:
-                    self.meet(site, self.piece)
+            may_mix = func is _BATCH_NORM and kwargs["training"] and site not in findings.harmless
+            if may_mix and self.job.is_exact:
+                self.meet(site, self.piece)
             result = func(*args, **kwargs)
         if func is _DECIDE:
             self.agree(site, result)
@@ -165,6 +165,6 @@ class Replay(TorchFunctionMode):
                 is_needed = tensor._version != self.given[number][1] or tensor.requires_grad
             else:
                 is_needed = origin is None or last_reads.get(origin, position) >= position
-            if is_needed:
+            if is_needed or tensor.numel() == 0:
                 self.sent.append((number, tensor))
         self.end = None

@@ -201,7 +201,7 @@ class Section:
                     "not use it there; start with a batch that does, or name another `cut`"
                 )
                 job.fail(Trouble(Cause.UNSUPPORTED, piece, text))
-        except BaseException as error:
+        except BaseException as error:  # noqa: BLE001 - the caller's thread raises it
             place = f"in the {action} pass of microbatch {piece} on stage {self.stage}"
             error.add_note(f"Raised {place}.")
             cause = Cause.UNSUPPORTED if isinstance(error, Unsupported) else Cause.ERROR
@@ -336,7 +336,7 @@ class Section:
     def _note_effects(self, job: Job, piece: int, replay: Replay) -> None:
         if job.mode is Mode.TOTALS:
             found = job.records[piece, self.index] = replay.terms.records
-            expected = job.expected and job.expected.get((piece, self.index), {})
+            expected = None if job.expected is None else job.expected.get((piece, self.index), {})
             tolerance = 2e-2 if job.findings.is_narrow else 1e-4
             if expected is not None and not are_alike(found, expected, tolerance):
                 raise Stop(Trouble(Cause.RECOUNT, piece))

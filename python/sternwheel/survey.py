@@ -133,6 +133,11 @@ def _checkpointed_region() -> FrameType | None:
     return region
 
 
+def _share_memory(parameter: Tensor, other: Tensor) -> bool:
+    is_dense = all(x.layout is torch.strided and not x.is_nested for x in (parameter, other))
+    return is_dense and parameter.untyped_storage() is other.untyped_storage()
+
+
 def _name_of(func: Any) -> str:
     name = getattr(func, "__name__", repr(func))
     return getattr(func.__self__, "__name__", name) if name == "__get__" else name
@@ -250,9 +255,9 @@ class _Watcher(TorchFunctionMode):
             op.writes.append(number)
             if is_new:
                 self.trace.makers[number] = len(self.trace.ops)
-                self.aliases |= {
-                    number: name for x, name in aliased if torch._C._is_alias_of(x, tensor)
-                }
+                for parameter, name in aliased:
+                    if _share_memory(parameter, tensor):
+                        self.aliases[number] = name
         first = [
             None if not some or some[0].is_nested else tuple(some[0].shape)
             for some in (inputs, outputs)
@@ -261,8 +266,10 @@ class _Watcher(TorchFunctionMode):
         op.decision = result if func is Tensor.__bool__ else None
         if not outputs:
             return
-        self.busy_region = _checkpointed_region()
-        self.trace.checkpoints |= self.busy_region is not None
+        # Some releases of torch start a checkpoint by making an empty tensor.
+        if op.shapes != (None, (0,)):
+            self.busy_region = _checkpointed_region()
+            self.trace.checkpoints |= self.busy_region is not None
         tensor = outputs[0]
         self.trace.is_narrow |= tensor.dtype in (torch.float16, torch.bfloat16)
         is_dense = tensor.layout is torch.strided and not tensor.is_nested
@@ -387,7 +394,7 @@ class Surveyor:
         return trace
 
     def _state(self) -> dict[Entry, Any]:
-        state = {}
+        state: dict[Entry, Any] = {}
         for entry, buffer in self._originals.items():
             if not are_same(self._buffers[id(buffer)], buffer):
                 state[entry] = self._buffers[id(buffer)]

@@ -73,7 +73,7 @@ class Tape:
         return number
 
     def encode(self, value: Any) -> Any:
-        kind = type(value)
+        kind: Any = type(value)
         if kind in _PLAIN:
             return value
         if isinstance(value, Tensor):

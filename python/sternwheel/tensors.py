@@ -91,7 +91,7 @@ def are_same(first: object, second: object) -> bool:
         if (first.shape, first.dtype) != (second.shape, second.dtype):
             return False
         second = second.to(first.device)
-        return bool(((first == second) | (first != first) & (second != second)).all())
+        return bool(((first == second) | first.isnan() & second.isnan()).all())
     if isinstance(first, list | tuple) and isinstance(second, list | tuple):
         return len(first) == len(second) and all(map(are_same, first, second))
     if isinstance(first, dict) and isinstance(second, dict):

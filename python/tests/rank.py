@@ -16,7 +16,7 @@ from test_library import Breakable
 from zoo import EXACT, MIXING, Net, case, layer, points
 
 task, folder = sys.argv[1], Path(sys.argv[2])
-rank, ranks = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
+rank, ranks = int(os.environ.get("RANK", "0")), int(os.environ.get("WORLD_SIZE", "1"))
 
 
 def matches() -> None:

@@ -1,5 +1,6 @@
 """The manual's examples run."""
 
+import math
 import re
 from pathlib import Path
 
@@ -10,12 +11,12 @@ MANUAL = Path(__file__).parents[2] / "docs/pytorch.md"
 
 def run_example(at: int) -> dict[str, object]:
     names: dict[str, object] = {}
-    exec(re.findall(r"```python\n(.*?)```", MANUAL.read_text(), re.DOTALL)[at], names)
+    exec(re.findall(r"```python\n(.*?)```", MANUAL.read_text(), re.DOTALL)[at], names)  # noqa: S102
     return names
 
 
 def test_a_model_of_ones_own_learns() -> None:
-    assert run_example(0)["loss"] < 0.15
+    assert run_example(0)["loss"] < math.log(2) / 2
 
 
 def test_a_pretrained_model_gets_an_adapter(

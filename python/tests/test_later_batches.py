@@ -30,7 +30,7 @@ class Sometimes(nn.Module):
         self.usual, self.other = layer(), other
 
     def forward(self, x: Tensor) -> Tensor:
-        y = self.usual(x / 9)
+        y = self.usual(x.clamp(max=1))
         return torch.cat([x[:, :1], (self.other(y) if is_marked(x) else y)[:, 1:]], 1)
 
 
@@ -116,7 +116,7 @@ def test_a_weight_of_another_stage_is_named() -> None:
         return net.in_turn(x) @ net.layers[0][0].weight if is_marked(x) else net.in_turn(x)
 
     with pytest.raises(sternwheel.Unsupported, match=r"layers\.0\.0\.weight"):
-        train(lambda: Net(body), marked(slice(None)))
+        train(lambda: Net(body), marked(slice(None)), cut=["layers.2"])
 
 
 def test_a_tensor_that_only_a_later_batch_needs_gets_across() -> None:

@@ -314,4 +314,7 @@ def test_the_automatic_cut_follows_the_time() -> None:
 def test_the_command_comes_with_the_package() -> None:
     command = Path(sys.executable).with_name("sternwheel")
     assert "[model]" in subprocess.check_output([command, "init", "mnist"], text=True)
-    assert subprocess.run([command, "init", "nothing"], capture_output=True).returncode == 2
+    assert (
+        subprocess.run([command, "init", "nothing"], capture_output=True, check=False).returncode
+        == 2
+    )

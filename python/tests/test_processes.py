@@ -23,7 +23,7 @@ def run(
         ],
     }
     command = [sys.executable, *(launchers[launcher] if ranks > 1 else []), SCRIPT, task, folder]
-    return subprocess.run(command, capture_output=True, text=True, timeout=240)
+    return subprocess.run(command, capture_output=True, text=True, timeout=240, check=False)
 
 
 @pytest.mark.parametrize(
