@@ -196,9 +196,10 @@ impl Section for PythonSection {
                 action.report_loss(reply.loss)?;
                 action.report_count(reply.count)?;
             }
-            Ok(if reply.abandons {
-                action.abandon_step()?
-            })
+            if reply.abandons {
+                action.abandon_step()?;
+            }
+            Ok(())
         })
     }
 

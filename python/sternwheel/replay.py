@@ -165,6 +165,6 @@ class Replay(TorchFunctionMode):
                 is_needed = tensor._version != self.given[number][1] or tensor.requires_grad
             else:
                 is_needed = origin is None or last_reads.get(origin, position) >= position
-            if is_needed or tensor.numel() == 0:
+            if is_needed:
                 self.sent.append((number, tensor))
         self.end = None

@@ -266,10 +266,8 @@ class _Watcher(TorchFunctionMode):
         op.decision = result if func is Tensor.__bool__ else None
         if not outputs:
             return
-        # Some releases of torch start a checkpoint by making an empty tensor.
-        if op.shapes != (None, (0,)):
-            self.busy_region = _checkpointed_region()
-            self.trace.checkpoints |= self.busy_region is not None
+        self.busy_region = _checkpointed_region()
+        self.trace.checkpoints |= self.busy_region is not None
         tensor = outputs[0]
         self.trace.is_narrow |= tensor.dtype in (torch.float16, torch.bfloat16)
         is_dense = tensor.layout is torch.strided and not tensor.is_nested

@@ -148,9 +148,10 @@ impl Section for Factor {
             if pick == USES_BIAS {
                 framework.add(action, "bias", slopes.iter().sum())?;
             }
-            return Ok(if pick == ABANDONS {
-                action.abandon_step()?
-            });
+            if pick == ABANDONS {
+                action.abandon_step()?;
+            }
+            return Ok(());
         }
         let weight = |name| action.weight(name).map(|it| framework.read(&it.lend(), it.dtype())[0]);
         let (a, b, seed) = (weight("a")?, weight("b")?, action.loss_gradient()?);
