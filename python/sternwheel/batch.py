@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .tensors import as_bytes, tensors_in
+from .tensors import as_bytes, rebuilt, tensors_in
 
 # A model's positional and keyword arguments.
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
@@ -23,10 +23,6 @@ def _arrays_in(values: Mapping[Any, Any]) -> Iterator[Any]:
             yield from _arrays_in(value)
         elif getattr(value, "ndim", 0):
             yield value
-
-
-def _rebuilt(value: Any, items: list[Any]) -> Any:
-    return getattr(type(value), "_make", type(value))(items)
 
 
 class Batch:
@@ -74,9 +70,9 @@ class Batch:
             if isinstance(value, Tensor):
                 return change(path, value)
             if isinstance(value, Mapping):
-                return {key: visit((*path, key), item) for key, item in value.items()}
+                return rebuilt(value, {key: visit((*path, key), x) for key, x in value.items()})
             if isinstance(value, list | tuple) and not self._is_by_sample(value):
-                return _rebuilt(value, [visit((*path, at), item) for at, item in enumerate(value)])
+                return rebuilt(value, [visit((*path, at), item) for at, item in enumerate(value)])
             return change(path, value)
 
         args, kwargs = self.arguments
@@ -118,4 +114,6 @@ class Batch:
 
 def _as_tensor(value: Any) -> Any:
     is_numeric = isinstance(value, np.ndarray) and value.dtype.kind in "biuf"
+    if type(value) is float:
+        return torch.tensor(value, dtype=torch.float64)
     return torch.as_tensor(value.copy()) if is_numeric else value

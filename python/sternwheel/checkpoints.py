@@ -1,21 +1,27 @@
 """What a checkpoint holds of a PyTorch model, beside the runtime's weights and optimizer state."""
 
+import io
 import os
 import warnings
 import zlib
+from collections.abc import Container
+from pathlib import Path
 
 import safetensors.torch
 import torch
 from torch import Tensor
 
+from . import ranks
 from ._native import Checkpoint
 from .cut import Cuts
 from .engine import Engine
-from .tensors import as_bytes, wrap
+from .tensors import as_bytes, is_storable, wrap
 from .weights import Weights, put
 
 UNTRAINED = "untrained.safetensors"
 SEED = "seed"
+# The counters and caches that the forward pass keeps outside the model's `state_dict`.
+ATTRIBUTES = "attributes.pt"
 FROZEN = "the frozen weights' checksum"
 # More frozen weights than this are not stored, since they came from files that the caller has.
 FROZEN_BYTES = 64 << 20
@@ -39,9 +45,22 @@ def _checksum(weights: Weights, names: list[str]) -> str:
     return f"{checksum:08x}"
 
 
+def _attributes(engine: Engine, stored: Container[str]) -> bytes:
+    kept = [entry for entry in sorted(engine.kept) if ".".join(entry).lstrip(".") not in stored]
+    values = {(name, key): getattr(engine.snapshot.owners[name], key) for name, key in kept}
+    torch.save({entry: x for entry, x in values.items() if is_storable(x)}, data := io.BytesIO())
+    return data.getvalue()
+
+
 def save(engine: Engine, folder: str | os.PathLike[str], keep: int, seed: int) -> None:
     """An interrupt is raised only once the checkpoint is on the disk."""
     weights, facts, attachments = engine.weights, {}, {}
+    is_again = engine.stored and engine.stored[:2] == (Path(folder).resolve(), engine.steps)
+    if is_again and any(ranks.share(engine.trainer, engine.is_edited())):
+        raise ValueError(
+            f"{folder} has a checkpoint of step {engine.steps} from before the model was edited; "
+            "save to another folder"
+        )
     if engine.rank == 0:
         (frozen, is_stored), tensors = _frozen(weights), _buffers(weights)
         if is_stored:
@@ -50,6 +69,7 @@ def save(engine: Engine, folder: str | os.PathLike[str], keep: int, seed: int) -
             facts[FROZEN] = _checksum(weights, frozen)
         copies = {name: x.to("cpu", copy=True).contiguous() for name, x in tensors.items()}
         attachments = {UNTRAINED: safetensors.torch.save(copies), SEED: str(seed).encode()}
+        attachments[ATTRIBUTES] = _attributes(engine, tensors.keys())
     weights.take_edits()
     has_started, interrupts = engine.has_started, list[BaseException]()
     if not has_started:
@@ -66,6 +86,7 @@ def save(engine: Engine, folder: str | os.PathLike[str], keep: int, seed: int) -
     if not has_started:
         # The trainer that starts later may then go on saving there.
         engine.resumes_from = folder
+    engine.note_stored(folder)
     if interrupts:
         raise interrupts[0]
 
@@ -111,5 +132,9 @@ def resume(engine: Engine, folder: str | os.PathLike[str]) -> int | None:
             target.detach().copy_(stored[name])
     weights.forget_copies()
     engine.forget_twins()
+    if attributes := checkpoint.attachment(ATTRIBUTES):
+        values = torch.load(io.BytesIO(attributes), "cpu", weights_only=True)
+        engine.keep_state({0: {e: x for e, x in values.items() if e[0] in engine.snapshot.owners}})
     engine.steps = checkpoint.step
+    engine.note_stored(folder)
     return int(seed)

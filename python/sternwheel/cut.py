@@ -70,6 +70,7 @@ def _outermost(call: Call, opened: set[str]) -> Iterator[Call]:
 def _positions(trace: Trace, blocks: set[str]) -> list[tuple[Block, Call]]:
     """The blocks that a cut may come before."""
     spans = [(made, trace.last_reads[number]) for number, made in trace.strays.items()]
+    spans += trace.bonds
     return [
         (block, call)
         for block, call in numbered(list(blocks_in(trace.root, blocks)))
@@ -251,7 +252,10 @@ def choose(
             )
             firsts.append(next(found, 0))
             if not firsts[-1]:
-                raise ValueError(f"cut: `{name}` is inside a checkpoint or a custom function")
+                raise ValueError(
+                    f"cut: `{name}` is inside a checkpoint or a custom function, or a tensor from "
+                    "before it later gets a hook or is changed through a view"
+                )
         if sorted(set(firsts)) != firsts:
             raise ValueError("cut: the names must differ, and be in the order of the forward pass")
     elif len(stretches) < sections:

@@ -98,6 +98,8 @@ class Driver:
             if not self.ways:
                 with contextlib.suppress(RuntimeError, ValueError):
                     engine.trainer.gather("")
+                    if engine.weights.narrow:
+                        engine.give_back()
                     engine.stop()
                     engine.weights.lent.clear()
             raise
@@ -129,17 +131,17 @@ class Driver:
                 again = (
                     surveyor.run(task.batch.take(runs[0]), goes_on=True) if first.state else first
                 )
-                return (
-                    [first, *(surveyor.run(task.batch.take(run)) for run in runs[1:])],
-                    again,
-                    surveyor.draws,
-                )
+                traces = [first, *(surveyor.run(task.batch.take(run)) for run in runs[1:])]
+                first.escapes = surveyor.has_left_tensors()
+                return traces, again, surveyor.draws
         except Exception as error:
             if not isinstance(error, Unsupported):
                 error.add_note(
                     f"Raised as the model was tried on microbatch {task.pieces.index(runs[0])}, "  # type: ignore[arg-type]
                     "before any stage ran it."
                 )
+                if whole := ", ".join(f"`{path[-1]}`" for path in self.shared):
+                    error.add_note(f"With no item for each sample, these are not divided: {whole}.")
             raise
 
     def _run(self, task: Task) -> float:
@@ -151,6 +153,8 @@ class Driver:
         try:
             return self._run_checked(task)
         finally:
+            # A module may do more in `train` than set its flag.
+            model.train(modes[0][1])
             for module, mode in modes:
                 module.training = mode
 
@@ -171,6 +175,7 @@ class Driver:
                 self._check(task, piece, piece)
                 task.way.checks_left = task.way.checks_left - 1 if task.way.findings.is_thin else 0
         if key not in self.ways:
+            engine.stored = engine.stored if self.ways else None
             self.ways[key] = task.way
             engine.weights.checkpoint = engine.resumes_from = None
             engine.weights.drop_remote()
@@ -230,11 +235,13 @@ class Driver:
             if found.suspect
             else "a part of the loss, or of its gradient, is no mean or sum over the samples"
         )
+        if found.draws_in_python and not found.mixer:
+            cause += ", unless draws from `random` or numpy for each sample have upset the check"
         return Unsupported(f"microbatches would not give the whole batch's result: {cause}{ADVICE}")
 
     def _solve(self, task: Task, pieces: list[Samples], is_check: bool) -> tuple[Job, Outcome]:
         """Runs some microbatches as a batch, again if that shows that they need more care."""
-        way = task.way
+        way, has_retried = task.way, False
         while True:
             job = self._job(task, pieces, is_check)
             with randomness.preserved() if way.findings.draws else contextlib.nullcontext():
@@ -245,6 +252,9 @@ class Driver:
                 way.mode = fits if fits is Mode.SUM or way.is_exact else Mode.SHARES
             elif cause == Cause.RECOUNT and way.counting_passes < MOST_COUNTING_PASSES:
                 way.counting_passes += 1
+            elif cause == Cause.SHORTCUT and not has_retried:
+                # One section may have filled a cache, which the next then found full.
+                has_retried = True
             elif cause == Cause.SHORTCUT and way.takes_shortcuts:
                 way.takes_shortcuts = False
             else:

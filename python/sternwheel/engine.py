@@ -57,6 +57,8 @@ class Engine:
         try:
             self.rank, self.ranks = self.trainer.rank, len(self.trainer.gather(""))
             self.layout = layout.resolved(self.ranks, cuts)
+            if self.ranks > 1:
+                ranks.level(self.trainer, [*weights.model.parameters(), *weights.model.buffers()])
         except BaseException:
             self.trainer.close()
             raise
@@ -64,11 +66,15 @@ class Engine:
         self.has_started = self.is_closed = False
         self.steps = 0
         self.snapshot = Snapshot(weights.model)
+        # The buffers and attributes that steps have changed.
+        self.kept: set[Entry] = set()
         self._buffer_versions: list[int] = []
         self._rules: list[tuple[list[str], Rule]] = []
         self._threads = torch.get_num_threads()
         # The folder that the trainer is to resume from when it starts.
         self.resumes_from: str | os.PathLike[str] | None = None
+        # The folder and step of the last save or resume, and the parameters' stamp then.
+        self.stored: tuple[Path, int, object] | None = None
 
     @property
     def device(self) -> torch.device:
@@ -91,6 +97,15 @@ class Engine:
         def describe(name: str) -> tuple[str, str, list[int]]:
             return name, TRAINED_TYPES[weights.dtype(name)], list(weights.trained[name].shape)
 
+        if weights.checkpoint and self.is_edited():
+            raise Unsupported(
+                "the model has been edited since `resume`, and the first step would undo that; "
+                "edit it after a step or an evaluation"
+            )
+        if not weights.checkpoint and (
+            self.is_edited() or not Path(self.resumes_from or "").exists()
+        ):
+            self.resumes_from = None
         holdings = [[describe(n) for n in held if n in weights.trained] for held in cuts.holdings]
         self.trainer.close()
         try:
@@ -111,6 +126,14 @@ class Engine:
             raise
         self.has_started, self._rules = True, []
 
+    def note_stored(self, folder: str | os.PathLike[str]) -> None:
+        stamp = self.weights.stamp(self.weights.parameters)
+        self.stored = (Path(folder).resolve(), self.steps, stamp)
+
+    def is_edited(self) -> bool:
+        """Whether the caller has changed a weight since the last save or resume."""
+        return bool(self.stored and self.stored[2] != self.weights.stamp(self.weights.parameters))
+
     def stop(self) -> None:
         """Goes back to before the start. That is only for a trainer that has taken no step."""
         self.trainer.close()
@@ -120,18 +143,17 @@ class Engine:
     def refresh(self) -> bool:
         """Takes over what the caller has done to the model. Returns whether a module has changed."""
         self.weights.take_edits()
-        if self.layout.device == "cuda":
-            torch.cuda.current_stream().synchronize()
-        is_current = self.snapshot.is_current()
-        versions = [buffer._version for buffer in self.snapshot.buffers]
-        if is_current and versions == self._buffer_versions:
+        for device in self.weights.gpus() if self.layout.device == "cuda" else ():
+            torch.cuda.current_stream(device).synchronize()
+        is_stale, is_current = self.weights.forget_stale_copies(), self.snapshot.is_current()
+        if is_current and not is_stale and self.snapshot.versions() == self._buffer_versions:
             return False
         now = dict(self.weights.model.named_parameters())
         for name in now.keys() | self.weights.parameters.keys():
             if now.get(name) is not self.weights.parameters.get(name):
                 raise Unsupported(f"the parameter `{name}` has been added, removed or replaced")
         self.snapshot = Snapshot(self.weights.model)
-        self._buffer_versions = [buffer._version for buffer in self.snapshot.buffers]
+        self._buffer_versions = self.snapshot.versions()
         return not is_current
 
     def forget_twins(self) -> None:
@@ -184,17 +206,16 @@ class Engine:
         """Gives the model what the sections have changed of its buffers and attributes."""
         for _, own in sorted(state.items()):
             for (name, key), value in own.items():
-                module = self.snapshot.modules[name]
-                old = getattr(module, key, None)
+                owner = self.snapshot.owners[name]
+                old = getattr(owner, key, None)
+                self.kept.add((name, key))
                 if isinstance(old, Tensor) and isinstance(value, Tensor):
-                    if key in module._buffers and (old.shape, old.dtype) == (
-                        value.shape,
-                        value.dtype,
-                    ):
+                    is_alike = (old.shape, old.dtype) == (value.shape, value.dtype)
+                    if is_alike and key not in vars(owner):
                         old.copy_(value)
                         continue
                     value = value.to(old.device)
-                setattr(module, key, value)
+                setattr(owner, key, value)
 
     def from_first(self, work: Callable[[], Any]) -> Any:
         """What rank 0's work on the whole model returns."""
@@ -227,13 +248,13 @@ class Engine:
             if self.layout.trace is not None and self.has_started and self.rank == 0:
                 Path(self.layout.trace).write_bytes(self.trainer.trace())
             if gathers and self.has_started:
-                self._give_back()
+                self.give_back()
         finally:
             self.trainer.close()
             weights.forget_copies()
             torch.set_num_threads(self._threads)
 
-    def _give_back(self) -> None:
+    def give_back(self) -> None:
         weights = self.weights
         # One that came on `meta` may be too large for a rank.
         names = [

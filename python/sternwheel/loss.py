@@ -9,13 +9,14 @@ import enum
 import math
 from collections import Counter
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from .errors import Unsupported
+from .sites import variant
 
 
 class Mode(enum.IntEnum):
@@ -36,6 +37,8 @@ class Kind(enum.IntEnum):
     CONSTANT = 4
     RECIPROCAL = 5
     OTHER = 6
+    MAX = 7
+    MIN = 8
 
 
 def _functions(*names: str) -> frozenset[Any]:
@@ -52,9 +55,13 @@ _ELEMENTWISE_LOSSES = frozenset(
     {F.mse_loss, F.l1_loss, F.smooth_l1_loss, F.huber_loss, F.kl_div}
     | {F.binary_cross_entropy, F.binary_cross_entropy_with_logits}
 )
+_NANMEANS = _functions("nanmean")
+EXTREMES = ("max", "amax", "min", "amin")
 REDUCTIONS = (
-    dict.fromkeys(_functions("sum", "nansum", "count_nonzero"), Kind.SUM)
-    | dict.fromkeys(_functions("mean") | LOSSES, Kind.MEAN)
+    dict.fromkeys(_functions("sum", "nansum", "count_nonzero", "dot"), Kind.SUM)
+    | dict.fromkeys(_functions("mean") | _NANMEANS | LOSSES, Kind.MEAN)
+    | dict.fromkeys(_functions(*EXTREMES[:2]), Kind.MAX)
+    | dict.fromkeys(_functions(*EXTREMES[2:]), Kind.MIN)
     | dict.fromkeys(_functions("any"), Kind.ANY)
     | dict.fromkeys(_functions("all"), Kind.ALL)
 )
@@ -64,23 +71,10 @@ QUOTIENTS = _functions("div", "div_", "divide", "true_divide")
 ARITHMETIC = ADDITIONS | PRODUCTS | QUOTIENTS
 # On one number, these change at most its sign, type or shape.
 _KEEPERS = _functions(
-    *[
-        "neg",
-        "to",
-        "float",
-        "double",
-        "clone",
-        "contiguous",
-        "squeeze",
-        "unsqueeze",
-        "view",
-        "reshape",
-        "type_as",
-        "cpu",
-    ],
-    *["mean", "sum", "detach"],
-)
-_READERS = _functions("item", "__float__", "__int__", "tolist")
+    "neg", "to", "float", "double", "type_as", "cpu", "clone", "detach"
+) | _functions("contiguous", "squeeze", "unsqueeze", "view", "reshape", "mean", "sum")
+READERS = ("item", "__float__", "__int__", "__index__", "tolist")
+_READERS = _functions(*READERS)
 
 # A reduction's kind, value and count. The count is 1 unless it is a mean.
 Record = tuple[int, float, float]
@@ -110,7 +104,7 @@ def count_of(func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> flo
     first = args[0] if args else kwargs["input"]
     reduction, weight = kwargs.get("reduction", "mean"), kwargs.get("weight")
     if func not in LOSSES:
-        return first.numel()
+        return first.numel() - (first.isnan().sum().item() if func in _NANMEANS else 0)
     if reduction != "mean":
         return len(first) if reduction == "batchmean" else None
     if func in (F.mse_loss, F.l1_loss) and weight is not None:
@@ -137,6 +131,8 @@ def totals_of(records: list[dict[Key, Record]]) -> dict[Key, Record]:
         value = sum(part[1] * part[2] for part in parts)
         if kind == Kind.MEAN:
             value = value / count if count else 0.0
+        elif kind in (Kind.MAX, Kind.MIN):
+            value = (max if kind == Kind.MAX else min)(part[1] for part in parts)
         elif kind != Kind.SUM:
             value = value == count if kind == Kind.ALL else value > 0
         totals[key] = (kind, value, count)
@@ -163,21 +159,38 @@ def is_uneven(losses: dict[int, float]) -> bool:
     return bool(finite) and not math.isclose(min(finite), max(finite), rel_tol=1e-6)
 
 
+class Known(Protocol):
+    """What surveys have found out about the loss."""
+
+    operands: dict[int, tuple[int, int]]
+    floors: set[int]
+    constants: set[tuple[int, tuple[int, ...]]]
+
+
+class Guard(Protocol):
+    """Calls a job off when it needs a check."""
+
+    def agree(self, site: int, value: float) -> None: ...
+
+    def visit(self, site: int) -> None: ...
+
+
 class Terms:
     """Follows one microbatch's reductions through one section."""
 
     def __init__(
         self,
         section: int,
-        operands: dict[int, tuple[int, int]],
+        known: Known,
         totals: dict[Key, Record] | None,
         share: float,
-        agree: Callable[[int, float], None],
+        guard: Guard,
     ) -> None:
-        """`operands` has the kinds of those of each site of arithmetic. `agree` is told what must be
-        the same in every microbatch. Without `totals` it only finds the loss's count."""
-        self.section, self.operands, self.totals = section, operands, totals
-        self.share, self.agree = share, agree
+        """Without `totals` it only finds the loss's count."""
+        self.section, self.known, self.totals = section, known, totals
+        self.share, self.guard = share, guard
+        # By id: a tensor that is only one plain sum short of being a reduction, its kind and count.
+        self.halves: dict[int, tuple[Tensor, Kind, float]] = {}
         self.records: dict[Key, Record] = {}
         self.seen: Counter[int] = Counter()
         # By id: a tensor of one number, its version, its kind and, for a mean, its count.
@@ -197,29 +210,42 @@ class Terms:
 
     def reduce(self, site: int, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         """A call at a site that reduces over the batch."""
-        kind, count = REDUCTIONS.get(func), None
-        if kind is None or kwargs.get("reduction") == "none" or id(args and args[0]) in self.kinds:
-            return self.follow(site, func, args, kwargs)
-        if kind is Kind.MEAN:
-            count = count_of(func, args, kwargs)
-            if count == 0:
-                # A mean of nothing is NaN, and so is its gradient.
-                is_loss = func in LOSSES
-                func, kwargs = (
-                    (func, kwargs | {"reduction": "sum"}) if is_loss else (torch.sum, kwargs)
-                )
-        result = func(*args, **kwargs)
-        if result.numel() != 1:
+        first, kind = args[0] if args else kwargs.get("input"), REDUCTIONS.get(func)
+        if func in QUOTIENTS and isinstance(args[-1], int | float):
+            result = func(*args, **kwargs)
+            self.halves[id(result)] = (result, Kind.MEAN, args[-1])
             return result
+        if id(first) in self.halves:
+            return self._reduced(site, func(*args, **kwargs), *self.halves.pop(id(first))[1:])
+        is_constant = (site, getattr(first, "shape", None)) in self.known.constants
+        if (
+            kind is None
+            or kwargs.get("reduction") == "none"
+            or id(first) in self.kinds
+            or is_constant
+        ):
+            return self.follow(site, func, args, kwargs)
+        count = count_of(func, args, kwargs) if kind is Kind.MEAN else 1
         if count is None:
-            return self._reduced(site, result, Kind.SUM if kind is Kind.MEAN else kind, 1)
-        return self._reduced(site, result, kind, count)
+            kind, count = Kind.SUM, 1
+        elif count == 0:
+            # A mean of nothing is NaN, and so is its gradient.
+            func, kwargs = (
+                (func, kwargs | {"reduction": "sum"}) if func in LOSSES else (torch.nansum, kwargs)
+            )
+        result = func(*args, **kwargs)
+        if isinstance(result, Tensor) and result.numel() == 1:
+            return self._reduced(site, result, kind, count)
+        if kind <= Kind.MEAN and result.numel():
+            count = count / result.numel() if kind is Kind.MEAN else 1
+            self.halves[id(result)] = (result, kind, count)
+        return result
 
     def _reduced(self, site: int, result: Tensor, kind: Kind, count: float) -> Tensor:
         if self.totals is None:
             return self._mark(result, kind, count) if kind <= Kind.MEAN else result
         total = self._total(site, (int(kind), result.item(), count))
-        if total is not None and result.requires_grad:
+        if total is not None and result.requires_grad and kind <= Kind.MEAN:
             # The backward pass starts from the microbatch's share, which is right for all that does
             # not depend on the batch. This undoes it for what does.
             weight = count / (total[2] or 1) if kind is Kind.MEAN else 1
@@ -239,7 +265,7 @@ class Terms:
         is_arithmetic = func in ARITHMETIC and len(args) == 2 and are_numbers(args)
         # In a microbatch of one sample, what belongs to the samples is one number too.
         if is_arithmetic and (
-            site in self.operands or not any(getattr(x, "ndim", 0) for x in args)
+            site in self.known.operands or not any(getattr(x, "ndim", 0) for x in args)
         ):
             return self._arithmetic(site, func, args, kwargs)
         kind, count = self.kind_of(args[0]) if args else (None, 0)
@@ -257,26 +283,32 @@ class Terms:
     def _arithmetic(self, site: int, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         (left, count), (right, other_count) = map(self.kind_of, args)
         is_followed = left is not None or right is not None
-        surveyed = self.operands.get(site, (Kind.OTHER, Kind.OTHER))
+        surveyed = self.known.operands.get(site, (Kind.OTHER, Kind.OTHER))
         is_count = func in QUOTIENTS and not getattr(args[1], "requires_grad", False)
         if is_count and right is None and surveyed[1] == Kind.SUM:
-            return self._divide_by_size(site, func, args, kwargs, left)
-        for at, kind in enumerate((left, right) if func in PRODUCTS else ()):
-            if (
-                kind is None
-                and surveyed[at] == Kind.RECIPROCAL
-                and isinstance(args[1 - at], Tensor)
-            ):
+            is_constant = left is None and surveyed[0] == Kind.CONSTANT
+            return self._divide_by_size(
+                site, func, args, kwargs, Kind.CONSTANT if is_constant else left
+            )
+        for at, (kind, other) in enumerate(
+            [(left, right), (right, left)] if func in PRODUCTS else ()
+        ):
+            if kind is not None or not isinstance(args[1 - at], Tensor):
+                continue
+            if surveyed[at] == Kind.RECIPROCAL:
                 divide = Tensor.div_ if func is Tensor.mul_ else Tensor.div
                 size = 1 / float(args[at])
-                return self._divide_by_size(
-                    site, divide, (args[1 - at], size), {}, (left, right)[1 - at]
-                )
+                return self._divide_by_size(site, divide, (args[1 - at], size), {}, other)
+            if surveyed[at] == Kind.SUM and other is not None and not torch.is_tensor(args[at]):
+                return self._mark(func(args[1 - at], self._whole(site, args[at])), Kind.OTHER)
+            if other is not None and args[at] != 0:
+                # A term with a weight of zero shows nothing in a check.
+                self.guard.visit(variant(site, "counts"))
         if not is_followed:
             return func(*args, **kwargs)
         for at, kind in enumerate((left, right)):
             if kind is None and surveyed[at] == Kind.CONSTANT:
-                self.agree(
+                self.guard.agree(
                     site, float(args[at].detach() if isinstance(args[at], Tensor) else args[at])
                 )
         left, right = (
@@ -285,7 +317,9 @@ class Terms:
         )
         if is_count and (left, right) == (Kind.SUM, Kind.SUM):
             count = args[1].item()
-            return self._mark(func(args[0], args[1] if count else 1, **kwargs), Kind.MEAN, count)
+            # A count of zero would drop the sum.
+            kind = Kind.MEAN if count or args[0] == 0 else Kind.OTHER
+            return self._mark(func(args[0], args[1] if count else 1, **kwargs), kind, count)
         kind = Kind.OTHER
         if Kind.CONSTANT in (left, right) and not (func in QUOTIENTS and left is Kind.CONSTANT):
             constant = args[right is Kind.CONSTANT]
@@ -303,17 +337,29 @@ class Terms:
     ) -> Any:
         """A division by a number that grows with the batch, such as `len(x)`."""
         size = float(args[1])
-        # Python may have made it of a sum, as in `max(1, mask.sum().item())`.
-        source = next((number for number in self.numbers if abs(number - size) <= 1), None)
+        if size == 1 and args[0] == 0:
+            # That is either one item or `max(1, 0)`, and only a check tells which.
+            self.guard.visit(variant(site, "is one"))
+            size = float(site not in self.known.floors)
         if self.totals is not None and left is not None:
-            total = None if source is not None else self._total(site, (int(Kind.SUM), size, 1))
-            return self._mark(
-                func(args[0], (total[1] if total else size) or 1, **kwargs), Kind.OTHER
-            )
+            return self._mark(func(args[0], self._whole(site, size) or 1, **kwargs), Kind.OTHER)
+        is_mean = left in (None, Kind.SUM) and self._source(size) in (None, size)
+        is_mean &= bool(size or args[0] == 0)
         result = func(args[0], args[1] if size else 1, **kwargs)
-        if left in (None, Kind.SUM) and source in (None, size):
+        if is_mean:
             return self._reduced(site, result, Kind.MEAN, size)
         return self._mark(result, Kind.OTHER)
+
+    def _source(self, size: float) -> float | None:
+        """The sum that Python has made a size of, as in `max(1, mask.sum().item())`."""
+        return next((number for number in self.numbers if abs(number - size) <= 1), None)
+
+    def _whole(self, site: int, size: float) -> float:
+        """The whole batch's size, if there are totals."""
+        if self.totals is None or self._source(size) is not None:
+            return size
+        total = self._total(site, (int(Kind.SUM), size, 1))
+        return total[1] if total else size
 
 
 def are_numbers(values: Any) -> bool:

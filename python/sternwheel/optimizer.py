@@ -40,11 +40,8 @@ class Groups:
                 f"the optimizer {self.title} is not supported; "
                 "use torch.optim's SGD, Adagrad, Adam or AdamW itself"
             )
-        if any(float(state.get("step", bool(state))) for state in optimizer.state.values()):
-            raise Unsupported(
-                f"this {self.title} has state from earlier steps, which would be lost; "
-                "give a new one, and use `resume` to go on from a checkpoint"
-            )
+        # `load_state_dict` replaces it.
+        self.state: object = None
         self.names = {parameter: name for name, parameter in model.named_parameters()}
         self.has_momentum = any(group.get("momentum") for group in optimizer.param_groups)
         listed = [parameter for group in optimizer.param_groups for parameter in group["params"]]
@@ -66,7 +63,18 @@ class Groups:
         """The settings as they are now, which a scheduler may have changed."""
         if self.optimizer._optimizer_step_pre_hooks or self.optimizer._optimizer_step_post_hooks:
             raise Unsupported(f"the hooks on this {self.title}'s step would never be called")
-        return [(self._members(group), self._rule(group)) for group in self.optimizer.param_groups]
+        state = self.optimizer.state
+        if state is not self.state and any(float(x.get("step", bool(x))) for x in state.values()):
+            raise Unsupported(
+                f"this {self.title} has state from earlier steps, which would be lost; "
+                "give a new one, and use `resume` to go on from a checkpoint"
+            )
+        self.state = state
+        rules = [(self._members(group), self._rule(group)) for group in self.optimizer.param_groups]
+        if sum(len(members) for members, _ in rules) < len(self.trained):
+            gone = min(self.trained.keys() - {name for members, _ in rules for name in members})
+            raise Unsupported(f"`{gone}` has left the optimizer; freeze it instead")
+        return rules
 
     def note_step(self) -> None:
         """Keeps a scheduler from warning that the optimizer has not stepped."""

@@ -48,7 +48,7 @@ class Pipeline:
         threads: Torch's threads for each stage on a CPU. By default the cores are shared out.
         device: `auto` takes GPUs if torch finds any.
         link: What carries tensors between processes.
-        clip_norm: The limit on the norm of all gradients together, as in `clip_grad_norm_`.
+        clip_norm: The limit on the norm of the optimizer's gradients together, as in `clip_grad_norm_`.
         precision: The `-mixed` ones are autocast. `fp16` and `bf16` also hold the weights in 16 bits, with
             float32 masters. In `fp16` the loss is scaled.
         weights: A folder of safetensors files, or one file, to load the model from.
@@ -136,8 +136,9 @@ class Pipeline:
     def step(self, /, *args: Any, **batch: Any) -> float:
         """Trains on one whole batch, and returns its loss from before the update.
 
-        It does the work of `zero_grad`, `backward` and the optimizer's `step`. If it raises, no weight has
-        changed, and the pipeline can go on or save. Only a Ctrl-C may come too late for that; `steps` tells.
+        It does the work of `zero_grad`, `backward` and the optimizer's `step`. After an exception in the
+        model, a refusal or a Ctrl-C, the pipeline can go on or save, and `steps` tells whether the step was
+        taken. A gradient that is not finite, a dead rank or a stall ends the pipeline.
         """
         self._check_open()
         return self._driver.run((args, batch), trains=True)

@@ -1,6 +1,7 @@
 """Random numbers: the same under any cut in training, and none at all in a check."""
 
 import contextlib
+import functools
 import random
 import threading
 from collections.abc import Iterator
@@ -69,13 +70,19 @@ def _pattern(like: Tensor) -> Tensor:
     return row if like.dim() > 1 else row[0]
 
 
+@functools.cache
+def _rates_of(func: Any) -> list[str]:
+    return [each.name for each in func._schema.arguments if each.name in ("dropout_p", "dropout")]
+
+
 class Steady(TorchDispatchMode):
     """Replaces torch's draws with fixed numbers, so that runs on other samples can be compared."""
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         # What C++ calls on its own would otherwise look like a call of the model's.
         with torch._C.DisableTorchFunction():
-            if torch.Tag.nondeterministic_seeded in func.tags:
+            # A fused dropout's backward pass draws its mask again.
+            if torch.Tag.nondeterministic_seeded in func.tags or _rates_of(func):
                 return self._steadied(func, args, kwargs or {})
             return func(*args, **(kwargs or {}))
 
@@ -85,8 +92,8 @@ class Steady(TorchDispatchMode):
         given = dict(zip(names, args, strict=False)) | kwargs
         if name == "native_dropout":
             return func(args[0], 0.0, True)
-        if "dropout_p" in names or "dropout" in names:
-            return func(**given | {key: 0.0 for key in ("dropout_p", "dropout") if key in names})
+        if _rates_of(func):
+            return func(**given | dict.fromkeys(_rates_of(func), 0.0))
         if name == "multinomial":
             best = args[0].argmax(-1, keepdim=True)
             return best.expand(*best.shape[:-1], given["num_samples"]).clone()

@@ -21,6 +21,8 @@ from .sites import SET_GRAD, site_of
 from .tape import LIVE, Tape, Unwritable
 
 _DECIDE = Tensor.__bool__
+# These pad to the longest sample that they are given.
+_PADDERS = frozenset({torch._pad_packed_sequence, torch._C._nn.pad_sequence})
 _BATCH_NORM = torch.nn.functional.batch_norm
 
 
@@ -31,7 +33,7 @@ class Replay(TorchFunctionMode):
         self.findings = job.findings
         self.end = cuts.starts[section] if section < len(cuts.starts) else None
         totals = job.totals if job.mode is Mode.TOTALS else None
-        self.terms = Terms(section, job.findings.operands, totals, job.shares[piece], self.agree)
+        self.terms = Terms(section, job.findings, totals, job.shares[piece], self)
         self.is_replaying, self.is_taping = section > 0, self.end is not None
         self.answered = 0
         # The entries up to the last that returned a tensor.
@@ -55,8 +57,7 @@ class Replay(TorchFunctionMode):
         if self.job.troubles:
             raise Stop
         if site not in findings.sites:
-            self.meet(site, self.piece)
-            findings.sites.add(site)
+            self.visit(site)
         if site in findings.reductions:
             result = self.terms.reduce(site, func, args, kwargs)
         elif self.terms.kinds or site in findings.operands:
@@ -68,6 +69,9 @@ class Replay(TorchFunctionMode):
             result = func(*args, **kwargs)
         if func is _DECIDE:
             self.agree(site, result)
+        elif func in _PADDERS:
+            padded = result if isinstance(result, Tensor) else result[0]
+            self.agree(site, round(padded.numel() / self.job.shares[self.piece]))
         if self.is_taping:
             try:
                 self.tape.entries.append((site, self.tape.encode(result)))
@@ -81,6 +85,11 @@ class Replay(TorchFunctionMode):
         """Calls the job off, so that this microbatch can be checked beside another."""
         if not self.job.is_check and not {self.piece, other} <= self.job.trusted:
             raise Stop(Trouble(Cause.NEW_WAY, self.piece, details=(site, other)))
+
+    def visit(self, site: int) -> None:
+        if site not in self.findings.sites:
+            self.meet(site, self.piece)
+            self.findings.sites.add(site)
 
     def agree(self, site: int, value: float) -> None:
         """The whole batch would have one value here. Microbatches that differ need a check."""

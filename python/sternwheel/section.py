@@ -32,7 +32,8 @@ from .tensors import (
     Absent,
     Missing,
     are_same,
-    is_plain,
+    checksum,
+    is_storable,
     map_tensors,
     tensors_in,
     wrap,
@@ -112,7 +113,9 @@ class Section:
         self.products = Products()
         self.job: Job | None = None
         self.snapshot: Snapshot | None = None
-        self.twins: dict[str, nn.Module] = {}
+        self.twins: dict[str, Any] = {}
+        # Of new twins, until their first pass has shown what it changes.
+        self.untried: Snapshot | None = None
         self.named: dict[str, Tensor] = {}
         self.names: dict[int, str] = {}
         self.replay: Replay | None = None
@@ -149,8 +152,11 @@ class Section:
             if name not in self.lends and name in weights.lent:
                 leaf.detach().copy_(weights.lent[name][0])
         self.untouched = {at: total._version for at, total in self.accumulators.items()}
-        if self.snapshot is not self.host.snapshot or job.findings.changed:
+        is_new = self.snapshot is not self.host.snapshot
+        if is_new or job.findings.changed:
             self._make_twin(job)
+        if is_new or self.untried:
+            self.untried = Snapshot(self.twins[""])
 
     def _make_twin(self, job: Job) -> None:
         weights, held = self.host.weights, set(self.host.cuts.holdings[self.index])
@@ -163,13 +169,12 @@ class Section:
                 tensor = Absent.of(parameter.shape, weights.dtype(name), self.device)
                 tensor.stands_for, tensor.requires_grad = name, parameter.requires_grad
             self.named[name] = replacements[id(parameter)] = tensor
-        for name, module in self.snapshot.modules.items():
-            for key, buffer in module._buffers.items():
-                if buffer is not None and id(buffer) not in replacements:
-                    copy = buffer.to(self.device, copy=(name, key) in job.findings.changed)
-                    self.named[f"{name}.{key}"] = replacements[id(buffer)] = copy
+        for entry, tensor in self.snapshot.tensors.items():
+            if id(tensor) not in replacements:
+                copy = self.snapshot.placed(entry, self.device, copy=entry in job.findings.changed)
+                self.named[".".join(entry)] = replacements[id(tensor)] = copy
         self.names = {id(tensor): name for name, tensor in self.named.items()}
-        self.twins = make_twin(self.snapshot, replacements)
+        self.twins = make_twin(self.snapshot, replacements, job.findings.changed)
         for name in self.host.cuts.blocks:
             forward = self.twins[name].forward
             block = functools.partial(self._block, name, number_for(name), forward)
@@ -214,7 +219,8 @@ class Section:
 
     @contextlib.contextmanager
     def _drawing(self, job: Job) -> Iterator[None]:
-        with randomness.LOCK, randomness.Steady() if job.is_check else contextlib.nullcontext():
+        is_steady = job.is_check and job.findings.draws
+        with randomness.LOCK, randomness.Steady() if is_steady else contextlib.nullcontext():
             yield
 
     def forward(
@@ -230,7 +236,7 @@ class Section:
                 self._make_twin(job)
             if job.troubles or self.index > 0 and not note:
                 raise Stop
-            if not job.findings.draws:
+            if not (job.findings.draws or job.findings.escapes):
                 return self._forward(job, piece, note, parts)
             with self._drawing(job):
                 return self._forward(job, piece, note, parts)
@@ -245,10 +251,8 @@ class Section:
         )
         given = list(tensors_in((args, kwargs)))
         if job.is_exact and job.findings.changed:
-            given += filter(
-                torch.is_tensor,
-                (self.twins[n]._buffers.get(k) for n, k in sorted(job.findings.changed)),
-            )
+            changed = (self.named.get(".".join(entry)) for entry in sorted(job.findings.changed))
+            given += [tensor for tensor in changed if tensor is not None]
         for tensor in given:
             tape.forms[tape.add(tensor)] = ((), "", True, -1)
             replay.given.append((tensor, tensor._version))
@@ -340,13 +344,21 @@ class Section:
             tolerance = 2e-2 if job.findings.is_narrow else 1e-4
             if expected is not None and not are_alike(found, expected, tolerance):
                 raise Stop(Trouble(Cause.RECOUNT, piece))
-        if job.findings.kept and self.replica == 0 and (piece == 0 or not job.is_exact):
-            state = job.state.setdefault(self.index, {})
-            for name, key in job.findings.kept:
-                value = getattr(self.twins[name], key, None)
-                old = getattr(self.host.snapshot.modules[name], key, None)
-                if (is_plain(value) or type(value) is Tensor) and not are_same(value, old):
-                    state[name, key] = value.detach() if isinstance(value, Tensor) else value
+        if self.untried and not job.is_check:
+            # What the caller has set may have started a counter, with no new call of torch.
+            for entry in sorted(self.untried.changes() - job.findings.changed):
+                site = number_for(".".join(entry))
+                self.snapshot = self.snapshot if site in job.findings.sites else None
+                replay.visit(site)
+            self.untried = None
+        for name, key in sorted(job.findings.kept):
+            value = getattr(self.twins[name], key, None)
+            if not is_storable(value):
+                continue
+            replay.agree(number_for(f"{name} {key}"), checksum(value))
+            old = getattr(self.host.snapshot.owners[name], key, None)
+            if self.replica == 0 and (piece == 0 or not job.is_exact) and not are_same(value, old):
+                job.state.setdefault(self.index, {})[name, key] = map_tensors(Tensor.detach, value)
 
     def _weigh(self, job: Job, piece: int, replay: Replay, loss: Tensor) -> tuple[Reply, float]:
         """The microbatch's sum and count, and the factor that makes its loss that sum."""
@@ -386,7 +398,7 @@ class Section:
                     wrap(part, end.dtype, end.shape).to(end.device)
                     for part, end in zip(parts, ends, strict=True)
                 ]
-            redraws = job.findings.draws and job.findings.checkpoints
+            redraws = job.findings.draws and (job.findings.checkpoints or job.is_check)
             if postpones:
                 self.stashes[piece] = _Stash([], 0.0, [])
                 self.products.postponed = self.stashes[piece].products

@@ -1,5 +1,6 @@
 """Names the places in Python code that call torch, alike in every process."""
 
+import functools
 import hashlib
 import itertools
 import os
@@ -19,6 +20,12 @@ _places: dict[int, str] = {}
 
 def number_for(text: str) -> int:
     return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=7).digest())
+
+
+@functools.cache
+def variant(site: int, case: str) -> int:
+    """A site of its own for one case at a site, which is checked when it first comes up."""
+    return number_for(f"{site} {case}")
 
 
 def site_of(frame: FrameType) -> int:

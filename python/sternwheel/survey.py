@@ -6,6 +6,7 @@ memory, and changes no weight.
 
 import contextlib
 import functools
+import gc
 import sys
 import time
 import weakref
@@ -16,44 +17,27 @@ from typing import Any
 
 import torch
 import torch.utils.checkpoint
-from torch import Tensor, nn
+from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from . import randomness
 from .batch import Arguments
 from .errors import Unsupported
-from .loss import ARITHMETIC, REDUCTIONS, are_numbers, count_of, loss_in
+from .loss import ARITHMETIC, EXTREMES, QUOTIENTS, REDUCTIONS, are_numbers, count_of, loss_in
 from .sites import SET_GRAD, place_of, site_of
 from .tape import Tape, Unwritable
 from .tensors import are_same, elements_in, map_tensors, tensors_in
 from .twin import Entry, Snapshot
-from .weights import Weights
+from .weights import PLAIN_TYPES, Weights
 
 # Calls that look at a tensor, and not at its elements.
-_LOOKS = frozenset(
-    [
-        "shape",
-        "size",
-        "dim",
-        "ndim",
-        "dtype",
-        "numel",
-        "nelement",
-        "__len__",
-        "is_floating_point",
-        "is_complex",
-        "layout",
-        "requires_grad",
-        "element_size",
-        "is_nested",
-        "is_sparse",
-        "device",
-        "is_cuda",
-        "is_cpu",
-        "is_meta",
-    ]
-)
+_SET_DATA = Tensor.data.__set__  # type: ignore[attr-defined]
 _PLACES = ("device", "is_cuda", "is_cpu", "is_meta")
+_LOOKS = frozenset(
+    ("shape", "size", "dim", "ndim", "numel", "nelement", "__len__", "layout", "is_nested")
+    + ("dtype", "element_size", "is_floating_point", "is_complex", "is_sparse", "requires_grad")
+    + _PLACES
+)
 
 
 @dataclass(slots=True)
@@ -80,6 +64,10 @@ class Op:
     items: float | None = None
     operands: list[float] | None = None
     decision: bool | None = None
+    # The plain number that it divides by.
+    divisor: float | None = None
+    # Whether it is computed from parameters alone.
+    is_constant: bool = False
     uses_batch_statistics: bool = False
 
     def __str__(self) -> str:
@@ -111,6 +99,8 @@ class Trace:
     last_looks: dict[int, int] = field(default_factory=dict)
     # For each tensor with a gradient that an `autograd.Function` made without torch: where that was.
     strays: dict[int, int] = field(default_factory=dict)
+    # The spans of ops that no cut may be in, beyond those.
+    bonds: list[tuple[int, int]] = field(default_factory=list)
     # In the batch's tensors.
     elements: int = 1
     loss: float = 0.0
@@ -120,6 +110,8 @@ class Trace:
     state: dict[Entry, Any] = field(default_factory=dict)
     checkpoints: bool = False
     is_narrow: bool = False
+    escapes: bool = False
+    draws_in_python: bool = False
 
 
 def _checkpointed_region() -> FrameType | None:
@@ -133,9 +125,9 @@ def _checkpointed_region() -> FrameType | None:
     return region
 
 
-def _share_memory(parameter: Tensor, other: Tensor) -> bool:
-    is_dense = all(x.layout is torch.strided and not x.is_nested for x in (parameter, other))
-    return is_dense and parameter.untyped_storage() is other.untyped_storage()
+def _share_memory(one: Tensor, other: Tensor) -> bool:
+    is_dense = all(x.layout is torch.strided and not x.is_nested for x in (one, other))
+    return is_dense and one.untyped_storage() is other.untyped_storage()
 
 
 def _name_of(func: Any) -> str:
@@ -155,6 +147,10 @@ class _Watcher(TorchFunctionMode):
         self.count = 0
         # The parameter whose memory a tensor has, by the tensor's number.
         self.aliases: dict[int, str] = {}
+        self.constants: set[int] = set()
+        # For a view, all the tensors that have its memory. For each write to one, its op and those.
+        self.families: dict[int, list[int]] = {}
+        self.mutations: list[tuple[int, list[int]]] = []
         # Each use of a trained parameter, with its node.
         self.uses: list[tuple[str, Any]] = []
         self.busy_region: FrameType | None = None
@@ -172,7 +168,7 @@ class _Watcher(TorchFunctionMode):
 
     def loaded(self, tensor: Tensor) -> Tensor:
         name = self.names.get(id(tensor))
-        if name is None or type(tensor) is not nn.Parameter:
+        if name is None or type(tensor) not in PLAIN_TYPES:
             return self.buffers.get(id(tensor), tensor)
         copy = self.weights.read(name).to(self.device, self.weights.dtype(name), copy=True)
         if name in self.weights.trained and tensor.requires_grad:
@@ -216,15 +212,20 @@ class _Watcher(TorchFunctionMode):
         ]
         versions, self.saved_bytes = [tensor._version for tensor, _ in aliased], 0
         self.note_arguments(op, func, args, kwargs)
+        family = self.families.get(op.reads[0]) if inputs and not inputs[0].is_inference() else None
+        own_version = inputs[0]._version if family else None
         started = self.now()
         result = func(*args, **kwargs)
         op.seconds, op.saved_bytes = self.now() - started, self.saved_bytes
         for (tensor, name), version in zip(aliased, versions, strict=True):
             op.parameters.append(name)
-            if tensor._version != version:
+            if tensor._version != version or func == _SET_DATA and tensor is args[0]:
                 raise Unsupported(f"{op} changes the parameter `{name}` in the forward pass")
         self.note_result(op, func, inputs, aliased, result)
-        if op.shapes[1] is not None and func in REDUCTIONS and inputs and result.numel() == 1:
+        if family and inputs[0]._version != own_version:
+            self.mutations.append((len(trace.ops), family))
+        is_one = isinstance(result, Tensor) and op.shapes[1] is not None and result.numel() == 1
+        if is_one and func in REDUCTIONS and not (op.name in EXTREMES and len(inputs) > 1):
             op.items = count_of(func, args, kwargs) or inputs[0].numel()
         trace.ops.append(op)
         return result
@@ -237,6 +238,15 @@ class _Watcher(TorchFunctionMode):
     def note_arguments(self, op: Op, func: Any, args: Any, kwargs: Any) -> None:
         if func in ARITHMETIC and len(args) == 2 and are_numbers(args):
             op.operands = [float(x.detach() if isinstance(x, Tensor) else x) for x in args]
+        if func in QUOTIENTS and len(args) == 2 and isinstance(args[1], int | float):
+            op.divisor = args[1]
+        op.is_constant = bool(op.reads) and all(
+            n in self.aliases or n in self.constants for n in op.reads
+        )
+        if func is Tensor.register_hook:
+            # The hook must get the gradient from the tensor's earlier readers too.
+            readers = (at for at, each in enumerate(self.trace.ops) if op.reads[0] in each.reads)
+            self.trace.bonds.append((next(readers, len(self.trace.ops)), len(self.trace.ops)))
         op.uses_batch_statistics = func is torch.nn.functional.batch_norm and kwargs["training"]
         if not torch._C._is_fwd_grad_enabled():
             self.last_inside_function = len(self.trace.ops)
@@ -258,6 +268,11 @@ class _Watcher(TorchFunctionMode):
                 for parameter, name in aliased:
                     if _share_memory(parameter, tensor):
                         self.aliases[number] = name
+                if op.is_constant:
+                    self.constants.add(number)
+                if inputs and _share_memory(inputs[0], tensor):
+                    self.families[number] = self.families.setdefault(op.reads[0], [op.reads[0]])
+                    self.families[number].append(number)
         first = [
             None if not some or some[0].is_nested else tuple(some[0].shape)
             for some in (inputs, outputs)
@@ -317,6 +332,12 @@ class _Watcher(TorchFunctionMode):
         trace, number = self.trace, self.number(loss)[0]
         trace.loss, trace.root.end = loss.item(), len(trace.ops)
         trace.last_reads[number] = trace.last_looks[number] = len(trace.ops)
+        # Views cross a cut as separate copies, so a write to one would not show in another.
+        for at, family in self.mutations:
+            made = sorted(
+                trace.makers.get(n, -1) for n in family if trace.last_reads.get(n, -1) >= at
+            )
+            trace.bonds += [(second, at) for second in made[1:2]]
         reached, pending = set(), [loss.grad_fn]
         while pending:
             node = pending.pop()
@@ -343,9 +364,8 @@ class Surveyor:
         self.draws = False
         self._watcher: _Watcher
         self._snapshot: Snapshot
-        # Copies of the buffers by their ids, and the buffers themselves.
+        # Copies of the buffers and other tensors of the model, by their ids.
         self._buffers: dict[int, Tensor] = {}
-        self._originals: dict[Entry, Tensor] = {}
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
@@ -369,11 +389,9 @@ class Surveyor:
         model, device = self.weights.model, self.device
         if not goes_on:
             self._snapshot.restore()
-            self._buffers = {id(b): b.detach().to(device, copy=True) for b in model.buffers()}
-            self._originals = {
-                (name, key): buffer
-                for name, module in self._snapshot.modules.items()
-                for key, buffer in module.named_buffers(recurse=False)
+            self._buffers = {
+                id(tensor): self._snapshot.placed(entry, device, copy=True).detach()
+                for entry, tensor in self._snapshot.tensors.items()
             }
         args, kwargs = map_tensors(lambda x: self.weights.as_input(x, device), arguments)
         watcher = self._watcher = _Watcher(self.weights, device, self._buffers)
@@ -388,16 +406,28 @@ class Surveyor:
             output = model(*args, **kwargs)
         self.draws |= before != (randomness.torch_states(device), randomness.python_state())
         trace = watcher.finish(loss_in(output))
+        trace.draws_in_python = before[1] != randomness.python_state()
         trace.state, trace.elements = self._state(), elements_in(arguments)
+        watcher.busy_region = None
         return trace
+
+    def has_left_tensors(self) -> bool:
+        """Whether something outside the model still holds a tensor that the last run made."""
+        self._snapshot.restore()
+        made = [ref for ref, n in self._watcher.numbers.values() if n in self._watcher.trace.makers]
+        if any(ref() is not None for ref in made):
+            gc.collect()
+        return any(ref() is not None for ref in made)
 
     def _state(self) -> dict[Entry, Any]:
         state: dict[Entry, Any] = {}
-        for entry, buffer in self._originals.items():
-            if not are_same(self._buffers[id(buffer)], buffer):
-                state[entry] = self._buffers[id(buffer)]
+        for entry, tensor in self._snapshot.tensors.items():
+            # A write counts even if it changes nothing yet. Batch norm's leaves the version alone.
+            copy = self._buffers[id(tensor)]
+            if copy._version or not are_same(copy.to_dense(), tensor.to_dense()):
+                state[entry] = copy
         for name, key in self._snapshot.changes():
-            state[name, key] = getattr(self._snapshot.modules[name], key, None)
+            state[name, key] = getattr(self._snapshot.owners[name], key, None)
         return {
             entry: map_tensors(lambda x: x.detach().clone(), value)
             for entry, value in state.items()

@@ -1,5 +1,7 @@
 """Tensors over the runtime's memory, tensors that are elsewhere, and tensors in containers."""
 
+import zlib
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -68,6 +70,14 @@ def tensors_in(value: object) -> Iterator[Tensor]:
     elif isinstance(value, Mapping):
         for item in value.values():
             yield from tensors_in(item)
+    elif type(value) is slice:
+        yield from tensors_in((value.start, value.stop))
+
+
+def rebuilt(container: Any, items: Any) -> Any:
+    """A container of the same type, from a list or a dict."""
+    kind = dict if isinstance(container, defaultdict) else type(container)
+    return getattr(kind, "_make", kind)(items)
 
 
 def elements_in(value: object) -> int:
@@ -78,10 +88,10 @@ def map_tensors(change: Callable[[Tensor], Any], value: Any) -> Any:
     """A copy of some lists, tuples and dicts, with each tensor in them changed."""
     if isinstance(value, Tensor):
         return change(value)
-    if type(value) in (list, tuple):
-        return type(value)([map_tensors(change, item) for item in value])
-    if type(value) is dict:
-        return {key: map_tensors(change, item) for key, item in value.items()}
+    if type(value) in (list, tuple) or isinstance(value, tuple) and hasattr(value, "_make"):
+        return rebuilt(value, [map_tensors(change, item) for item in value])
+    if isinstance(value, Mapping):
+        return rebuilt(value, {key: map_tensors(change, item) for key, item in value.items()})
     return value
 
 
@@ -101,6 +111,19 @@ def are_same(first: object, second: object) -> bool:
 
 def is_plain(value: object) -> bool:
     return value is None or type(value) in (bool, int, float, complex, str, bytes)
+
+
+def is_storable(value: Any) -> bool:
+    """Whether it is a tensor, a number or text, or a list or dict of numbers and texts."""
+    if type(value) in (list, dict):
+        return all(map(is_plain, [*value, *value.values()] if type(value) is dict else value))
+    return is_plain(value) or type(value) is Tensor
+
+
+def checksum(value: Any) -> int:
+    """Of something that is storable."""
+    is_tensor = isinstance(value, Tensor)
+    return zlib.crc32(as_bytes(value.to_dense()) if is_tensor else repr(value).encode())
 
 
 def as_bytes(tensor: Tensor) -> memoryview:

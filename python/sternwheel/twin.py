@@ -4,9 +4,11 @@ import collections
 import copy
 import functools
 import operator
+import sys
 import types
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 # A module's own tables that its forward pass neither changes nor calls.
@@ -25,7 +27,7 @@ _CONTAINERS = (*_MAPPINGS, list, set, collections.deque)
 # A longer container is taken for a table of constants, such as a vocabulary.
 _LONGEST = 4096
 
-# A module's name, and that of one of its attributes or buffers.
+# The name of a module or helper, and that of one of its attributes or buffers.
 Entry = tuple[str, str]
 
 
@@ -37,19 +39,50 @@ def _are_identical(first: list[Any], second: list[Any]) -> bool:
     return len(first) == len(second) and all(map(operator.is_, first, second))
 
 
+def _is_helper(value: object) -> bool:
+    """Whether it is a plain object that a shallow copy can stand in for, such as a config."""
+    kind = type(value)
+    is_own = kind.__module__.partition(".")[0] not in sys.stdlib_module_names
+    is_plain = kind.__new__ is object.__new__ and not hasattr(kind, "__del__")
+    is_plain &= hasattr(value, "__dict__") and not isinstance(value, nn.Module)
+    return kind is types.SimpleNamespace or is_own and is_plain
+
+
 class Snapshot:
     """What every module's attributes refer to, and what their lists and dicts hold."""
 
     def __init__(self, model: nn.Module) -> None:
         self.modules = dict(model.named_modules())
-        self.buffers = list(model.buffers())
-        # By id: where it is, itself, and its items. A module's own dict is under no key.
+        # The modules, and the helper objects that they hold.
+        self.owners: dict[str, Any] = dict(self.modules)
+        # The buffers, and the tensors that are plain attributes.
+        self.tensors: dict[Entry, Tensor] = {}
+        # By id: where it is, itself, and its items. An owner's own dict is under no key.
         self.containers: dict[int, tuple[Entry, Any, list[Any]]] = {}
         for name, module in self.modules.items():
-            self.containers[id(vars(module))] = ((name, ""), vars(module), _items(vars(module)))
+            self._add_owner(name, module)
+            self.tensors |= {(name, key): x for key, x in module._buffers.items() if x is not None}
             for key, value in vars(module).items():
-                if key not in _INERT:
-                    self._add((name, key), value)
+                if _is_helper(value) and id(vars(value)) not in self.containers:
+                    self._add_owner(f"{name}.{key}".removeprefix("."), value)
+
+    def _add_owner(self, name: str, owner: object) -> None:
+        self.owners[name] = owner
+        self.containers[id(vars(owner))] = ((name, ""), vars(owner), _items(vars(owner)))
+        for key, value in vars(owner).items():
+            if type(value) is Tensor and not (value.requires_grad or value.is_meta):
+                self.tensors[name, key] = value
+            elif key not in _INERT:
+                self._add((name, key), value)
+
+    def versions(self) -> list[int]:
+        return [0 if x.is_inference() else x._version for x in self.tensors.values()]
+
+    def placed(self, entry: Entry, device: torch.device, *, copy: bool) -> Tensor:
+        """One of `tensors` for use on a device. An attribute on the CPU stays, as in `Module.to`."""
+        tensor, (name, key) = self.tensors[entry], entry
+        stays = tensor.is_cpu and key in vars(self.owners[name])
+        return tensor.to(tensor.device if stays else device, copy=copy)
 
     def _add(self, entry: Entry, value: object) -> None:
         if type(value) in _CONTAINERS and id(value) not in self.containers:
@@ -98,15 +131,21 @@ def _refill(container: Any, items: list[Any]) -> None:
         (container.update if isinstance(container, set) else container.extend)(items)
 
 
-def make_twin(snapshot: Snapshot, tensors: dict[int, Tensor]) -> dict[str, nn.Module]:
+def make_twin(
+    snapshot: Snapshot, tensors: dict[int, Tensor], changed: set[Entry]
+) -> dict[str, Any]:
     """A copy of each module, by name, with other tensors in place of those that have these ids.
 
-    Methods, hooks and closures that refer to a module then refer to its copy.
+    Methods, hooks and closures that refer to a module then refer to its copy. A helper is copied only if
+    the forward pass changes it, or if it has a tensor.
     """
-    twins = {name: object.__new__(type(module)) for name, module in snapshot.modules.items()}
+    names = snapshot.modules.keys() | {name for name, _ in (*changed, *snapshot.tensors)}
+    twins = dict(snapshot.owners)
     copies: dict[int, Any] = dict(tensors)
-    for name, module in snapshot.modules.items():
-        copies[id(module)], copies[id(vars(module))] = twins[name], vars(twins[name])
+    for name in names & twins.keys():
+        owner, kind = twins[name], type(twins[name])
+        twins[name] = kind() if kind is types.SimpleNamespace else object.__new__(kind)
+        copies[id(owner)], copies[id(vars(owner))] = twins[name], vars(twins[name])
     for key, (_, container, _) in snapshot.containers.items():
         if key not in copies:
             copies[key] = copy.copy(container)

@@ -4,7 +4,8 @@ import contextlib
 import itertools
 import os
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -12,14 +13,48 @@ from torch import Tensor, nn
 from ._native import Checkpoint
 from .errors import Unsupported
 from .files import WeightFiles
-from .tensors import wrap
+from .tensors import map_tensors, tensors_in, wrap
 
 # As the binding names the types that it trains.
 TRAINED_TYPES = {torch.float32: "f32", torch.float16: "fp16", torch.bfloat16: "bf16"}
 
 
+class Remote(nn.Parameter):
+    """A parameter that only other ranks have. Torch would ignore it in `x.add_(parameter)`."""
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        def marked(tensor: Tensor) -> Tensor:
+            return tensor.as_subclass(cls) if tensor.is_meta and type(tensor) is Tensor else tensor
+
+        with torch._C.DisableTorchFunctionSubclass():
+            if not all(tensor.is_meta for tensor in tensors_in(args[:1])):
+                raise Unsupported(
+                    "this weight is on another rank; `state_dict()` of the pipeline has all of them"
+                )
+            return map_tensors(marked, func(*args, **(kwargs or {})))
+
+
+class Rounded(nn.Parameter):
+    """A parameter in 16 bits. An edit through `data` shows in its version, as any other does."""
+
+    @property  # type: ignore[misc]
+    def data(self) -> Tensor:  # type: ignore[override]
+        return self.detach()
+
+    @data.setter
+    def data(self, value: Tensor) -> None:
+        Tensor.data.__set__(self, value)  # type: ignore[attr-defined]
+
+
+# The types of a parameter that is no library's own kind of tensor.
+PLAIN_TYPES = (nn.Parameter, Remote, Rounded)
+
+
 def put(tensor: Tensor, value: Tensor) -> None:
     """Points a parameter or buffer at other memory, so that the optimizer still knows it."""
+    if type(tensor) in PLAIN_TYPES:
+        tensor.__class__ = nn.Parameter
     if tensor.is_meta == value.is_meta:
         tensor.data = value
     else:
@@ -37,15 +72,22 @@ def _check_model(model: nn.Module, trained: dict[str, nn.Parameter]) -> None:
                 f"`{name or 'the model'}` is compiled or wrapped ({type(module).__name__}); "
                 "give the plain module"
             )
+    addresses: dict[int, str] = {}
     for name, parameter in model.named_parameters():
         if nn.parameter.is_lazy(parameter):
             raise Unsupported(f"`{name}` is lazy; run the model once before making the optimizer")
-        is_plain = type(parameter) is nn.Parameter and parameter.layout is torch.strided
+        is_plain = type(parameter) in PLAIN_TYPES and parameter.layout is torch.strided
         if name in trained and not (is_plain and parameter.dtype in TRAINED_TYPES):
             raise Unsupported(
                 f"`{name}` is a {type(parameter).__name__} of {parameter.dtype}; only dense "
                 "parameters of float32, float16 and bfloat16 can be trained"
             )
+        if is_plain and parameter.numel() and not parameter.is_meta:
+            first = addresses.setdefault(parameter.data_ptr(), name)
+            if first != name and {first, name} & trained.keys():
+                raise Unsupported(
+                    f"`{first}` and `{name}` share their memory; to tie them, use one `Parameter` twice"
+                )
 
 
 class Weights:
@@ -72,6 +114,7 @@ class Weights:
         self.remote: set[str] = set()
         self.fetch: Callable[[str], Tensor] | None = None
         self._frozen: dict[tuple[str, torch.device], Tensor] = {}
+        self._frozen_stamp: list[tuple[int, int]] = []
         self._lock = threading.Lock()
         if self.files:
             self._load(self.files)
@@ -170,7 +213,31 @@ class Weights:
 
     def lend(self, name: str, memory: Tensor) -> None:
         put(self.trained[name], memory)
+        if memory.dtype is not torch.float32:
+            self.trained[name].__class__ = Rounded
         self.lent[name] = (memory, self.trained[name]._version)
+
+    def gpus(self) -> set[torch.device]:
+        """Those on which the caller may have work under way."""
+        current = (
+            [torch.device("cuda", torch.cuda.current_device())]
+            if torch.cuda.is_initialized()
+            else []
+        )
+        return {x.device for x in self.parameters.values() if x.is_cuda} or set(current)
+
+    def stamp(self, names: Iterable[str]) -> list[tuple[int, int]]:
+        """It changes whenever one of these parameters is edited or moved."""
+        plain = (x for x in map(self.parameters.get, names) if type(x) is nn.Parameter)
+        return [(x._version, x.data_ptr()) for x in plain if not (x.is_sparse or x.is_inference())]
+
+    def forget_stale_copies(self) -> bool:
+        """Returns whether a parameter that is not trained has changed since the last call."""
+        stamp = self.stamp(name for name in self.parameters if name not in self.trained)
+        is_stale, self._frozen_stamp = stamp != self._frozen_stamp, stamp
+        if is_stale:
+            self.forget_copies()
+        return is_stale
 
     def take_edits(self) -> None:
         """Makes what the caller has assigned to a parameter the value that is trained."""
@@ -201,6 +268,7 @@ class Weights:
         """Frees the trained parameters that no section of this process updates."""
         for name in self.trained.keys() - self.lent.keys() - self.remote:
             put(self.trained[name], torch.empty_like(self.trained[name], device="meta"))
+            self.trained[name].__class__ = Remote
             self.remote.add(name)
 
     def forget_copies(self) -> None:

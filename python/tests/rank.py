@@ -43,6 +43,25 @@ def on_meta() -> None:
         assert_same(pipe.state_dict(), reference.state_dict())
 
 
+def branches(net: Net, x: torch.Tensor) -> torch.Tensor:
+    return -net.in_turn(x.tanh()) if x.norm() > 50 else net.in_turn(x.tanh())
+
+
+def unseeded() -> None:
+    models = []
+    for seed in (0, rank):
+        torch.manual_seed(seed)
+        models.append(Net())
+    (reference, model), batch = models, EXACT["plain"]()[1][0]
+    with pipeline(model, cut=["layers.2"]) as pipe:
+        expected = plain_step(reference, sgd(reference), batch)
+        assert pipe.step(**batch) == pytest.approx(expected, abs=1e-5)
+        remote = model.layers[0 if rank else 3][0].bias
+        with pytest.raises(sternwheel.Unsupported, match="another rank"):
+            torch.zeros(len(remote)).add_(remote.data)
+    assert_same(model.state_dict(), reference.state_dict())
+
+
 def refusals() -> None:
     model, batches = MIXING["batch norm"][0]()
     with pipeline(model) as pipe, pytest.raises(sternwheel.Unsupported, match="batch_norm"):
@@ -57,9 +76,7 @@ def refusals() -> None:
         with pytest.raises(KeyError if rank else RuntimeError, match="microbatch 2 on stage 1"):
             pipe.step(**batches[0], fault=faults)
         pipe.save(folder)
-    with pipeline(
-        case(lambda: Net(block=lambda: Sometimes(torch.neg)), points)()[0], stages=1, microbatches=1
-    ) as pipe:
+    with pipeline(case(lambda: Net(branches), points)()[0], stages=1, microbatches=1) as pipe:
         pipe.step(**batches[0])
         pipe.step(**marked(slice(None)))
         with pytest.raises(sternwheel.Unsupported, match="whole batch"):

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from support import assert_same, copied, pipeline, plain_step, sgd
 from torch import Tensor, nn
-from zoo import WIDTH, Batch, Net, case, errors, layer, points
+from zoo import LOSSES, WIDTH, Batch, Net, case, errors, layer, points
 
 
 def is_marked(x: Tensor) -> Tensor:
@@ -95,20 +95,70 @@ def test_mixing_inside_a_block_is_refused_when_it_first_happens(
 
 
 @pytest.mark.parametrize("replicas", [1, 3])
-def test_a_branch_that_only_some_microbatches_take_is_refused(replicas: int) -> None:
-    with pytest.raises(sternwheel.Unsupported, match="whole batch"):
-        train(
-            lambda: Net(block=lambda: Sometimes(torch.neg)), marked(slice(4, 5)), replicas=replicas
-        )
+def test_all_microbatches_take_the_branch_of_the_whole_batch(replicas: int) -> None:
+    train(lambda: Net(block=lambda: Sometimes(torch.neg)), marked(slice(4, 5)), replicas=replicas)
 
 
-def test_so_is_one_whose_both_ways_have_been_checked() -> None:
-    model, batches = case(lambda: Net(block=lambda: Sometimes(torch.neg)), points)()
+@pytest.mark.parametrize(
+    "scale",
+    [
+        lambda x: x.abs().max().clamp(min=10),
+        lambda x: max(10, x.abs().max().item()),
+        lambda x: 100 if x.max().item() > 50 else 1,
+    ],
+)
+def test_a_maximum_that_only_a_later_batch_feels(scale: Callable[[Tensor], float]) -> None:
+    train(lambda: Net(lambda net, x: net.in_turn(x / scale(x))), marked(slice(8, 9)))
+
+
+def test_a_branch_on_anything_else_is_refused_though_both_ways_have_been_checked() -> None:
+    body = lambda net, x: -net.in_turn(x.tanh()) if x.norm() > 50 else net.in_turn(x.tanh())
+    model, batches = case(lambda: Net(body), points)()
     with pipeline(model) as pipe:
         pipe.step(**batches[0])
         pipe.step(**marked(slice(None)))
         with pytest.raises(sternwheel.Unsupported, match="whole batch"):
             pipe.step(**marked(slice(8, 9)))
+
+
+def test_a_buffer_that_only_a_later_batch_moves_is_refused() -> None:
+    def body(net: Net, x: Tensor) -> Tensor:
+        net.peak.copy_(torch.maximum(net.peak, x.max()))
+        return net.in_turn(x)
+
+    with pytest.raises(sternwheel.Unsupported, match="`peak`"):
+        train(lambda: Net(body, peak=torch.tensor(9.0)), marked(slice(8, 9)))
+
+
+@pytest.mark.parametrize("name", ["sum over a floored length", "sum of all over a count of some"])
+def test_a_microbatch_whose_count_is_zero_comes_later(name: str) -> None:
+    later = marked(slice(0))
+    later["y"][:6] = -100
+    train(lambda: Net(loss=LOSSES[name]), later)
+
+
+def test_a_term_is_checked_when_its_weight_leaves_zero() -> None:
+    loss = lambda net, z, y: F.cross_entropy(z, y) + net.weight * (z @ z.T).mean()
+    model, batches = case(lambda: Net(loss=loss, weight=0.0), points)()
+    with pipeline(model) as pipe:
+        pipe.step(**batches[0])
+        model.weight = 0.5
+        with pytest.raises(sternwheel.Unsupported, match="whole batch"):
+            pipe.step(**batches[0])
+
+
+def test_a_counter_that_the_caller_starts_later() -> None:
+    def body(net: Net, x: Tensor) -> Tensor:
+        net.calls += net.pace
+        return net.in_turn(x * 0.5**net.calls)
+
+    make = case(lambda: Net(body, calls=0, pace=0), points)
+    (reference, batches), (model, _) = make(), make()
+    plain, pipe = sgd(reference), pipeline(model)
+    for batch in batches:
+        assert pipe.step(**batch) == pytest.approx(plain_step(reference, plain, batch), abs=1e-6)
+        model.pace = reference.pace = 1
+    assert model.calls == 2
 
 
 def test_a_weight_of_another_stage_is_named() -> None:

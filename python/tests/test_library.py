@@ -196,7 +196,7 @@ def test_files_that_do_not_fit_are_refused(tmp_path: Path) -> None:
 class Breaks(torch.autograd.Function):
     @staticmethod
     def forward(ctx: object, x: Tensor, fault: Tensor) -> Tensor:
-        ctx.fault = int(fault.max())
+        ctx.fault = int(max(fault.tolist()))
         if ctx.fault == 1:
             raise KeyError("forward")
         return x + (math.inf if ctx.fault == 3 else 0)

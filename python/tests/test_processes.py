@@ -32,6 +32,7 @@ def run(
         ("matches", 2, "torchrun"),
         ("matches", 4, "launch"),
         ("on_meta", 2, "launch"),
+        ("unseeded", 2, "launch"),
         ("refusals", 2, "launch"),
         ("interrupted", 1, "launch"),
         ("interrupted", 2, "launch"),

@@ -6,6 +6,7 @@ exactly in microbatches; each comes with words that its refusal must have.
 
 import random
 from collections.abc import Callable
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -117,6 +118,10 @@ def dice(_: Net, logits: Tensor, y: Tensor) -> Tensor:
     return 1 - (2 * (found * wanted).sum() + 1) / (found.sum() + wanted.sum() + 1)
 
 
+def squared(x: Tensor) -> Tensor:
+    return x.pow(2).sum()
+
+
 def penalty(net: Net) -> Tensor:
     return 0.01 * sum(parameter.pow(2).sum() for parameter in net.parameters())
 
@@ -139,6 +144,17 @@ LOSSES: dict[str, Callable[[Net, Tensor, Tensor], Tensor]] = {
         errors(z, y) * ((y >= 0) / ((y >= 0).sum() + 1e-9))
     ).sum(),
     "loop over samples": per_sample,
+    "sum over a floored length": lambda _, z, y: errors(z, y).sum() / max(1, len(y[y >= 0])),
+    "sum of all over a count of some": lambda _, z, y: z.pow(2).sum() / (y >= 0).sum(),
+    "sum of all over an item": lambda _, z, y: z.pow(2).sum() / (y >= 0).sum().item(),
+    "mean and then sum": lambda _, z, y: z.pow(2).mean(0).sum(),
+    "sum and then mean": lambda _, z, y: 0.1 * z.pow(2).sum(0).mean(),
+    "division and then sum": lambda _, z, y: (errors(z, y) / len(y)).sum(),
+    "mean times a length": lambda _, z, y: 0.1 * z.pow(2).mean() * len(y),
+    "dot product": lambda _, z, y: errors(z, y).dot(y + 101.0) / (y + 101.0).sum(),
+    "mean of numbers": lambda _, z, y: errors(z, y).where(y >= 0, torch.nan).nanmean(),
+    "penalty over a length": lambda net, z, y: z.pow(2).mean() + penalty(net) / len(y),
+    "one helper for both": lambda net, z, y: squared(z) / len(z) + 1e-3 * squared(net.head.weight),
     "two means": lambda _, z, y: F.cross_entropy(z, y) + 0.3 * z.pow(2).mean(),
     "mean and sum": lambda _, z, y: F.cross_entropy(z, y) + 0.01 * z.abs().sum(),
     "guarded term": guarded_term,
@@ -262,6 +278,45 @@ def warms_up(net: Net, x: Tensor) -> Tensor:
     return net.in_turn(x * net.calls / 3) * net.clock
 
 
+def with_other_counters() -> nn.Module:
+    def body(net: Net, x: Tensor) -> Tensor:
+        net.counts["calls"] += 1
+        net.helper.calls += 1
+        net.clock += 1
+        return net.in_turn(x * net.counts["calls"] / 3) * net.clock / (net.helper.calls + 1)
+
+    net = Net(body, counts={"calls": 0}, helper=SimpleNamespace(calls=0))
+    net.clock = torch.tensor(0.0)
+    return net
+
+
+def with_an_average() -> nn.Module:
+    """Its first update changes nothing."""
+
+    def body(net: Net, x: Tensor) -> Tensor:
+        x = net.in_turn(x)
+        net.average.lerp_(net.layers[3][0].bias.detach(), 0.5)
+        return x + net.average
+
+    net = Net(body, average=torch.zeros(WIDTH))
+    net.average.copy_(net.layers[3][0].bias.detach())
+    return net
+
+
+def with_features_outside() -> nn.Module:
+    features = {}
+    net = Net(lambda net, x: net.in_turn(x) + features["first"])
+    net.layers[0].register_forward_hook(lambda _module, _inputs, out: features.update(first=out))
+    return net
+
+
+def hooks_itself(net: Net, x: Tensor) -> Tensor:
+    if not net.is_hooked:
+        net.layers[0].register_forward_hook(lambda _module, _inputs, out: 2 * out)
+        net.is_hooked = True
+    return net.in_turn(x)
+
+
 def with_frozen_parts() -> nn.Module:
     net = Net(spare=nn.Linear(2, 2))
     net.layers[0].requires_grad_(False)
@@ -319,6 +374,11 @@ WAYS: dict[str, Callable[[], nn.Module]] = {
     ),
     "hook": with_a_hook,
     "counters": lambda: Net(warms_up, calls=0, clock=torch.tensor(0.5)),
+    "counters in a dict, a helper and a plain tensor": with_other_counters,
+    "average of weights": with_an_average,
+    "hook into a closure": with_features_outside,
+    "hooks that come with the first pass": lambda: Net(hooks_itself, is_hooked=False),
+    "scaled by a maximum": lambda: Net(lambda net, x: net.in_turn(x / x.abs().max())),
     "spectral norm": lambda: Net(block=spectral),
     "frozen and unused": with_frozen_parts,
     "other types": lambda: Net(mixed_types),
@@ -355,11 +415,16 @@ MIXERS: dict[str, tuple[Callable[[], nn.Module], str]] = {
         lambda: Net(block=lambda: nn.Sequential(layer(), nn.BatchNorm1d(WIDTH))),
         "layers.0.1",
     ),
-    "contrastive": (lambda: Net(loss=contrastive), "`matmul`"),
+    "contrastive": (lambda: Net(loss=contrastive), "each sample against the others"),
     "balancing term": (lambda: Net(loss=balanced), "`mean`.*balanced"),
     "centred": (lambda: Net(between(lambda x: x - 1e-4 * x.mean())), "`mean`"),
     "largest error": (lambda: Net(loss=lambda _, z, y: z.pow(2).mean() + 1e-3 * z.max()), "`max`"),
-    "scaled by a maximum": (lambda: Net(between(lambda x: x / x.detach().abs().max())), "`max`"),
+    "scaled by a median": (
+        lambda: Net(between(lambda x: x / x.detach().abs().median())),
+        "`median`",
+    ),
+    "a chain of maxima": (lambda: Net(between(lambda x: x / x.detach().abs().max())), "`max`"),
+    "bounded by a maximum": (lambda: Net(between(lambda x: x / x.max().clamp(min=9))), "`max`"),
     "running average": (lambda: Net(averages, average=torch.zeros(WIDTH)), "`average`"),
     "normalised gradient": (lambda: Net(between(NormalisedGradient.apply)), "gradient"),
 }
