@@ -191,8 +191,11 @@ class Driver:
                 if (Cause.INTERRUPT, 0) in job.exceptions:
                     raise job.exceptions[Cause.INTERRUPT, 0]
                 return outcome.loss
+            if trouble.cause in (Cause.UNEVEN, Cause.RECOUNT):
+                self._accept_or_refuse(task.way)
+                continue
             if trouble.cause != Cause.NEW_WAY:
-                raise self._exception(task, job, trouble)
+                raise self._exception(job, trouble)
             site, other = trouble.details
             self._check(task, trouble.piece, other)
             task.trusted |= {trouble.piece, other}
@@ -215,7 +218,7 @@ class Driver:
                     raise
                 task.way.findings.harmless.add(site)
 
-    def _exception(self, task: Task, job: Job, trouble: Trouble) -> BaseException:
+    def _exception(self, job: Job, trouble: Trouble) -> BaseException:
         if (trouble.cause, trouble.piece) in job.exceptions:
             return job.exceptions[trouble.cause, trouble.piece]
         match trouble.cause:
@@ -225,11 +228,14 @@ class Driver:
                 return RuntimeError(f"rank {trouble.rank}: {trouble.text}")
             case Cause.NOT_FINITE:
                 return FloatingPointError(trouble.text)
-            case Cause.UNEVEN | Cause.RECOUNT:
-                return self._mixes(task.way.findings)
         return Unsupported(trouble.text)
 
-    def _mixes(self, found: Findings) -> Unsupported:
+    def _accept_or_refuse(self, way: Way) -> None:
+        """For a model that mixes samples."""
+        if not self.exact:
+            way.is_exact, way.mode = False, Mode.MEAN
+            return
+        found = way.findings
         cause = found.mixer or (
             f"the first sign is at {found.suspect}"
             if found.suspect
@@ -237,7 +243,7 @@ class Driver:
         )
         if found.draws_in_python and not found.mixer:
             cause += ", unless draws from `random` or numpy for each sample have upset the check"
-        return Unsupported(f"microbatches would not give the whole batch's result: {cause}{ADVICE}")
+        raise Unsupported(f"microbatches would not give the whole batch's result: {cause}{ADVICE}")
 
     def _solve(self, task: Task, pieces: list[Samples], is_check: bool) -> tuple[Job, Outcome]:
         """Runs some microbatches as a batch, again if that shows that they need more care."""
@@ -346,7 +352,7 @@ class Driver:
             ):
                 return None
             if outcome.trouble and not (cause == Cause.NOT_FINITE and math.isnan(found.loss)):
-                raise self._exception(task, job, outcome.trouble)
+                raise self._exception(job, outcome.trouble)
             if (Cause.INTERRUPT, 0) in job.exceptions and self.engine.ranks == 1:
                 raise job.exceptions[Cause.INTERRUPT, 0]
             lost = (
@@ -358,13 +364,8 @@ class Driver:
                 )
             return outcome
 
-        def accept_or_refuse() -> None:
-            if self.exact:
-                raise self._mixes(found)
-            way.is_exact, way.mode = False, Mode.MEAN
-
         if found.mixer and way.is_exact:
-            accept_or_refuse()
+            self._accept_or_refuse(way)
         with self.engine.weights.guarded():
             whole = run(runs[-1:])
             if whole and not _are_close(whole.loss, found.loss, of_loss) and way.takes_shortcuts:
@@ -387,5 +388,5 @@ class Driver:
                 if is_alike and _are_close(parts.gradient_norm, whole.gradient_norm, of_gradient):
                     return
             if way.mode is Mode.TOTALS:
-                return accept_or_refuse()
+                return self._accept_or_refuse(way)
             way.mode = Mode.TOTALS
