@@ -1,7 +1,7 @@
 //! Checkpoints: where a trainer keeps them, and reading one without a trainer.
 
 use crate::{Error, Program, Result, Tensor, Weights};
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -39,6 +39,8 @@ impl Checkpoints {
         Self(Store {
             folder: folder.into(),
             keep: 3,
+            spared: None,
+            omitted: BTreeSet::new(),
             facts: BTreeMap::new(),
             attachments: BTreeMap::new(),
         })
@@ -61,6 +63,12 @@ impl Checkpoints {
     pub fn attach(mut self, name: impl Into<String>, bytes: impl AsRef<[u8]>) -> Self {
         self.0.attachments.insert(name.into(), bytes.as_ref().into());
         self
+    }
+
+    /// Also keeps this step's, and leaves out these frozen parameters.
+    #[cfg(feature = "job")]
+    pub(crate) fn sparing(self, spared: Option<u64>, omitted: BTreeSet<String>) -> Self {
+        Self(Store { spared, omitted, ..self.0 })
     }
 
     /// Whether the folder has no checkpoint, sound or not, so that a job would start afresh.
@@ -88,6 +96,12 @@ impl Checkpoint {
     #[cfg(feature = "language")]
     pub(crate) fn is_at(path: &Path) -> bool {
         path.join("manifest.json").exists() || !Checkpoints::new(path).is_empty()
+    }
+
+    /// One step's of a folder of them.
+    #[cfg(feature = "job")]
+    pub(crate) fn of_step(folder: &Path, step: u64) -> Result<Self> {
+        Self::open(folder.join(runtime::folder_name(step)))
     }
 
     pub(crate) fn new(opened: Arc<runtime::Checkpoint>) -> Self {
@@ -125,8 +139,18 @@ impl Checkpoint {
 
     /// Names the first difference, unless it has exactly this program's parameters.
     pub fn check(&self, program: &Program) -> Result<()> {
+        self.check_beside(program, &BTreeSet::new())
+    }
+
+    /// Whether its job left the frozen weights of a pretrained model out of it.
+    pub fn omits_frozen(&self) -> bool {
+        self.0.omits_frozen()
+    }
+
+    /// The same check, where it may have left these out.
+    pub(crate) fn check_beside(&self, program: &Program, at_hand: &BTreeSet<String>) -> Result<()> {
         let shapes = program.parameters().map(|(name, shape)| (name.into(), shape)).collect();
-        self.0.check_model(&shapes, &BTreeMap::new()).map_err(Error::from_checkpoint)
+        self.0.check_model(&shapes, &BTreeMap::new(), at_hand).map_err(Error::from_checkpoint)
     }
 
     /// Each parameter's name and shape, in order of name.

@@ -4,6 +4,7 @@ use crate::{DType, Element, Error, Result, Tensor};
 use bytemuck::{AnyBitPattern, pod_read_unaligned};
 use safetensors::Dtype;
 use safetensors::tensor::{TensorInfo, TensorView};
+use std::borrow::Borrow;
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, HashMap};
 use std::error::Error as StdError;
@@ -49,6 +50,12 @@ impl TensorFile {
     /// Each tensor's name and shape, in order of name.
     pub fn shapes(&self) -> impl Iterator<Item = (&str, &[usize])> {
         self.tensors.iter().map(|(name, info)| (name.as_str(), &info.shape[..]))
+    }
+
+    /// A tensor's type, if it has the tensor and we have the type.
+    #[cfg(feature = "language")]
+    pub(crate) fn dtype(&self, name: &str) -> Option<DType> {
+        header::dtype(self.tensors.get(name)?.dtype)
     }
 
     /// A text of the header's, such as one given to [`Weights::save_with`](crate::Weights::save_with).
@@ -133,22 +140,35 @@ fn convert<From: AnyBitPattern, To: Element>(
 pub fn write(
     path: &Path,
     tensors: &BTreeMap<String, Tensor>,
-    mut metadata: BTreeMap<String, String>,
+    metadata: BTreeMap<String, String>,
 ) -> Result<()> {
-    metadata.insert("format".into(), "pt".into());
     // The widest first, so that each is aligned.
     let mut ordered = Vec::from_iter(tensors);
     ordered.sort_by_key(|(_, tensor)| Reverse(tensor.dtype().size()));
     let entries =
-        ordered.iter().map(|&(name, tensor)| (name.clone(), tensor.shape().into(), tensor));
-    let header = header::encode(entries, Some(metadata));
-    let written = write_whole(path, |file| {
+        ordered.iter().map(|&(name, tensor)| (name.clone(), tensor.dtype(), tensor.shape().into()));
+    write_each(path, entries, metadata, ordered.iter().map(|pair| Ok(pair.1)))
+}
+
+/// The same with one tensor in memory at a time. `entries` has each one's name, type and shape.
+pub fn write_each(
+    path: &Path,
+    entries: impl Iterator<Item = (String, DType, Vec<usize>)>,
+    mut metadata: BTreeMap<String, String>,
+    tensors: impl Iterator<Item = Result<impl Borrow<Tensor>>>,
+) -> Result<()> {
+    metadata.insert("format".into(), "pt".into());
+    let written = write_whole(path, |file| -> Fallible<()> {
         let mut file = BufWriter::new(file);
-        file.write_all(&header)?;
-        ordered.iter().try_for_each(|(_, tensor)| file.write_all(tensor.as_bytes()))?;
-        file.flush()
+        file.write_all(&header::encode(entries, Some(metadata)))?;
+        for tensor in tensors {
+            file.write_all(tensor?.borrow().as_bytes())?;
+        }
+        Ok(file.flush()?)
     });
-    written.map_err(|cause| Error::write(path, cause))
+    written.map_err(|cause| {
+        cause.downcast().map_or_else(|cause| Error::write(path, cause), |own| *own)
+    })
 }
 
 /// A tensor of any floating-point type as `f32`, if all of it is finite.

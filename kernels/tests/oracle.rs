@@ -184,8 +184,10 @@ fn norms_gates_rotations_and_dropout() {
     for round in 0..40 {
         let (rows, width) = (bench.pick(&[0, 1, 6]), bench.pick(&[2, 7, 64, 150]));
         let (len, centers) = (rows * width, bench.rng.random());
-        let (x, sizes) =
-            (bench.between(len, -7.0, 9.0), Normalize { width, centers, epsilon: 0.1 });
+        let (x, sizes) = (
+            bench.between(len, -7.0, 9.0),
+            Normalize { width, centers, epsilon: 0.1, offset: bench.pick(&[0.0, 1.0]) },
+        );
         let inputs = [x.clone(), bench.floats(width), bench.floats(width)];
         bench.check(Kernel::Normalize(sizes), &inputs[..1 + round % 3], len);
         let inputs = [x.clone(), bench.floats(len), bench.floats(width)];
@@ -207,8 +209,55 @@ fn norms_gates_rotations_and_dropout() {
         let (sequence, heads, pairs) =
             (bench.pick(&[1, 5, 700]), bench.pick(&[1, 3]), bench.pick(&[1, 9]));
         let frequencies = (0..pairs).map(|_| bench.rng.random_range(-1.0..1.0)).collect();
-        let x = [bench.floats(2 * sequence * heads * 2 * pairs)];
-        bench.check(Kernel::Rotate(Rotary { sequence, heads, frequencies }), &x, x[0].len());
+        let (width, factor) = (2 * pairs + bench.pick(&[0, 0, 3, 20]), bench.pick(&[1.0, 1.25]));
+        let mut inputs = vec![bench.floats(2 * sequence * heads * width)];
+        let positions =
+            Vec::from_iter((0..2 * sequence).map(|_| bench.rng.random_range(0..90_000i64)));
+        inputs.extend(bench.rng.random_bool(0.5).then(|| vector(&positions)));
+        bench.check(
+            Kernel::Rotate(Rotary { sequence, heads, width, frequencies, factor }),
+            &inputs,
+            inputs[0].len(),
+        );
+    }
+}
+
+fn scoring(bench: &mut Bench) -> Scoring {
+    let window = bench.pick(&[None, Some(1), Some(5), Some(30)]);
+    Scoring { scale: bench.pick(&[0.1, 0.4]), cap: bench.pick(&[None, Some(0.7)]), window }
+}
+
+#[test]
+fn cached_attention() {
+    let mut bench = Bench::new();
+    for _ in 0..24 {
+        let ((heads, groups), width) =
+            (bench.pick(&[(1, 1), (4, 2), (3, 1)]), bench.pick(&[1, 16, 70]));
+        let (sequence, first, scoring) =
+            (bench.pick(&[1, 3, 90]), bench.pick(&[0, 41]), scoring(&mut bench));
+        let sizes =
+            Attention { samples: 1, sequence, heads, groups, width, scoring, dropout: None };
+        let [x, y] = sizes.pitches().map(|pitch| bench.floats(sequence * pitch));
+        let positions = vector(&Vec::from_iter(first..first + sequence as i64));
+        let cache = bench.floats(140 * 2 * groups * width);
+        bench.check_into(&Kernel::CachedAttention(sizes), &[x, positions], &[y, cache]);
+    }
+}
+
+#[test]
+fn products_with_a_narrower_weight() {
+    let mut bench = Bench::new();
+    for (rows, depth, columns) in [(1, 1, 1), (1, 77, 300), (1, 128, 9), (5, 77, 30)] {
+        let sizes =
+            Product { right: RightLayout::Transposed, ..Product::plain(1, [rows, depth, columns]) };
+        let inputs = [
+            bench.floats(rows * depth),
+            bench.floats(columns * depth).cast(DType::BF16),
+            bench.floats(columns),
+        ];
+        let y = [bench.floats(rows * columns)];
+        bench.check_into(&Kernel::Product(sizes), &inputs[..2], &y);
+        bench.check_into(&Kernel::Product(sizes), &inputs, &y);
     }
 }
 
@@ -216,16 +265,21 @@ fn norms_gates_rotations_and_dropout() {
 fn attention() {
     let mut bench = Bench::new();
     let odd =
-        [1, 2, 7, 48, 49, 101].into_iter().cycle().take(18).chain([300]).map(|len| (len, None));
+        [1, 2, 7, 48, 49, 101].into_iter().cycle().take(18).chain([300; 3]).map(|len| (len, None));
     // A GPU fuses these widths.
     let usual =
-        [1, 17, 64, 97, 150].into_iter().flat_map(|len| [(len, Some(64)), (len, Some(128))]);
+        [1, 17, 64, 96, 97, 150].into_iter().flat_map(|len| [(len, Some(64)), (len, Some(128))]);
     for (sequence, usual) in odd.chain(usual) {
         let (heads, groups) = bench.pick(&[(1, 1), (3, 3), (4, 2), (3, 1)]);
         let (samples, width) = (bench.pick(&[1, 2]), usual.unwrap_or(bench.pick(&[1, 5, 16, 33])));
         let dropout =
             Some(Dropout { share: 0.25, key: bench.rng.random() }).filter(|_| bench.rng.random());
-        let sizes = Attention { samples, sequence, heads, groups, width, dropout };
+        let scoring = if usual.is_some() && sequence != 97 {
+            Scoring::plain(width)
+        } else {
+            scoring(&mut bench)
+        };
+        let sizes = Attention { samples, sequence, heads, groups, width, scoring, dropout };
         let [x, gradient] = sizes.pitches().map(|pitch| bench.floats(samples * sequence * pitch));
         let counters = dropout.map(|_| vector(&[3i64, 8, 0, 9][..2 * samples]));
         let inputs: Vec<_> = [x.clone()].into_iter().chain(counters.clone()).collect();
@@ -246,7 +300,12 @@ fn heads() {
         let (rows, width, classes) =
             (bench.pick(&[0, 1, 19, 330]), bench.pick(&[1, 24]), bench.pick(&[1, 7, 301]));
         let (head, masked) = (
-            Head { width, classes, gradients: [round % 2 == 1, round % 4 > 1] },
+            Head {
+                width,
+                classes,
+                gradients: [round % 2 == 1, round % 4 > 1],
+                cap: bench.pick(&[None, Some(1.5)]),
+            },
             bench.pick(&[0.0, 0.2, 1.0]),
         );
         let label = |_| {
@@ -275,7 +334,7 @@ fn a_heads_many_unlikely_classes_are_not_rounded_away() {
         (0..classes).flat_map(|class| [if class < 2 { 0.0 } else { logit }, f32::from(class > 0)]),
     );
     let inputs = [vector(&[1.0f32, 0.0]), vector(&weight), vector(&[0i64]), vector(&[1.0f32])];
-    let head = Kernel::Head(Head { width: 2, classes, gradients: [true, false] });
+    let head = Kernel::Head(Head { width: 2, classes, gradients: [true, false], cap: None });
     let found = launch(
         &mut Device::cpu(1).unwrap(),
         &head,

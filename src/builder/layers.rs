@@ -150,7 +150,8 @@ impl Value<'_> {
     #[track_caller]
     pub fn group_norm(self, name: &str, groups: usize, epsilon: f32) -> Self {
         let (ty, (leading, count)) = (self.ty(), self.split_fixed());
-        let (op, channels) = (ops::Normalize { centers: true, epsilon }, fixed_len(ty.dims.get(1)));
+        let (op, channels) =
+            (ops::Normalize { centers: true, epsilon, offset: 0.0 }, fixed_len(ty.dims.get(1)));
         let fault = if leading != [Dim::Batch] || ty.dims.len() < 2 {
             Some("it takes [batch, channels, …] with no sequence".into())
         } else if !channels.is_multiple_of(groups) {

@@ -3,7 +3,7 @@
 use super::layers::fixed_len;
 use super::{Linear, Mean, Value};
 use crate::Init;
-use sternwheel_kernels::{Dropout, Gate};
+use sternwheel_kernels::{Dropout, Gate, Scoring};
 use sternwheel_stages::ops;
 
 /// The settings of [`Value::causal_attention`]. A number of heads converts into one.
@@ -43,8 +43,11 @@ impl<'a> Value<'a> {
     fn normalize(self, name: &str, centers: bool, epsilon: f32) -> Self {
         let layer = Linear::new(fixed_len(self.ty().dims.last())).init(Init::Constant(1.0));
         let layer = layer.bias(centers.then_some(Init::Constant(0.0)));
-        self.apply(ops::Normalize { centers, epsilon }, &self.layer_parameters(name, layer, &[]))
-            .named(name)
+        self.apply(
+            ops::Normalize { centers, epsilon, offset: 0.0 },
+            &self.layer_parameters(name, layer, &[]),
+        )
+        .named(name)
     }
 
     /// Brings the last axis to mean 0 and variance 1, then applies `NAME.weight` and `NAME.bias`,
@@ -84,7 +87,7 @@ impl<'a> Value<'a> {
     /// for each pair, in radians a position, and usually that is `base^(−2i / width)`.
     #[track_caller]
     pub fn rotary(self, frequencies: &[f64]) -> Self {
-        self.apply(ops::Rotate(frequencies.into()), &[])
+        self.apply(ops::Rotate::new(frequencies), &[])
     }
 
     /// Scaled dot-product attention in which a position sees only itself and those before it.
@@ -105,9 +108,17 @@ impl<'a> Value<'a> {
     /// ```
     #[track_caller]
     pub fn causal_attention(self, settings: impl Into<Attention>) -> Self {
-        let Attention { heads, groups, dropout } = settings.into();
+        self.attend(settings.into(), None)
+    }
+
+    #[track_caller]
+    pub(crate) fn attend(
+        self,
+        Attention { heads, groups, dropout }: Attention,
+        scoring: Option<Scoring>,
+    ) -> Self {
         let (dropout, counters) = self.draw(dropout).unzip();
-        self.apply(ops::Attention { heads, groups, dropout }, counters.as_slice())
+        self.apply(ops::Attention { heads, groups, scoring, dropout }, counters.as_slice())
     }
 
     /// The mean softmax cross-entropy of `self · weightᵀ`, over the whole batch's labels that are not
@@ -117,6 +128,16 @@ impl<'a> Value<'a> {
     /// are an input.
     #[track_caller]
     pub fn linear_cross_entropy(self, weight: Self, labels: Self) -> Mean<'a> {
+        self.capped_cross_entropy(weight, labels, None)
+    }
+
+    #[track_caller]
+    pub(crate) fn capped_cross_entropy(
+        self,
+        weight: Self,
+        labels: Self,
+        cap: Option<f32>,
+    ) -> Mean<'a> {
         let builder = self.builder;
         builder.check_owns(weight.builder);
         builder.check_owns(labels.builder);
@@ -124,6 +145,7 @@ impl<'a> Value<'a> {
             ops::LinearCrossEntropy::mean(
                 program,
                 [self.id, weight.id, labels.id],
+                cap,
                 builder.guard.get(),
             )
         });

@@ -24,7 +24,7 @@ pub struct Value<'a> {
 impl<'a> Value<'a> {
     /// Adds an op on this value and some others.
     #[track_caller]
-    pub(super) fn apply(self, op: impl Op + 'static, others: &[Self]) -> Self {
+    pub(crate) fn apply(self, op: impl Op + 'static, others: &[Self]) -> Self {
         let mut inputs = vec![self.id];
         for other in others {
             self.builder.check_owns(other.builder);

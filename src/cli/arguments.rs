@@ -1,9 +1,11 @@
 //! The commands and their flags.
 
+use clap::builder::PossibleValuesParser;
 use clap::builder::{PathBufValueParser, TypedValueParser};
 use clap::error::{ContextKind, ContextValue};
 use clap::{Args, Parser, Subcommand};
 use std::path::PathBuf;
+use sternwheel::DType;
 use sternwheel::job::{Job, expand_path, key_called};
 
 /// Pipeline-parallel training whose results do not depend on the layout
@@ -56,7 +58,7 @@ pub enum Command {
         /// The preset's name: mnist, gpt-small or distilgpt2
         preset: String,
     },
-    /// Write a checkpoint as one plain model
+    /// Write a checkpoint as one plain model, or as an adapter
     #[command(after_help = "Example:
   sternwheel export saves tuned")]
     Export {
@@ -66,6 +68,15 @@ pub enum Command {
         /// Where model.safetensors goes, with a language model's config and tokenizer
         #[arg(value_parser = path())]
         out_dir: PathBuf,
+        /// Write LoRA's adapter, and not the model with that merged in
+        #[arg(long)]
+        adapter: bool,
+        /// The type of the weights
+        #[arg(long, value_parser = dtype(), default_value = "f32")]
+        dtype: DType,
+        /// The folder of the model that LoRA started from, if that has moved
+        #[arg(long, value_parser = path())]
+        base: Option<PathBuf>,
     },
     /// Continue a prompt with a language model
     #[command(after_help = "Example:
@@ -88,9 +99,17 @@ pub enum Command {
     },
 }
 
+fn dtype() -> impl TypedValueParser<Value = DType> {
+    PossibleValuesParser::new(["f32", "bf16", "fp16"]).map(|name| match name.as_str() {
+        "bf16" => DType::BF16,
+        "fp16" => DType::F16,
+        _ => DType::F32,
+    })
+}
+
 #[derive(Args)]
 pub struct JobArgs {
-    /// A TOML job file, or a preset's name: mnist, gpt-small or distilgpt2
+    /// A TOML job file, or a preset's name: mnist, gpt-small, distilgpt2 or chat
     #[arg(value_parser = path())]
     pub job: PathBuf,
     /// Change one key, to a TOML value or a bare word

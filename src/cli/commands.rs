@@ -4,7 +4,7 @@ use super::progress::{Progress, describe};
 use std::io::IsTerminal;
 use std::path::Path;
 use sternwheel::Result;
-use sternwheel::job::{self, Job};
+use sternwheel::job::{self, Exporter, Job};
 
 pub fn train(job: &Job) -> Result<String> {
     let progress = Progress::default();
@@ -13,7 +13,23 @@ pub fn train(job: &Job) -> Result<String> {
         return Ok(format!("Trained no steps: {weights:?} is this job's result already"));
     }
     let mut lines = progress.summary();
+    if outcome.stopped_early {
+        lines.push(format!(
+            "Stopped after step {}, since the held-out loss no longer falls",
+            outcome.steps
+        ));
+    }
     lines.extend(outcome.evaluation.as_ref().map(describe));
+    lines.extend(outcome.best.map(|(step, loss)| {
+        format!("The lowest was {loss:.4}, after step {step}, and that model is the result")
+    }));
+    let last = outcome.best.map(|best| best.1).or(outcome.evaluation.map(|last| last.loss));
+    if let Some((first, last)) = outcome.first_loss.zip(last) {
+        lines.push(format!(
+            "Before training it was {first:.4}, so it has changed by {:+.4}",
+            last - first
+        ));
+    }
     let saved = [
         ("Adapter", outcome.adapter_dir),
         ("Weights", outcome.weights),
@@ -48,12 +64,13 @@ pub fn plan(job: &Job, json: bool, svg: Option<&Path>) -> Result<String> {
     })
 }
 
-pub fn export(checkpoint: &Path, folder: &Path) -> Result<String> {
-    let outcome = job::export(checkpoint, folder)?;
+pub fn export(exporter: &Exporter, checkpoint: &Path, folder: &Path) -> Result<String> {
+    let outcome = exporter.export(checkpoint, folder)?;
     let asides =
         outcome.set_aside.iter().map(|(_, aside)| format!("\nWhat was there is kept in {aside:?}"));
     Ok(format!(
-        "The model of step {} is saved in {folder:?}{}",
+        "The {} of step {} is saved in {folder:?}{}",
+        if exporter.adapter { "adapter" } else { "model" },
         outcome.steps,
         String::from_iter(asides)
     ))

@@ -18,12 +18,19 @@ pub struct Request {
     /// Send the prompt as a user's message through the chat template, and print only the reply
     #[arg(long)]
     chat: bool,
+    /// A system message to go before it, which implies --chat
+    #[arg(long, allow_hyphen_values = true)]
+    system: Option<String>,
     /// The most tokens to add
     #[arg(long, default_value_t = 64, alias = "max-new-tokens")]
     max_tokens: usize,
     /// 0 takes the likeliest token; above that, tokens are drawn, and more freely the higher it is
-    #[arg(long, default_value_t = 0.0, value_parser = temperature, allow_negative_numbers = true)]
-    temperature: f64,
+    /// [default: 0, or 1 with --top-p]
+    #[arg(long, value_parser = temperature, allow_negative_numbers = true)]
+    temperature: Option<f64>,
+    /// Draw among the fewest likeliest tokens that together have this probability
+    #[arg(long, value_parser = probability)]
+    top_p: Option<f64>,
     /// Of those draws
     #[arg(long, default_value_t = 0)]
     seed: u64,
@@ -39,6 +46,13 @@ fn temperature(text: &str) -> Result<f64, &'static str> {
         .ok_or("it must be a number of at least 0")
 }
 
+fn probability(text: &str) -> Result<f64, &'static str> {
+    text.parse()
+        .ok()
+        .filter(|&number| number > 0.0 && number <= 1.0)
+        .ok_or("it must be above 0 and at most 1")
+}
+
 fn device() -> impl TypedValueParser<Value = Device> {
     PossibleValuesParser::new(["auto", "cpu", "cuda"])
         .try_map(|name| serde_json::from_value(name.into()))
@@ -46,11 +60,21 @@ fn device() -> impl TypedValueParser<Value = Device> {
 
 /// Writes all but the last newline.
 pub fn generate(request: Request) -> Result<(), Failure> {
-    let Request { model: name, prompt: text, chat, max_tokens, temperature, seed, device } =
-        request;
-    let mut prompt = Prompt::new(text);
+    let Request {
+        model: name,
+        prompt: text,
+        chat,
+        system,
+        max_tokens,
+        temperature,
+        top_p,
+        seed,
+        device,
+    } = request;
+    let (mut prompt, chat) = (Prompt::new(text), chat || system.is_some());
     (prompt.chat, prompt.max_tokens, prompt.device) = (chat, max_tokens, device);
-    (prompt.temperature, prompt.seed) = (temperature, seed);
+    (prompt.system, prompt.top_p, prompt.seed) = (system, top_p.unwrap_or(1.0), seed);
+    prompt.temperature = temperature.unwrap_or(f64::from(top_p.is_some()));
     let explain = |error| match error {
         Error::Setting { name: "prompt", .. } => Failure::usage(format!("--{error}")),
         Error::Setting { name: "tokenizer", cause, .. } => {

@@ -68,7 +68,11 @@ fn run(command: Command) -> Result<(), Failure> {
             return preview::show(&report.job.open()?.preview()?, samples, report.json);
         }
         Command::Init { preset } => sternwheel::job::preset(&preset)?.into(),
-        Command::Export { checkpoint_dir, out_dir } => commands::export(&checkpoint_dir, &out_dir)?,
+        Command::Export { checkpoint_dir, out_dir, adapter, dtype, base } => {
+            let mut exporter = sternwheel::job::Exporter::default();
+            (exporter.adapter, exporter.dtype, exporter.base) = (adapter, dtype, base);
+            commands::export(&exporter, &checkpoint_dir, &out_dir)?
+        }
         Command::Generate(request) => generate::generate(request).map(|()| String::new())?,
         #[cfg(unix)]
         Command::Launch(request) => return launch::launch(&request),

@@ -1,5 +1,8 @@
 //! The files of a model's folder and of an adapter's, as `transformers` and `peft` name them.
 
+use std::collections::BTreeSet;
+use std::path::Path;
+
 pub const WEIGHTS: &str = "model.safetensors";
 pub const ADAPTER: &str = "adapter_model.safetensors";
 pub const INDEX: &str = "model.safetensors.index.json";
@@ -34,6 +37,12 @@ impl Export {
         if self == Self::Model { WEIGHTS } else { ADAPTER }
     }
 
+    /// Whether a folder has such weights.
+    pub fn is_in(self, folder: &Path) -> bool {
+        folder.join(self.weights_file()).exists()
+            || self == Self::Model && folder.join(INDEX).exists()
+    }
+
     /// Those of [`model_files`] that it writes or replaces.
     pub fn files(self) -> impl Iterator<Item = &'static str> {
         let others =
@@ -42,7 +51,32 @@ impl Export {
     }
 }
 
-/// All in a folder that a loader takes for a part of its model, with the weights first.
+/// The name of one of so many shards, from 1.
+pub fn shard(number: usize, shards: usize) -> String {
+    format!("model-{number:05}-of-{shards:05}.safetensors")
+}
+
+/// The shards in a folder, in order.
+pub fn shards_in(folder: &Path) -> Vec<String> {
+    let is_shard = |name: &String| {
+        let numbers = name
+            .strip_prefix("model-")
+            .and_then(|rest| rest.strip_suffix(".safetensors")?.split_once("-of-"));
+        numbers
+            .and_then(|(number, all)| Some(shard(number.parse().ok()?, all.parse().ok()?)))
+            .as_ref()
+            == Some(name)
+    };
+    let names = folder
+        .read_dir()
+        .into_iter()
+        .flatten()
+        .flatten()
+        .filter_map(|entry| entry.file_name().into_string().ok());
+    Vec::from_iter(BTreeSet::from_iter(names.filter(is_shard)))
+}
+
+/// All in a folder that a loader takes for a part of its model, but for shards, with the weights first.
 pub fn model_files() -> impl Iterator<Item = &'static str> {
     let first = [WEIGHTS, ADAPTER, INDEX, NAMED_TEMPLATES, GENERATION_CONFIG];
     first.into_iter().chain(TOKENIZER_FILES).chain([CONFIG, ADAPTER_CONFIG])

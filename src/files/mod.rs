@@ -4,6 +4,7 @@
 
 pub mod export;
 pub mod facts;
+pub mod gather;
 pub mod http;
 pub mod output;
 pub mod place;
@@ -52,6 +53,7 @@ pub fn in_plain_words(message: &str) -> String {
         ("expected a nonzero u64", "expected a whole number above 0"),
         ("expected f64", "expected a number"),
         ("expected f32", "expected a number"),
+        ("expected a map", "expected a table in curly brackets"),
         ("expected a sequence", "expected a list in square brackets"),
         ("invalid type: unit variant, expected string only", "expected a word in quotes"),
     ];

@@ -3,7 +3,7 @@
 //! A result is first written whole under a spare name, which is beside a file and inside a folder. It then
 //! takes its place by renaming, and what it displaces gets another spare name, unless that is the same.
 
-use super::export::{Export, model_files};
+use super::export::{Export, model_files, shards_in};
 use crate::{Error, Result};
 use std::collections::BTreeSet;
 use std::fs::{self, File};
@@ -61,10 +61,15 @@ impl Place {
 
     /// The paths of a result that is here, or else under a spare name, whether or not they exist.
     fn parts(&self, at: &Path) -> Vec<PathBuf> {
-        match self {
-            Self::File(_) => vec![at.into()],
-            Self::Folder(_, export) => export.files().map(|name| at.join(name)).collect(),
-        }
+        self.moves(at, at).into_iter().map(|paths| paths.0).collect()
+    }
+
+    /// Each of those, with where it would be if the result were moved.
+    fn moves(&self, from: &Path, to: &Path) -> Vec<(PathBuf, PathBuf)> {
+        let Self::Folder(_, export) = self else { return vec![(from.into(), to.into())] };
+        let shards = if *export == Export::Model { shards_in(from) } else { Vec::new() };
+        let names = shards.into_iter().chain(export.files().map(String::from));
+        names.map(|name| (from.join(&name), to.join(&name))).collect()
     }
 
     fn spare(&self, label: &str, number: u32) -> PathBuf {
@@ -129,7 +134,7 @@ impl Place {
         };
         let spare = claims.find(is_free).expect("one is free")?;
         // The config goes first, so that no loader takes what is left for a model.
-        for (from, to) in this.parts(this.path()).iter().zip(this.parts(&spare)).rev() {
+        for (from, to) in this.moves(this.path(), &spare).into_iter().rev() {
             if from.symlink_metadata().is_ok() {
                 fs::rename(from, to)?;
             }
@@ -146,7 +151,7 @@ impl Staged {
     /// Returns where what it displaced is. A file that is still as `replaceable` says is not kept.
     pub fn install(&self, replaceable: Option<&Contents>) -> Result<Option<PathBuf>> {
         let Self { place, spare } = self;
-        let pairs = Vec::from_iter(place.parts(spare).into_iter().zip(place.parts(place.path())));
+        let pairs = place.moves(spare, place.path());
         let found = place.is_taken().then(|| place.contents()).flatten();
         let attempt = || {
             if found.is_some() && found == self.contents() {

@@ -8,12 +8,16 @@ pub struct Progress<R> {
     pub total: u64,
 }
 
+impl<R> Progress<R> {
+    pub fn advance(&mut self, by: u64) {
+        self.done += by;
+        tracing::debug!(done = self.done, total = self.total);
+    }
+}
+
 impl<R: Read> Read for Progress<R> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        let len = self.from.read(buffer)?;
-        self.done += len as u64;
-        tracing::debug!(done = self.done, total = self.total);
-        Ok(len)
+        self.from.read(buffer).inspect(|&len| self.advance(len as u64))
     }
 }
 

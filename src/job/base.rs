@@ -9,7 +9,8 @@ use xxhash_rust::xxh3::xxh3_128;
 
 pub enum Base<'a> {
     Seed,
-    Checkpoint(Checkpoint),
+    /// With the frozen weights that it has left out.
+    Checkpoint(Checkpoint, Option<Stored<'a>>),
     /// A classifier's.
     File(PathBuf, TensorFile),
     Language(Stored<'a>),
@@ -28,8 +29,25 @@ impl<'a> Base<'a> {
                     checkpoint.path(),
                     facts::difference(&model.facts(), |name| checkpoint.fact(name)),
                 )?;
-                checkpoint.check(program)?;
-                Ok(Self::Checkpoint(checkpoint))
+                let language = model.language().filter(|_| checkpoint.omits_frozen());
+                let stored =
+                    language.map(|language| language.base_weights(program)).transpose()?.flatten();
+                let frozen =
+                    language.filter(|_| stored.is_some()).map(|language| language.frozen(program));
+                checkpoint.check_beside(
+                    program,
+                    &frozen.into_iter().flatten().map(String::from).collect(),
+                )?;
+                let base = stored
+                    .as_ref()
+                    .map(Stored::checksum)
+                    .transpose()?
+                    .map(|sum| (facts::BASE, sum));
+                check(
+                    checkpoint.path(),
+                    facts::difference(base.as_slice(), |name| checkpoint.fact(name)),
+                )?;
+                Ok(Self::Checkpoint(checkpoint, stored))
             }
             (path, Some(language)) => {
                 Ok(language.weights(path, program)?.map_or(Self::Seed, Self::Language))
@@ -44,19 +62,19 @@ impl<'a> Base<'a> {
     }
 
     /// The value of [`facts::BASE`]. It reads every weight once.
-    pub fn checksum(&self, program: &Program) -> Result<String> {
+    pub fn checksum(&self) -> Result<String> {
         match self {
             Self::Seed => Ok("from the seed".into()),
             Self::Language(stored) => stored.checksum(),
             Self::File(_, file) => facts::of_tensors(
                 file.shapes().map(|(name, _)| Ok((name.into(), file.checksum(name)?))),
             ),
-            Self::Checkpoint(checkpoint) => {
-                let names =
-                    std::collections::BTreeSet::from_iter(program.parameters().map(|pair| pair.0));
-                let of_weight =
-                    |name: &str| Ok((name.into(), xxh3_128(checkpoint.weight(name)?.as_bytes())));
-                facts::of_tensors(names.into_iter().map(of_weight))
+            Self::Checkpoint(checkpoint, stored) => {
+                let of_weight = |(name, _): (&str, _)| {
+                    Ok((name.into(), xxh3_128(checkpoint.weight(name)?.as_bytes())))
+                };
+                let others = stored.iter().map(|stored| Ok((stored.checksum()?, 0)));
+                facts::of_tensors(checkpoint.parameters().map(of_weight).chain(others))
             }
         }
     }

@@ -13,22 +13,17 @@ pub fn evaluate(job: &Spec) -> Result<Evaluation> {
     let program = job.program(Some(&samples.dataset))?;
     let data = job.check(&program, &samples, false).map(|_| samples.dataset)?;
     let saved = job.output.weights.as_deref().filter(|path| path.exists());
-    let exported = job
-        .output
-        .exports
-        .iter()
-        .find(|(export, folder)| folder.join(export.weights_file()).exists());
+    let exported = job.output.exports.iter().find(|(export, folder)| export.is_in(folder));
     let checkpoints = job.checkpoint.dir.as_deref().filter(|dir| Checkpoint::is_at(dir));
-    let weights = job
-        .initial_weights
-        .as_deref()
-        .or(checkpoints)
-        .or(saved)
-        .or(exported.map(|(_, folder)| folder.as_path()));
+    let result = saved.or(exported.map(|(_, folder)| folder.as_path()));
+    // The newest checkpoint need not be the best.
+    let newest =
+        if job.checkpoint.keeps_best { result.or(checkpoints) } else { checkpoints.or(result) };
+    let weights = job.initial_weights.as_deref().or(newest);
     let base = Base::open(&job.model, &program, weights)?;
     let mut trainer = job.start(&program, &data, Some(&base))?;
     if trainer.on_any_rank(trainer.rank() > 0)? {
-        let weights = (facts::BASE, base.checksum(&program)?);
+        let weights = (facts::BASE, base.checksum()?);
         ranks::check_same(&mut trainer, job.model.facts().into_iter().chain([weights]))?;
     }
     let batches = data.batches(job.data.batch_size);

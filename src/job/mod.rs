@@ -13,6 +13,7 @@
 mod base;
 mod evaluate;
 mod export;
+mod layout;
 mod log;
 mod outputs;
 mod parse;
@@ -24,7 +25,7 @@ mod settings;
 mod spec;
 mod tables;
 
-pub use export::export;
+pub use export::{Exporter, export};
 pub use parse::key_called;
 pub use presets::preset;
 pub use preview::Preview;
@@ -88,7 +89,7 @@ impl Job {
 
     /// The program as it will run.
     pub fn inspect(&self) -> Result<Listing> {
-        let job = Spec::read(self, Reads::Samples)?;
+        let job = Spec::read(self, Reads::Sizes)?;
         job.listing(job.shaping_data()?.as_ref())
     }
 
@@ -147,10 +148,16 @@ impl Observer for () {}
 #[derive(Clone, Debug, Default, PartialEq)]
 #[non_exhaustive]
 pub struct Outcome {
-    /// The steps that the result has had.
+    /// The steps that have been taken.
     pub steps: u64,
-    /// On the held-out data, if there is any.
+    /// On the held-out data after the last step, if there is any.
     pub evaluation: Option<Evaluation>,
+    /// A pretrained model's held-out loss before the first step.
+    pub first_loss: Option<f32>,
+    /// With `checkpoint.keep_best`: the step whose model was saved, and its held-out loss.
+    pub best: Option<(u64, f32)>,
+    /// Whether `train.patience` ran out before the steps did.
+    pub stopped_early: bool,
     /// The file of weights that was saved.
     pub weights: Option<PathBuf>,
     /// The folder of the whole model that was saved.

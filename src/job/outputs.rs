@@ -27,7 +27,7 @@ fn parts_of(folder: &Path) -> Vec<PathBuf> {
 /// The files that a job reads, but for `model.weights`.
 fn inputs(job: &Spec) -> Vec<PathBuf> {
     let sources = job.model.language().into_iter().flat_map(|language| language.folders());
-    let named = job.data.paths().map(Into::into).chain(job.files.iter().cloned());
+    let named = job.data.paths().into_iter().chain(job.files.iter().cloned());
     named.chain(sources.flat_map(|folder| parts_of(&folder))).collect()
 }
 

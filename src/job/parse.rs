@@ -11,7 +11,9 @@ use toml::Value;
 use toml::de::DeTable;
 
 /// Pairs of which a job has at most one. `--set` on either replaces the file's other.
-const ALTERNATIVES: [[&str; 2]; 4] = [
+const ALTERNATIVES: [[&str; 2]; 6] = [
+    ["data.eval_path", "data.eval_share"],
+    ["optimizer.warmup_steps", "optimizer.warmup_share"],
     ["data.path", "data.dataset"],
     ["parallel.microbatches", "parallel.microbatch_size"],
     ["parallel.schedule", "parallel.schedule_file"],
@@ -19,7 +21,10 @@ const ALTERNATIVES: [[&str; 2]; 4] = [
 ];
 
 /// What other trainers call some keys. They are only ever suggested.
-const FOREIGN_NAMES: [(&str, &str); 11] = [
+const FOREIGN_NAMES: [(&str, &str); 14] = [
+    ("warmup_ratio", "optimizer.warmup_share"),
+    ("load_best_model_at_end", "checkpoint.keep_best"),
+    ("target_modules", "model.lora_targets"),
     ("learning_rate", "optimizer.lr"),
     ("eps", "optimizer.epsilon"),
     ("max_grad_norm", "optimizer.clip_norm"),
@@ -117,6 +122,15 @@ impl Settings {
             return Err(Error::invalid(format!("--set {assignment}: it must be KEY=VALUE")));
         };
         let (key, word) = (key.trim(), word.trim());
+        if let Some(ours) = key.strip_prefix("data.columns.") {
+            let names = self.entries.get("data.columns").and_then(|entry| entry.value.as_table());
+            let mut names = names.cloned().unwrap_or_default();
+            names.insert(
+                ours.into(),
+                word.parse().ok().filter(Value::is_str).unwrap_or(word.into()),
+            );
+            return self.set(&format!("data.columns={}", Value::Table(names)));
+        }
         if !all_keys().any(|known| known == key) {
             return Err(unknown("--set", key));
         }

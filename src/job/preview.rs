@@ -19,7 +19,7 @@ impl Preview {
                 .settings
                 .blame("model.kind", "`preview` shows a language model's tokens"));
         };
-        Ok(Self { corpus: job.data.corpus(job.data.training_path()?, &model)?, model })
+        Ok(Self { corpus: job.data.training_corpus(&model)?, model })
     }
 
     /// Each sample's ids, with whether the loss predicts them.

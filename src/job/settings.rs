@@ -1,7 +1,8 @@
 //! A job's keys as they were written, each with its place: the file's, under those of `--set`.
 
 use crate::files::in_plain_words;
-use crate::{Error, Result};
+use crate::{DType, Error, Result};
+use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt::Display;
@@ -18,6 +19,24 @@ macro_rules! apply {
     )*};
 }
 pub(crate) use apply;
+
+#[derive(Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum FloatName {
+    F32,
+    Fp16,
+    Bf16,
+}
+
+impl From<FloatName> for DType {
+    fn from(name: FloatName) -> Self {
+        match name {
+            FloatName::F32 => Self::F32,
+            FloatName::Fp16 => Self::F16,
+            FloatName::Bf16 => Self::BF16,
+        }
+    }
+}
 
 #[derive(Clone, Debug)]
 pub struct Entry {
@@ -85,12 +104,43 @@ impl Settings {
 
     /// A path from the job's folder or, if it came from `--set`, from the current one.
     pub fn path(&mut self, key: &'static str) -> Result<Option<PathBuf>> {
-        let Some(path) = self.get::<PathBuf>(key)? else { return Ok(None) };
+        self.get(key)?.map(|path| self.locate(key, path)).transpose()
+    }
+
+    /// A list, or one item with no brackets around it.
+    pub fn list<T: DeserializeOwned>(&mut self, key: &'static str) -> Result<Option<Vec<T>>> {
+        match self.entries.get(key).is_some_and(|entry| entry.value.is_array()) {
+            true => self.get(key),
+            false => Ok(self.get(key)?.map(|item| vec![item])),
+        }
+    }
+
+    /// One path or several.
+    pub fn paths(&mut self, key: &'static str) -> Result<Option<Vec<PathBuf>>> {
+        match self.list(key)? {
+            Some(paths) if paths.is_empty() => Err(self.blame(key, "the list is empty")),
+            paths => paths
+                .map(|paths| paths.into_iter().map(|path| self.locate(key, path)).collect())
+                .transpose(),
+        }
+    }
+
+    fn locate(&self, key: &str, path: PathBuf) -> Result<PathBuf> {
         if path == Path::new("") {
             return Err(self.blame(key, "the path is empty"));
         }
         let path = expand_path(path).map_err(|cause| self.blame(key, cause))?;
-        Ok(Some(if self.entries[key].word.is_some() { path } else { self.folder.join(path) }))
+        Ok(if self.entries[key].word.is_some() { path } else { self.folder.join(path) })
+    }
+
+    /// A number that is at least 0 and below 1.
+    pub fn share(&mut self, key: &'static str) -> Result<Option<f64>> {
+        match self.get(key)? {
+            Some(share) if !(0.0..1.0).contains(&share) => {
+                Err(self.blame(key, "it must be at least 0 and below 1"))
+            }
+            share => Ok(share),
+        }
     }
 
     pub fn seconds(&mut self, key: &'static str) -> Result<Option<Duration>> {

@@ -1,6 +1,5 @@
 //! A job's settings, read into the library's types.
 
-use super::Job;
 use super::base::Base;
 use super::parse::key_called;
 use super::settings::Settings;
@@ -13,15 +12,19 @@ use super::tables::optimizer::OptimizerSpec;
 use super::tables::output::OutputSpec;
 use super::tables::train::TrainSpec;
 use super::tables::{language, parallel};
+use super::{Job, layout};
 use crate::files::export::Export;
-use crate::language::spec::Tokens;
-use crate::language::{LanguageSpec, lora};
+use crate::language::spec::{Adapters, Tokens};
+use crate::language::{LanguageModel, LanguageSpec};
 use crate::{
-    DType, Dataset, Error, Listing, Op, Optimizer, Plan, Program, Result, Role, Strategy, Tensor,
-    Trainer, Weights,
+    Checkpoint, DType, Dataset, Error, Listing, Op, Optimizer, Plan, Program, Result, Role,
+    Strategy, Tensor, Trainer, Weights,
 };
 use std::collections::BTreeMap;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
+
+/// The fact of a job that goes on from an adapter.
+pub const CONTINUES: &str = "an adapter is trained further";
 
 /// What is not finite at the end of a run or an evaluation.
 #[derive(Clone, Copy)]
@@ -68,6 +71,20 @@ fn explain(settings: &Settings, error: Error) -> Error {
     }
 }
 
+/// A job goes on as it began: with an adapter merged, if its checkpoints hold the merged weights.
+fn open_language(mut spec: LanguageSpec, checkpoints: Option<&Path>) -> Result<LanguageModel> {
+    let model = spec.clone().open()?;
+    let has_begun = checkpoints.filter(|dir| model.continues_adapter && Checkpoint::is_at(dir));
+    if has_begun
+        .and_then(|dir| Checkpoint::open(dir).ok())
+        .is_none_or(|newest| newest.fact(CONTINUES).is_some())
+    {
+        return Ok(model);
+    }
+    spec.adapters = Adapters::Merge;
+    spec.open()
+}
+
 impl Spec {
     pub fn read(job: &Job, reads: Reads) -> Result<Self> {
         let mut settings = job.settings.clone();
@@ -89,7 +106,9 @@ impl Spec {
         if let Some(LanguageSpec { tokens: Tokens::File(path), .. }) = &language {
             files.push(path.clone());
         }
-        let spec = Self {
+        files.extend(language.iter().flat_map(|spec| Some(spec.chat_template.clone()?.1)));
+        let checkpoint = CheckpointSpec::read(&mut settings, output.autosaves)?;
+        let mut spec = Self {
             name: job.name.clone(),
             files,
             initial_weights,
@@ -97,20 +116,30 @@ impl Spec {
             optimizer: OptimizerSpec::read(&mut settings)?,
             strategy: parallel::read(&mut settings)?.trace(output.is_traced()),
             train: TrainSpec::read(&mut settings)?,
-            checkpoint: CheckpointSpec::read(&mut settings, output.autosaves)?,
             output,
             // Last, so that a mistake in the job costs no download.
             model: match language {
                 Some(mut spec) => {
                     spec.reads_text = reads == Reads::Samples;
-                    Model::Language(spec.open().map_err(|error| explain(&settings, error))?.into())
+                    let model = open_language(spec, checkpoint.dir.as_deref());
+                    Model::Language(model.map_err(|error| explain(&settings, error))?.into())
                 }
                 None => Model::Classifier(classifier.expect("it is one or the other")),
             },
+            checkpoint,
             settings,
         };
+        if parallel::chooses_stages(&spec.settings) {
+            let held = spec.held_bytes(&spec.program(spec.shaping_data()?.as_ref())?);
+            spec.strategy = layout::choose(spec.strategy, &spec.settings, held);
+        }
         if spec.settings.has("output.adapter_dir") && !spec.has_adapter() {
-            let cause = "an adapter names its base, so `model.pretrained` must be a whole model, with no `model.weights`";
+            let cause = match spec.model.has_lora() {
+                true => {
+                    "an adapter names its base, so the job needs `model.pretrained`, and `model.weights` may only be an adapter"
+                }
+                false => "it needs `model.lora_rank`",
+            };
             return Err(spec.settings.blame("output.adapter_dir", cause));
         }
         Ok(spec)
@@ -215,8 +244,9 @@ impl Spec {
 
     /// Whether its result can be an adapter, which has to name its base.
     pub fn has_adapter(&self) -> bool {
-        self.initial_weights.is_none()
-            && self.model.language().is_some_and(|model| model.has_adapter())
+        self.model.language().is_some_and(|model| {
+            model.has_adapter() && (self.initial_weights.is_none() || model.continues_adapter)
+        })
     }
 
     /// Refuses a job whose layout is wrong or whose steps on these samples cannot fit the machine, before
@@ -230,17 +260,26 @@ impl Spec {
             .map_err(|error| self.explain(error))
     }
 
-    /// The bytes of the whole model in `f32`, and roughly those of a checkpoint.
-    pub fn copied_bytes(&self, program: &Program) -> [u64; 2] {
-        let mut totals = [0, 0];
-        for (name, shape) in program.parameters() {
-            let is_base = self.model.has_lora() && !lora::is_lora(name);
-            let is_trained = self.optimizer.frozen.is_empty() && !is_base;
-            let bytes = 4 * shape.iter().product::<usize>() as u64;
-            totals[0] += bytes;
-            totals[1] += bytes * (1 + u64::from(is_trained) * self.optimizer.states() as u64);
-        }
-        totals
+    /// Roughly the bytes of the weights, each trained one counted so many times more, and the others `frozen`.
+    fn bytes(&self, program: &Program, frozen: u64, more: u64) -> u64 {
+        let copies = |name| match self.model.language().is_some_and(|model| model.is_frozen(name)) {
+            true => frozen,
+            false => 1 + if self.optimizer.frozen.is_empty() { more } else { 0 },
+        };
+        program
+            .parameters()
+            .map(|(name, shape)| 4 * shape.iter().product::<usize>() as u64 * copies(name))
+            .sum()
+    }
+
+    /// Roughly those of the weights, the gradients and the optimizer's state.
+    fn held_bytes(&self, program: &Program) -> u64 {
+        self.bytes(program, 1, 1 + self.optimizer.states() as u64)
+    }
+
+    /// Roughly.
+    pub fn checkpoint_bytes(&self, program: &Program) -> u64 {
+        self.bytes(program, u64::from(!self.has_adapter()), self.optimizer.states() as u64)
     }
 
     /// Starts a trainer for samples like these. With no base it has zeros, for a checkpoint to replace.
@@ -249,10 +288,15 @@ impl Spec {
         let read = |name: &str| match base {
             None => Ok(Some(Tensor::try_zeros(DType::F32, &shapes[name])?)),
             Some(Base::Seed | Base::File(..)) => Ok(None),
-            Some(Base::Checkpoint(checkpoint)) => Ok(Some(checkpoint.weight(name)?)),
+            Some(Base::Checkpoint(_, Some(stored)))
+                if self.model.language().is_some_and(|model| model.is_frozen(name)) =>
+            {
+                stored.read(name)
+            }
+            Some(Base::Checkpoint(checkpoint, _)) => Ok(Some(checkpoint.weight(name)?)),
             Some(Base::Language(stored)) => stored.read(name),
         };
-        if let Some(Base::Checkpoint(checkpoint)) = base {
+        if let Some(Base::Checkpoint(checkpoint, _)) = base {
             tracing::info!("Reading the weights of {:?}", checkpoint.path());
         }
         let (optimizer, strategy) =

@@ -2,15 +2,14 @@
 
 use super::config::EXPORT_MARK;
 use super::folder::{Folder, Json};
-use super::stored::{is_transposed, transposed};
-use super::{LORA_SCALE, LanguageModel, hub, lora};
+use super::{LanguageModel, hub, lora};
 use crate::files::export::{
     ADAPTER_CONFIG, CONFIG, Export, GENERATION_CONFIG, INDEX, NAMED_TEMPLATES, TOKENIZER_FILES,
     model_files,
 };
 use crate::files::facts::{self, Fact};
 use crate::files::output::{Companions, Output};
-use crate::{Checkpoint, Checkpoints, Error, Result, Tensor, Weights};
+use crate::{Checkpoint, Checkpoints, Error, Result};
 use serde_json::{Value, json};
 use std::collections::BTreeMap;
 use std::path::Path;
@@ -35,7 +34,7 @@ impl Companions {
         if let Some(name) = files.keys().find(|name| !is_template(name)) {
             return Err(damaged(NESTED_FILES, &format!("{name:?} is no template's name")));
         }
-        for name in TOKENIZER_FILES.into_iter().chain([CONFIG, GENERATION_CONFIG]) {
+        for name in TOKENIZER_FILES.into_iter().chain([CONFIG, GENERATION_CONFIG, ADAPTER_CONFIG]) {
             let text = checkpoint.attachment(name)?.map(String::from_utf8).transpose();
             files.extend(
                 text.map_err(|cause| damaged(name, &cause))?.map(|text| (name.into(), text)),
@@ -92,6 +91,15 @@ impl LanguageModel {
         Ok(Companions(files))
     }
 
+    /// The files of both kinds of folder, where it can be saved as either.
+    pub(crate) fn all_companions(&self, has_adapter: bool, has_chats: bool) -> Result<Companions> {
+        let mut files = self.companions(Export::Model, has_chats)?;
+        if has_adapter {
+            files.0.extend(self.companions(Export::Adapter, has_chats)?.0);
+        }
+        Ok(files)
+    }
+
     /// The model's and generation's, with the tokenizer's special tokens, as `transformers` and TRL align them.
     fn configs(&self, base: Option<&Folder>, has_chats: bool) -> Result<[Json; 2]> {
         let (mut config, tokenizer) = (self.config.exported(), &self.tokenizer);
@@ -138,40 +146,6 @@ impl LanguageModel {
     }
 }
 
-pub fn lora_scale(checkpoint: &Checkpoint) -> Result<Option<f32>> {
-    let parsed = checkpoint.fact(LORA_SCALE).map(str::parse).transpose();
-    parsed.map_err(|cause| Error::read(checkpoint.path(), format!("`{LORA_SCALE}`: {cause}")))
-}
-
-/// Folds LoRA's factors into the weights that they adapt.
-pub fn merged(
-    mut weights: BTreeMap<String, Tensor>,
-    scale: Option<f32>,
-) -> BTreeMap<String, Tensor> {
-    let factors: BTreeMap<_, _> = weights.extract_if(.., |name, _| lora::is_lora(name)).collect();
-    for (name, weight) in &mut weights {
-        let own =
-            lora::factors_of(name).and_then(|[a, b]| Some([factors.get(&a)?, factors.get(&b)?]));
-        if let Some((own, scale)) = own.zip(scale) {
-            lora::merge(name, weight, own, scale).expect("the model gave them their shapes");
-        }
-    }
-    weights
-}
-
-/// LoRA's factors, under the names that `peft` saves them by.
-pub fn adapter(weights: &BTreeMap<String, Tensor>) -> Weights {
-    let factors = weights.iter().filter(|(name, _)| lora::is_lora(name));
-    factors.map(|(name, tensor)| (format!("{}{name}", lora::PREFIX), tensor.clone())).collect()
-}
-
-/// Turns trained weights into the layout of the files, or back.
-pub fn transpose_for_files(mut weights: BTreeMap<String, Tensor>) -> BTreeMap<String, Tensor> {
-    let turned = weights.iter_mut().filter(|(name, _)| is_transposed(name));
-    turned.for_each(|(_, tensor)| *tensor = transposed(tensor));
-    weights
-}
-
 /// Refuses a folder that holds a model which sternwheel did not write.
 pub fn check_foreign(output: &Output) -> Result<(), String> {
     let folder = output.place.path();
@@ -189,10 +163,10 @@ fn foreign_file(export: Export, path: &Path) -> Option<&'static str> {
     let (is_own, others) = match export {
         Export::Model => (
             json(CONFIG).is_some_and(|config| config.value(EXPORT_MARK).is_some()),
-            [ADAPTER_CONFIG, INDEX],
+            &[ADAPTER_CONFIG][..],
         ),
         Export::Adapter => {
-            (json(ADAPTER_CONFIG).as_ref().is_some_and(lora::is_exported), [CONFIG, INDEX])
+            (json(ADAPTER_CONFIG).as_ref().is_some_and(lora::is_exported), &[CONFIG, INDEX][..])
         }
     };
     let present = model_files().filter(|name| path.join(name).exists());

@@ -1,15 +1,16 @@
 //! LoRA (Hu and others, 2021), as `peft` does it: a frozen layer gains `alpha / rank · B · A`.
 
-use super::config::Kind;
+use super::config::{Config, Kind};
 use super::folder::Json;
-use crate::{Error, Init, Linear, Program, Result, Tensor, Value};
+use crate::{Error, Init, Linear, Result, Tensor, Value};
 use serde_json::json;
-use std::num::NonZeroUsize;
 
 /// What `peft` puts before a parameter's name in an adapter's file.
 pub const PREFIX: &str = "base_model.model.";
 
 const MAX_RANK: usize = 4096;
+/// The target that stands for every dense layer but the head.
+const ALL_LINEAR: &str = "all-linear";
 
 pub fn is_lora(parameter: &str) -> bool {
     parameter.ends_with(".lora_A.weight") || parameter.ends_with(".lora_B.weight")
@@ -29,24 +30,30 @@ fn ends_in(layer: &str, target: &str) -> bool {
 #[derive(Clone, Debug, PartialEq)]
 #[must_use]
 pub struct Lora {
-    rank: usize,
-    alpha: f64,
-    /// None until the model's kind is known, which has defaults.
-    targets: Option<Vec<String>>,
+    pub(super) rank: usize,
+    // Each is None until it is given, or taken from the model or from an adapter.
+    pub(super) alpha: Option<f64>,
+    pub(super) targets: Option<Vec<String>>,
+    pub(super) dropout: Option<f32>,
 }
 
 impl Lora {
     /// With `alpha` equal to the rank, on the layers that `peft` adapts by default.
     pub fn new(rank: usize) -> Self {
-        Self { rank, alpha: rank as f64, targets: None }
+        Self { rank, alpha: None, targets: None, dropout: None }
     }
 
     /// The adapter's result is multiplied by `alpha / rank`.
     pub fn alpha(self, alpha: f64) -> Self {
-        Self { alpha, ..self }
+        Self { alpha: Some(alpha), ..self }
     }
 
-    /// The ends of the names of the layers to adapt, such as `q_proj`.
+    /// The share of its input that the adapter drops in training. The default is none.
+    pub fn dropout(self, share: f32) -> Self {
+        Self { dropout: Some(share), ..self }
+    }
+
+    /// The ends of the names of the layers to adapt, such as `q_proj`, or `all-linear` for all but the head.
     pub fn targets(self, layers: impl IntoIterator<Item = impl Into<String>>) -> Self {
         Self { targets: Some(layers.into_iter().map(Into::into).collect()), ..self }
     }
@@ -55,35 +62,38 @@ impl Lora {
         let (name, cause) = match self {
             Self { rank: 0, .. } => ("lora_rank", "it must be at least 1".into()),
             _ if self.rank > MAX_RANK => ("lora_rank", format!("the limit is {MAX_RANK}")),
-            _ if !(self.alpha as f32).is_normal() || self.alpha < 0.0 => {
+            &Self { alpha: Some(alpha), .. } if !(alpha as f32).is_normal() || alpha < 0.0 => {
                 ("lora_alpha", "it must be finite and above 0".into())
             }
             _ if self.targets == Some(Vec::new()) => ("lora_targets", "it is empty".into()),
+            Self { dropout: Some(share), .. } if !(0.0..1.0).contains(share) => {
+                ("lora_dropout", "it must be at least 0 and below 1".into())
+            }
             _ => return Ok(()),
         };
         Err(Error::Setting { name, cause })
     }
 
-    /// Takes the default targets of `peft`, unless some were given.
-    pub(super) fn for_kind(self, kind: Kind) -> Self {
-        match (&self.targets, kind) {
-            (Some(_), _) => self,
-            (None, Kind::Gpt2) => self.targets(["c_attn"]),
-            (None, Kind::Llama) => self.targets(["q_proj", "v_proj"]),
-        }
-    }
-
-    /// Refuses a target that adapts no layer.
-    pub(super) fn check_targets(&self, kind: Kind, program: &Program) -> Result<()> {
-        let layers =
-            || program.parameters().filter_map(|(name, _)| name.strip_suffix(".lora_A.weight"));
-        let is_idle = |target: &&String| !layers().any(|layer| ends_in(layer, target));
-        let Some(target) = self.targets.iter().flatten().find(is_idle) else { return Ok(()) };
-        let layers = match kind {
-            Kind::Gpt2 => "c_attn, c_proj and c_fc",
-            Kind::Llama => "q_proj, k_proj, v_proj, o_proj, gate_proj, up_proj and down_proj",
+    /// With targets that are ends of this model's layers. The default ones are those of `peft`.
+    pub(super) fn fitted_to(self, config: &Config) -> Result<Self> {
+        let (parts, usual) = config.dense_parts();
+        let ends = |parts: &[&'static str]| {
+            let mut ends = Vec::from_iter(parts.iter().filter_map(|part| part.rsplit('.').next()));
+            ends.sort();
+            ends.dedup();
+            ends
         };
-        let cause = format!("no dense layer's name ends in `{target}`; there are {layers}");
+        let Some(targets) = &self.targets else { return Ok(self.targets(ends(&parts[..usual]))) };
+        if targets == &[ALL_LINEAR] {
+            return Ok(self.targets(ends(parts)));
+        }
+        let is_idle =
+            |target: &&String| !config.dense_layers().any(|layer| ends_in(&layer, target));
+        let Some(target) = targets.iter().find(is_idle) else { return Ok(self) };
+        let cause = format!(
+            "no dense layer's name ends in `{target}`; there are {}",
+            ends(parts).join(", ")
+        );
         Err(Error::setting("lora_targets", cause))
     }
 
@@ -99,7 +109,7 @@ impl Lora {
         [inputs, outputs]: [usize; 2],
     ) -> Value<'a> {
         let factor = |outputs, init| Linear::new(outputs).init(init).bias(None);
-        let narrow = x.linear(
+        let narrow = x.dropout(self.dropout.unwrap_or(0.0)).linear(
             &format!("{layer}.lora_A"),
             factor(self.rank, Init::Uniform((inputs as f32).sqrt().recip())),
         );
@@ -108,7 +118,11 @@ impl Lora {
     }
 
     pub(crate) fn scale(&self) -> f32 {
-        (self.alpha / self.rank as f64) as f32
+        (self.own_alpha() / self.rank as f64) as f32
+    }
+
+    fn own_alpha(&self) -> f64 {
+        self.alpha.unwrap_or(self.rank as f64)
     }
 
     /// Its `adapter_config.json`.
@@ -118,10 +132,12 @@ impl Lora {
         base: &str,
         revision: Option<&str>,
     ) -> serde_json::Value {
+        // By its digits, so that 0.05 is not written as 0.05000000074505806.
+        let dropout: f64 = self.dropout.unwrap_or(0.0).to_string().parse().expect("it is a number");
         json!({
             "peft_type": "LORA", "task_type": "CAUSAL_LM", "base_model_name_or_path": base, "revision": revision,
-            "r": self.rank, "lora_alpha": self.alpha, "target_modules": self.targets,
-            "fan_in_fan_out": kind == Kind::Gpt2, "lora_dropout": 0.0, "bias": "none", "inference_mode": true,
+            "r": self.rank, "lora_alpha": self.own_alpha(), "target_modules": self.targets,
+            "fan_in_fan_out": kind == Kind::Gpt2, "lora_dropout": dropout, "bias": "none", "inference_mode": true,
         })
     }
 }
@@ -132,22 +148,6 @@ pub fn is_exported(config: &Json) -> bool {
     let has_key = |key: &&String| *key != "revision";
     own.as_object()
         .is_some_and(|ours| ours.keys().filter(has_key).eq(config.fields.keys().filter(has_key)))
-}
-
-/// What an `adapter_config.json` multiplies `B · A` by.
-pub fn stored_scale(config: &Json) -> Result<f32> {
-    config.only(json!({
-        "peft_type": "LORA", "use_rslora": false, "use_dora": false, "rank_pattern": {}, "alpha_pattern": {},
-        "layer_replication": null, "alora_invocation_tokens": null, "modules_to_save": [], "bias": "none",
-        "lora_bias": false, "trainable_token_indices": null, "target_parameters": [], "use_qalora": false,
-    }))?;
-    let starts = config.value("init_lora_weights");
-    // The other ways of starting also change the base weights.
-    if starts.is_some_and(|way| way.is_string() && way != "gaussian") {
-        return Err(config.unimplemented("init_lora_weights"));
-    }
-    let rank = config.get("r")?.map_or(8, NonZeroUsize::get);
-    Ok(config.get::<f32>("lora_alpha")?.unwrap_or(8.0) / rank as f32)
 }
 
 /// Adds `scale · B · A` to a weight of `[outputs, inputs]`. All are `f32`.

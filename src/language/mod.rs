@@ -1,11 +1,13 @@
-//! Language models: GPT-2 and Llama, their files on the Hugging Face Hub, and text and chats as their data.
+//! Language models: GPT-2 and the families of Llama, their files on the Hugging Face Hub, and text and chats as their data.
 //!
 //! [`LanguageModel`] opens a model, reads its data, starts a [`Trainer`] and saves the result. What it has to
 //! say on the way, such as that it is downloading a file, it says in `tracing` events.
 
 // It may import `files`, `train` and all that lies below them.
 
+mod adapter;
 mod chat;
+pub(crate) mod checkpoint;
 pub(crate) mod config;
 pub(crate) mod corpus;
 pub(crate) mod export;
@@ -15,7 +17,7 @@ mod hub;
 pub(crate) mod lora;
 mod network;
 mod pretrained;
-mod save;
+pub(crate) mod save;
 pub(crate) mod spec;
 mod stored;
 mod tokenizer;
@@ -25,10 +27,11 @@ pub use lora::Lora;
 pub use spec::LanguageSpec;
 pub(crate) use stored::Stored;
 
-use crate::files::export::{ADAPTER_CONFIG, CONFIG, INDEX, TOKENIZER, WEIGHTS};
+use crate::files::export::{CONFIG, INDEX, TOKENIZER, WEIGHTS};
 use crate::files::facts::{self, Fact};
 use crate::{Checkpoint, DType, Dataset, Error, Optimizer, Program, Result, Strategy, Trainer};
-use corpus::Corpus;
+use adapter::Adapter;
+use corpus::{Corpus, paths};
 use folder::Folder;
 use pretrained::Pretrained;
 use std::path::{Path, PathBuf};
@@ -42,6 +45,10 @@ pub struct LanguageModel {
     tokenizer: tokenizer::Tokenizer,
     pub(crate) pretrained: Option<Pretrained>,
     lora: Option<lora::Lora>,
+    /// Whether that starts from an adapter's factors.
+    pub(crate) continues_adapter: bool,
+    /// And its head. With LoRA, only new tokens call for that.
+    trains_table: bool,
     pub(crate) seq_len: usize,
     /// Of the parameters.
     pub(crate) dtype: DType,
@@ -55,11 +62,13 @@ impl LanguageModel {
         LanguageSpec::pretrained(name)
     }
 
-    /// The samples of a text or JSONL file. Of a chat, only the assistant's turns are scored.
+    /// The samples of a file, a folder or a pattern such as `data/*.parquet`. Of a chat, only the assistant's
+    /// turns are scored.
     pub fn dataset(&self, path: impl AsRef<Path>) -> Result<Dataset> {
-        let corpus = Corpus::open(path.as_ref(), None, self)?;
+        let files = paths::files(&[path.as_ref().into()], paths::Split::Training)?;
+        let corpus = Corpus::open(&files, &Default::default(), self)?.announced();
         self.has_chats.fetch_or(corpus.has_chats(), Relaxed);
-        corpus.into_dataset(self)
+        corpus.clone().dataset(self, corpus.samples(), |index| index)
     }
 
     /// Starts a trainer from the pretrained weights. With LoRA, those are frozen.
@@ -78,7 +87,13 @@ impl LanguageModel {
     /// The parameters that LoRA leaves as they are.
     pub(crate) fn frozen<'a>(&self, program: &'a Program) -> Vec<&'a str> {
         let names = program.parameters().map(|(name, _)| name);
-        names.filter(|name| self.has_lora() && !lora::is_lora(name)).collect()
+        names.filter(|name| self.is_frozen(name)).collect()
+    }
+
+    pub(crate) fn is_frozen(&self, name: &str) -> bool {
+        let is_trained_table =
+            self.trains_table && [self.config.table(), network::HEAD].contains(&name);
+        self.has_lora() && !lora::is_lora(name) && !is_trained_table
     }
 
     pub(crate) fn decode(&self, ids: &[u32]) -> Result<String> {
@@ -86,13 +101,8 @@ impl LanguageModel {
     }
 
     fn network(&self) -> network::Network<'_> {
-        let Self { config, lora, dtype, .. } = self;
-        network::Network {
-            config,
-            lora: lora.as_ref(),
-            dtype: *dtype,
-            trains_table: lora.is_none(),
-        }
+        let &Self { ref config, ref lora, dtype, trains_table, seq_len: longest, .. } = self;
+        network::Network { config, lora: lora.as_ref(), dtype, trains_table, longest, cached: None }
     }
 
     pub(crate) fn program(&self, seed: u64) -> Result<Program> {
@@ -101,7 +111,11 @@ impl LanguageModel {
 
     /// Whether it has LoRA on a base that an adapter can name.
     pub(crate) fn has_adapter(&self) -> bool {
-        self.has_lora() && self.pretrained.as_ref().is_some_and(|origin| origin.adapter.is_none())
+        self.has_lora()
+            && self
+                .pretrained
+                .as_ref()
+                .is_some_and(|origin| origin.adapter.is_none() || self.continues_adapter)
     }
 
     pub(crate) fn has_lora(&self) -> bool {
@@ -122,13 +136,9 @@ impl LanguageModel {
 
     /// Its shares, whether the job or the config sets them.
     pub(crate) fn dropout(&self) -> String {
-        let attention = self.config.attention_dropout;
-        match self.config.family {
-            config::Family::Gpt2 { embedding_dropout, residual_dropout, .. } => {
-                format!("[{embedding_dropout}, {attention}, {residual_dropout}]")
-            }
-            _ => attention.to_string(),
-        }
+        let of_lora = self.lora.as_ref().and_then(|lora| lora.dropout).filter(|&share| share > 0.0);
+        self.config.dropout()
+            + &of_lora.map_or(String::new(), |share| format!(" and {share} in LoRA"))
     }
 
     /// Whether the pretrained model's weights are to be had.
@@ -152,23 +162,40 @@ impl LanguageModel {
                 let stored = Stored::in_file(&self.config, path)?;
                 stored.check(&self.facts()).map(|()| stored)?
             }
-            (None, Some(pretrained)) => pretrained.weights(&self.config)?,
+            (None, Some(pretrained)) => {
+                self.weights_of(&pretrained.base, pretrained.adapter.as_ref())?
+            }
             (None, None) => return Ok(None),
         };
         stored.fitted_to(program).map(Some)
     }
 
+    /// The pretrained weights, without any adapter.
+    pub(crate) fn base_weights(&self, program: &Program) -> Result<Option<Stored<'_>>> {
+        self.pretrained
+            .as_ref()
+            .map(|pretrained| self.weights_of(&pretrained.base, None)?.fitted_to(program))
+            .transpose()
+    }
+
     /// As in `peft`, an adapter goes on the base that it is given, and only failing that on the one it names.
     fn weights_in_folder(&self, path: &Path) -> Result<Stored<'_>> {
-        let folder = Folder::Local(path.into());
-        if let Some((adapter, given)) = folder.json(ADAPTER_CONFIG)?.zip(self.pretrained.as_ref()) {
-            self.check_folder(&folder)?;
-            let base = Stored::in_folder(&self.config, &given.base)?;
-            return base.with_adapter(&folder, lora::stored_scale(&adapter)?);
+        if let (Ok(adapter), Some(given)) =
+            (Adapter::open(Folder::Local(path.into()))?, &self.pretrained)
+        {
+            self.check_folder(&adapter.folder)?;
+            return self.weights_of(&given.base, Some(&adapter));
         }
         let saved = Pretrained::open("", path)?;
         saved.folders().try_for_each(|folder| self.check_folder(folder))?;
-        saved.weights(&self.config)
+        self.weights_of(&saved.base, saved.adapter.as_ref())
+    }
+
+    fn weights_of(&self, base: &Folder, adapter: Option<&Adapter>) -> Result<Stored<'_>> {
+        let stored = Stored::in_folder(&self.config, base)?;
+        adapter.into_iter().try_fold(stored, |stored, adapter| {
+            stored.with_adapter(adapter, !self.continues_adapter)
+        })
     }
 
     /// Refuses weights from a folder whose config or tokenizer makes another model of them.

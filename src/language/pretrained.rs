@@ -1,34 +1,37 @@
 //! A model that exists already: its own folder, or an adapter's together with its base's.
 
+use super::adapter::Adapter;
 use super::config::Config;
-use super::folder::Folder;
-use super::lora;
-use super::stored::Stored;
+use super::folder::{Folder, Json};
 use super::tokenizer::Tokenizer;
-use crate::files::export::{ADAPTER_CONFIG, CONFIG, TOKENIZER};
+use crate::files::export::{CONFIG, TOKENIZER};
 use crate::{Checkpoint, Result};
 use std::path::Path;
 use sternwheel_kernels::expand_home;
 
 pub struct Pretrained {
     pub base: Folder,
-    /// With its scale.
-    pub adapter: Option<(Folder, f32)>,
+    pub adapter: Option<Adapter>,
+}
+
+/// The model that an `adapter_config.json` names.
+pub fn base_of(adapter: &Json) -> Result<Folder> {
+    let (name, revision): (String, Option<String>) =
+        (adapter.require("base_model_name_or_path")?, adapter.get("revision")?);
+    Folder::open(&name, &expand_home((&name).into()), revision.as_deref())
 }
 
 impl Pretrained {
     /// The folder at `path` if there is one, or else the model on the hub that is called `name`.
     pub fn open(name: &str, path: &Path) -> Result<Self> {
-        let folder = Folder::open(name, path, None)?;
-        let Some(adapter) = folder.json(ADAPTER_CONFIG)? else {
-            return Ok(Self { base: folder, adapter: None });
+        let adapter = match Adapter::open(Folder::open(name, path, None)?)? {
+            Ok(adapter) => adapter,
+            Err(base) => return Ok(Self { base, adapter: None }),
         };
-        let (name, scale) =
-            (adapter.require::<String>("base_model_name_or_path")?, lora::stored_scale(&adapter)?);
-        let revision: Option<String> = adapter.get("revision")?;
-        let base = Folder::open(&name, &expand_home((&name).into()), revision.as_deref())
-            .map_err(|failure| failure.within(format!("the base of the adapter {folder}")))?;
-        Ok(Self { base, adapter: Some((folder, scale)) })
+        let base = base_of(&adapter.config).map_err(|failure| {
+            failure.within(format!("the base of the adapter {}", adapter.folder))
+        })?;
+        Ok(Self { base, adapter: Some(adapter) })
     }
 
     pub fn config(&self) -> Result<Config> {
@@ -55,14 +58,7 @@ impl Pretrained {
         Err(self.base.lacks(TOKENIZER, advice))
     }
 
-    pub fn weights<'a>(&self, config: &'a Config) -> Result<Stored<'a>> {
-        let stored = Stored::in_folder(config, &self.base)?;
-        self.adapter
-            .iter()
-            .try_fold(stored, |stored, (folder, scale)| stored.with_adapter(folder, *scale))
-    }
-
     pub fn folders(&self) -> impl Iterator<Item = &Folder> {
-        self.adapter.iter().map(|(folder, _)| folder).chain([&self.base])
+        self.adapter.iter().map(|adapter| &adapter.folder).chain([&self.base])
     }
 }

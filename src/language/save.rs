@@ -1,15 +1,16 @@
 //! Saves a trained model, in each form that is asked for.
 
-use super::export::{self, check_foreign};
-use super::lora::is_lora;
+use super::export::check_foreign;
+use super::lora::{PREFIX, factors_of, is_lora, merge};
+use super::stored::{as_in_files, is_transposed, transposed};
 use super::{LanguageModel, Stored};
 use crate::files::export::Export;
-use crate::files::output::{Output, finite_weights};
+use crate::files::gather::gathering;
+use crate::files::output::{Output, Read, Shapes};
 use crate::files::place::Staged;
 use crate::files::writable::check_replaceable;
 use crate::train::ranks::first_error;
-use crate::{Error, Result, Tensor, Trainer, Weights};
-use std::collections::BTreeMap;
+use crate::{Error, Result, Trainer};
 use std::path::Path;
 use std::sync::atomic::Ordering::Relaxed;
 
@@ -33,7 +34,10 @@ impl LanguageModel {
         let prepared = (trainer.rank() == 0).then(prepare).transpose();
         let (base, output) = trainer.refuse_together(prepared)?.unzip();
         let blame = |name: &str| Error::unfinished(format!("the updated `{name}` is not finite"));
-        let staged = self.stage(trainer, base.flatten().as_ref(), output.as_slice(), blame)?;
+        let (trained, base) =
+            (self.trained(base.as_ref().is_some_and(Option::is_some))?, base.flatten());
+        let stage = |read: Read| output.map(|output| trained.stage(&output, base.as_ref(), read));
+        let staged = gathering(trainer, &trained.shapes, blame, stage)?;
         let saved = staged.into_iter().try_for_each(|staged| staged?.install(None).map(drop));
         first_error(trainer, saved.err())
     }
@@ -59,46 +63,59 @@ impl LanguageModel {
         Ok(Output::folder(path.into(), export, self.companions(export, has_chats)?, facts))
     }
 
-    /// Every rank must call it, with the outputs that it writes. Each of those is tried, whatever becomes of
-    /// the others. Frozen weights come from any `base`, since training may have rounded them.
-    pub(crate) fn stage(
-        &self,
-        trainer: &mut Trainer,
-        base: Option<&Stored>,
-        outputs: &[Output],
-        blame: impl Fn(&str) -> Error,
-    ) -> Result<Vec<Result<Staged>>> {
-        let is_whole = outputs.iter().any(|output| output.export() != Some(Export::Adapter));
-        let is_chosen =
-            |name: &str| is_whole && base.is_none() || !outputs.is_empty() && is_lora(name);
-        // One copy of the weights passes through each form, so that saving needs room for no more.
-        let mut weights = BTreeMap::from_iter(finite_weights(trainer, is_chosen, blame)?);
-        let stage = |output: &Output| {
-            if output.export() == Some(Export::Adapter) {
-                return output.stage(&export::adapter(&weights));
-            }
-            base.map_or(Ok(()), |base| self.add_frozen(base, &mut weights))?;
-            let mut whole = std::mem::take(&mut weights);
-            if output.export().is_some() {
-                whole = export::merged(whole, self.lora_scale());
-            }
-            let stored = Weights::from_iter(export::transpose_for_files(whole));
-            let staged = output.stage(&stored);
-            if output.export().is_none() && outputs.len() > 1 {
-                weights = export::transpose_for_files(stored.into_iter().collect());
-            }
-            staged
-        };
-        Ok(outputs.iter().map(stage).collect())
+    /// What a result takes from training. With a base, frozen weights come from that, since training may have
+    /// rounded them.
+    pub(crate) fn trained(&self, has_base: bool) -> Result<Trained> {
+        let program = self.program(0)?;
+        let own = program.parameters().filter(|(name, _)| !(has_base && self.is_frozen(name)));
+        Ok(Trained {
+            shapes: own.map(|(name, shape)| (name.into(), shape)).collect(),
+            scale: self.lora_scale(),
+        })
     }
+}
 
-    fn add_frozen(&self, base: &Stored, weights: &mut BTreeMap<String, Tensor>) -> Result<()> {
-        for (name, _) in self.program(0)?.parameters() {
-            if !weights.contains_key(name) {
-                let tensor = base.read(name).map_err(Error::unfinished)?;
-                weights.extend(tensor.map(|tensor| (name.to_owned(), tensor)));
-            }
+/// Some of a model's parameters, or all.
+pub struct Trained {
+    pub shapes: Shapes,
+    /// That of its LoRA.
+    pub scale: Option<f32>,
+}
+
+impl Trained {
+    /// Writes a result in the layout of `transformers` and `peft`. `read` gives these parameters, and `base`
+    /// any others.
+    pub fn stage(&self, output: &Output, base: Option<&Stored>, read: Read) -> Result<Staged> {
+        if output.export() == Some(Export::Adapter) {
+            let shapes =
+                self.shapes.iter().map(|(name, shape)| (format!("{PREFIX}{name}"), shape.clone()));
+            return output.stage(&shapes.collect(), &mut |name| read(&name[PREFIX.len()..]));
         }
-        Ok(())
+        let scale = self.scale.filter(|_| output.export().is_some());
+        let frozen = base
+            .map(Stored::shapes)
+            .unwrap_or_default()
+            .into_iter()
+            .filter(|(name, _)| !is_lora(name));
+        let all = frozen
+            .chain(self.shapes.clone())
+            .filter(|(name, _)| !(scale.is_some() && is_lora(name)));
+        let shapes = all.map(|(name, shape)| (name.clone(), as_in_files(&name, &shape))).collect();
+        output.stage(&shapes, &mut |name| {
+            let factors =
+                factors_of(name).filter(|[a, _]| scale.is_some() && self.shapes.contains_key(a));
+            let factors =
+                factors.map(|[a, b]| Ok::<_, Error>([read(&a)?, read(&b)?])).transpose()?;
+            let mut tensor = match base.filter(|_| !self.shapes.contains_key(name)) {
+                Some(base) => {
+                    base.read(name).map_err(Error::unfinished)?.expect("it has that shape")
+                }
+                None => read(name)?,
+            };
+            if let Some(([a, b], scale)) = factors.zip(scale) {
+                merge(name, &mut tensor, [&a, &b], scale).map_err(Error::unfinished)?;
+            }
+            Ok(if is_transposed(name) { transposed(&tensor) } else { tensor })
+        })
     }
 }

@@ -1,11 +1,12 @@
 //! Which language model to open, and how.
 
 use super::LanguageModel;
+use super::adapter::Adapter;
 use super::config::{Config, Fresh, Kind, MAX_SIZE};
 use super::folder::Folder;
 use super::lora::Lora;
 use super::pretrained::Pretrained;
-use super::tokenizer::Tokenizer;
+use super::tokenizer::{ChatTemplate, Tokenizer};
 use crate::error::require;
 use crate::{DType, Error, Precision, Result};
 use std::path::{Path, PathBuf};
@@ -14,6 +15,7 @@ use sternwheel_kernels::expand_home;
 /// What `seq_len` is at most, unless it is given.
 const USUAL_SEQ_LEN: usize = 1024;
 
+#[derive(Clone)]
 pub(crate) enum Start {
     Pretrained {
         /// As it was written, and as a path.
@@ -26,6 +28,7 @@ pub(crate) enum Start {
     Fresh(Fresh),
 }
 
+#[derive(Clone)]
 pub(crate) enum Tokens {
     /// The pretrained model's.
     Usual,
@@ -33,7 +36,18 @@ pub(crate) enum Tokens {
     File(PathBuf),
 }
 
+/// What becomes of an adapter that a model starts from.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Adapters {
+    /// Into its base, so that any LoRA is a new one.
+    Merge,
+    /// Its training goes on if it has the LoRA that is asked for, and else it is merged.
+    ContinueIfAlike,
+    Continue,
+}
+
 /// A [`LanguageModel`] that is yet to be opened.
+#[derive(Clone)]
 #[must_use]
 pub struct LanguageSpec {
     start: Start,
@@ -41,6 +55,11 @@ pub struct LanguageSpec {
     pub(crate) seq_len: Option<usize>,
     pub(crate) dropout: Option<f32>,
     pub(crate) lora: Option<Lora>,
+    pub(crate) adapters: Adapters,
+    /// Weights that replace the pretrained ones, or an adapter for those.
+    pub(crate) weights: Option<PathBuf>,
+    /// As it was written, and as a path.
+    pub(crate) chat_template: Option<(String, PathBuf)>,
     pub(crate) precision: Precision,
     /// Without text, a pretrained model needs no tokenizer.
     pub(crate) reads_text: bool,
@@ -48,8 +67,20 @@ pub struct LanguageSpec {
 
 impl LanguageSpec {
     pub(crate) fn new(start: Start) -> Self {
-        let (seq_len, dropout, lora, precision) = Default::default();
-        Self { start, tokens: Tokens::Usual, seq_len, dropout, lora, precision, reads_text: true }
+        let (seq_len, dropout, lora, weights, chat_template, precision) = Default::default();
+        let (tokens, adapters) = (Tokens::Usual, Adapters::Merge);
+        Self {
+            start,
+            tokens,
+            seq_len,
+            dropout,
+            lora,
+            adapters,
+            weights,
+            chat_template,
+            precision,
+            reads_text: true,
+        }
     }
 
     pub(super) fn pretrained(name: &str) -> Self {
@@ -62,6 +93,11 @@ impl LanguageSpec {
         Self { lora: Some(lora), ..self }
     }
 
+    /// If the model is an adapter, goes on training that, where it would otherwise be merged into its base.
+    pub fn continue_adapter(self) -> Self {
+        Self { adapters: Adapters::Continue, ..self }
+    }
+
     /// The most tokens in a sample. The default is 1024, or the model's limit if that is lower.
     pub fn seq_len(self, tokens: usize) -> Self {
         Self { seq_len: Some(tokens), ..self }
@@ -70,31 +106,87 @@ impl LanguageSpec {
     /// Reads the config and the tokenizer, which may take downloads.
     pub fn open(self) -> Result<LanguageModel> {
         self.check()?;
-        let (mut config, tokenizer, pretrained) = self.read_files()?;
+        let (mut config, mut tokenizer, pretrained) = self.read_files()?;
         self.dropout.inspect(|&share| config.set_dropout(share));
         let seq_len = self.seq_len.unwrap_or(config.context.min(USUAL_SEQ_LEN));
         if seq_len > config.context {
             let cause = format!("the model sees at most {} tokens", config.context);
             return Err(Error::setting("seq_len", cause));
         }
+        let given = self
+            .weights
+            .clone()
+            .filter(|path| path.is_dir())
+            .map(|path| Adapter::open(Folder::Local(path)));
+        let given = given.transpose()?.and_then(Result::ok);
+        let own = pretrained.as_ref().and_then(|pretrained| pretrained.adapter.as_ref());
+        let adapter = if self.weights.is_some() {
+            given.as_ref().filter(|_| pretrained.is_some())
+        } else {
+            own
+        };
+        let adapters_rows =
+            adapter.or(own).map(|adapter| adapter.table_rows(&config)).transpose()?.flatten();
+        config.grow(adapters_rows.unwrap_or(0).min(MAX_SIZE));
         let (tokens, rows) = (tokenizer.vocabulary[0], config.vocabulary);
         if self.reads_text && tokens > rows {
             let cause = format!("the tokenizer has {tokens} tokens, but the model only {rows}");
             return Err(Error::setting("tokenizer", cause));
         }
+        let mut new_tokens = Vec::new();
+        if let Some((name, path)) = self.chat_template.as_ref().filter(|_| self.reads_text) {
+            let template = ChatTemplate::open(name, path)
+                .map_err(|cause| Error::setting("chat_template", cause))?;
+            (tokenizer, new_tokens) = tokenizer.with_template(template, Some(&config))?;
+            config.grow(if new_tokens.is_empty() { 0 } else { tokenizer.vocabulary[1] });
+        }
+        let continued =
+            adapter.map(|adapter| self.continued(adapter, &config)).transpose()?.flatten();
+        let (continues_adapter, trains_table) = (
+            continued.is_some(),
+            !new_tokens.is_empty() || continued.is_some() && adapters_rows.is_some(),
+        );
+        let lora = continued.or(self.lora).map(|lora| lora.fitted_to(&config)).transpose()?;
+        if lora.is_some() && !new_tokens.is_empty() {
+            tracing::info!(
+                "The model has yet to learn {}, so its table and head are trained beside LoRA",
+                new_tokens.join(" ")
+            );
+        }
         // A frozen weight has no master, so only declaring it in 16 bits keeps it so small.
-        let dtype = match (self.precision, &self.lora) {
+        let dtype = match (self.precision, &lora) {
             (Precision::F16, Some(_)) => DType::F16,
             (Precision::BF16, Some(_)) => DType::BF16,
             _ => DType::F32,
         };
-        let (lora, has_chats) = (self.lora.map(|lora| lora.for_kind(config.kind())), false.into());
-        let model =
-            LanguageModel { config, tokenizer, pretrained, lora, seq_len, dtype, has_chats };
-        if let Some(lora) = &model.lora {
-            lora.check_targets(model.config.kind(), &model.program(0)?)?;
+        let (trains_table, has_chats) = (trains_table || lora.is_none(), false.into());
+        Ok(LanguageModel {
+            config,
+            tokenizer,
+            pretrained,
+            lora,
+            continues_adapter,
+            trains_table,
+            seq_len,
+            dtype,
+            has_chats,
+        })
+    }
+
+    /// The adapter's own LoRA, if its training is to go on.
+    fn continued(&self, adapter: &Adapter, config: &Config) -> Result<Option<Lora>> {
+        match self.adapters {
+            Adapters::Continue => adapter.continued(self.lora.as_ref(), config)?.map(Some),
+            Adapters::ContinueIfAlike if self.lora.is_some() => {
+                let merging = |cause: &Error| {
+                    tracing::info!(
+                        "The adapter is merged into its base, and a new one is trained ({cause})"
+                    )
+                };
+                Ok(adapter.continued(self.lora.as_ref(), config)?.inspect_err(merging).ok())
+            }
+            _ => Ok(None),
         }
-        Ok(model)
     }
 
     /// What can be refused with no download.

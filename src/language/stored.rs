@@ -1,12 +1,14 @@
 //! A model's weights in Hugging Face's files, read one at a time in the layout that we train in.
 
+use super::adapter::Adapter;
 use super::config::Config;
 use super::folder::Folder;
 use super::lora;
 use super::network::HEAD;
-use crate::files::export::{ADAPTER, INDEX, WEIGHTS};
+use crate::files::export::{INDEX, WEIGHTS};
 use crate::files::facts::{self, Fact};
-use crate::{BoxError, DType, Error, Program, Result, Tensor, TensorFile};
+use crate::files::output::Shapes;
+use crate::{BoxError, DType, Error, Program, Result, Tensor, TensorError, TensorFile};
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt::Display;
 use std::path::Path;
@@ -14,20 +16,46 @@ use std::path::Path;
 /// Constants that old checkpoints carry.
 const BUFFERS: [&str; 3] = [".attn.bias", ".attn.masked_bias", ".rotary_emb.inv_freq"];
 
+/// By our name: the file, and the name in it.
+type Tensors = BTreeMap<String, (usize, String)>;
+
 pub struct Stored<'a> {
     config: &'a Config,
     /// For messages.
     place: String,
     files: Vec<TensorFile>,
-    /// By our name: the file, and the name in it.
-    tensors: BTreeMap<String, (usize, String)>,
-    /// That of an adapter's factors, which are merged into the weights as those are read.
+    tensors: Tensors,
+    /// The base's own, if an adapter's factors stay apart from them.
+    base: Option<Tensors>,
+    /// That of an adapter's factors, if they are merged into the weights as those are read.
     scale: Option<f32>,
 }
 
 /// Whether files hold this parameter as `[inputs, outputs]`, as they do GPT-2's dense layers.
 pub fn is_transposed(name: &str) -> bool {
     [".c_attn.weight", ".c_proj.weight", ".c_fc.weight"].iter().any(|end| name.ends_with(end))
+}
+
+/// A parameter's shape in the files, or from there back to ours.
+pub fn as_in_files(name: &str, shape: &[usize]) -> Vec<usize> {
+    if is_transposed(name) { shape.iter().rev().copied().collect() } else { shape.into() }
+}
+
+/// The new rows are the mean of the others, so that a new token starts neither likely nor strange.
+fn grown(table: &Tensor, rows: usize) -> Result<Tensor, TensorError> {
+    let (old, width) = (table.as_slice::<f32>(), table.shape()[1]);
+    let mut sums = vec![0.0; width];
+    for row in old.chunks(width) {
+        sums.iter_mut().zip(row).for_each(|(sum, value)| *sum += f64::from(*value));
+    }
+    let mean = sums.iter().map(|sum| (sum / table.shape()[0] as f64) as f32);
+    let mut result = Tensor::try_zeros(DType::F32, &[rows, width])?;
+    result
+        .as_mut_slice()
+        .iter_mut()
+        .zip(old.iter().copied().chain(mean.cycle()))
+        .for_each(|(to, from)| *to = from);
+    Ok(result)
 }
 
 pub fn transposed(matrix: &Tensor) -> Tensor {
@@ -46,7 +74,7 @@ pub fn transposed(matrix: &Tensor) -> Tensor {
 
 impl<'a> Stored<'a> {
     fn new(config: &'a Config, place: String) -> Self {
-        Self { config, place, files: Vec::new(), tensors: BTreeMap::new(), scale: None }
+        Self { config, place, files: Vec::new(), tensors: BTreeMap::new(), base: None, scale: None }
     }
 
     fn refuse<T>(&self, cause: impl Display) -> Result<T> {
@@ -77,8 +105,8 @@ impl<'a> Stored<'a> {
     }
 
     /// Refuses an adapter that says that it was trained on another base.
-    pub fn with_adapter(self, folder: &Folder, scale: f32) -> Result<Self> {
-        let path = folder.first_of(&[ADAPTER])?.ok_or_else(|| folder.lacks(ADAPTER, ""))?;
+    pub fn with_adapter(mut self, adapter: &Adapter, merges: bool) -> Result<Self> {
+        let (folder, path, scale) = (&adapter.folder, adapter.file()?, adapter.scale());
         let (adapter, mut own) = (TensorFile::open(&path)?, self.config.facts());
         if adapter.metadata(facts::BASE).is_some() {
             own.push((facts::BASE, self.checksum()?));
@@ -90,7 +118,15 @@ impl<'a> Stored<'a> {
             )));
         }
         let place = format!("{} with the adapter {folder}", self.place);
-        Self { scale: Some(scale), place, ..self }.with_file(&path)
+        let base = (!merges).then(|| self.tensors.clone());
+        // It has a table and a head of its own if it has trained them.
+        let is_replaced = |name: &str| adapter.dtype(&format!("{}{name}", lora::PREFIX)).is_some();
+        self.tensors.retain(|name, _| {
+            !([self.config.table(), HEAD].contains(&name.as_str()) && is_replaced(name))
+        });
+        Self { scale: merges.then_some(scale), base, place, ..self }
+            .with_file(&path)?
+            .without_tied_head()
     }
 
     /// Refuses files that say that they are of another model.
@@ -100,13 +136,15 @@ impl<'a> Stored<'a> {
         difference.map_or(Ok(()), |cause| self.refuse(cause))
     }
 
-    /// It does not depend on how the tensors are divided among files.
+    /// It does not depend on how the tensors are divided among files, nor on an adapter that stays apart.
     pub fn checksum(&self) -> Result<String> {
         let of_tensor = |(name, (file, stored)): (&String, &(usize, String))| {
             Ok((name.clone(), self.files[*file].checksum(stored)?))
         };
         let scale = self.scale.map(|scale| Ok(("scale".into(), scale.to_bits().into())));
-        facts::of_tensors(self.tensors.iter().map(of_tensor).chain(scale))
+        facts::of_tensors(
+            self.base.as_ref().unwrap_or(&self.tensors).iter().map(of_tensor).chain(scale),
+        )
     }
 
     fn with_file(mut self, path: &Path) -> Result<Self> {
@@ -133,17 +171,16 @@ impl<'a> Stored<'a> {
         let shapes =
             Vec::from_iter(self.files.iter().map(|file| BTreeMap::from_iter(file.shapes())));
         let mut unused: BTreeSet<_> = self.tensors.keys().collect();
-        for (name, mut shape) in program.parameters() {
-            if is_transposed(name) {
-                shape.reverse();
-            }
+        for (name, shape) in program.parameters() {
+            let shape = as_in_files(name, &shape);
             match self.tensors.get(name) {
                 _ if lora::is_lora(name) && self.scale.is_some() => {}
                 None if lora::is_lora(name) => {}
                 None => return self.refuse(format!("`{name}` is missing")),
                 Some((file, stored)) => {
                     let found = shapes[*file][stored.as_str()];
-                    if found != shape {
+                    if found != shape && !(self.has_grown(name, found) && found[1..] == shape[1..])
+                    {
                         return self.refuse(format!(
                             "`{stored}` has shape {found:?}, but the model needs {shape:?}"
                         ));
@@ -179,6 +216,32 @@ impl<'a> Stored<'a> {
         Ok(self)
     }
 
+    /// Whether this is the table or the head, from before it gained rows for new tokens.
+    fn has_grown(&self, name: &str, shape: &[usize]) -> bool {
+        [self.config.table(), HEAD].contains(&name)
+            && shape.len() == 2
+            && self.config.grown_from == Some(shape[0])
+    }
+
+    /// Each parameter's name and shape, as we train it.
+    pub fn shapes(&self) -> Shapes {
+        let stored =
+            Vec::from_iter(self.files.iter().map(|file| BTreeMap::from_iter(file.shapes())));
+        let shape = |(name, (file, own)): (&String, &(usize, String))| {
+            (name.clone(), as_in_files(name, stored[*file][own.as_str()]))
+        };
+        self.tensors.iter().map(shape).collect()
+    }
+
+    /// Whether every weight is read as a number that bfloat16 holds.
+    pub fn is_bfloat16(&self) -> bool {
+        let is_narrow =
+            |(file, name): &(usize, String)| self.files[*file].dtype(name) == Some(DType::BF16);
+        self.scale.is_none()
+            && self.config.grown_from.is_none()
+            && self.tensors.values().all(is_narrow)
+    }
+
     fn factors(&self, weight: &str) -> Option<[String; 2]> {
         let is_there =
             |names: &[String; 2]| names.iter().all(|name| self.tensors.contains_key(name));
@@ -201,6 +264,9 @@ impl<'a> Stored<'a> {
         let mut tensor = self.raw(name)?;
         if is_transposed(name) {
             tensor = transposed(&tensor);
+        }
+        if self.has_grown(name, tensor.shape()) {
+            tensor = grown(&tensor, self.config.vocabulary)?;
         }
         if let Some(([a, b], scale)) = self.factors(name).zip(self.scale) {
             let merged = lora::merge(name, &mut tensor, [&self.raw(&a)?, &self.raw(&b)?], scale);

@@ -85,7 +85,7 @@ pub enum Link {
 #[must_use]
 pub struct Strategy {
     stages: Option<usize>,
-    replicas: Option<usize>,
+    pub(crate) replicas: Option<usize>,
     threads: Option<usize>,
     pub(crate) cut: Option<Vec<String>>,
     microbatches: Option<Microbatches>,

@@ -306,14 +306,15 @@ fn values_and_weights_with_several_readers() {
 #[test]
 fn transformer_layers() {
     use sternwheel_kernels::{Dropout as Thinning, Gate as Function};
-    check_layer(Normalize { centers: true, epsilon: 0.01 }, &[2, 5], &[&[5], &[5]]);
-    check_layer(Normalize { centers: false, epsilon: 0.01 }, &[5], &[&[5]]);
-    check_layer(Normalize { centers: true, epsilon: 0.01 }, &[2, 5], &[]);
+    check_layer(Normalize { centers: true, epsilon: 0.01, offset: 0.0 }, &[2, 5], &[&[5], &[5]]);
+    check_layer(Normalize { centers: false, epsilon: 0.01, offset: 1.0 }, &[5], &[&[5]]);
+    check_layer(Normalize { centers: true, epsilon: 0.01, offset: 0.0 }, &[2, 5], &[]);
     for function in [Function::Gelu, Function::GeluTanh, Function::Silu] {
         check_both(|| Gate { function, is_gated: false }, &[&[5]]);
         check_both(|| Gate { function, is_gated: true }, &[&[5], &[5]]);
     }
-    check_layer(Rotate([1.0, 0.3].into()), &[3, 8], &[]);
+    check_layer(Rotate::new(&[1.0, 0.3]), &[3, 8], &[]);
+    check_layer(Rotate { frequencies: [0.7].into(), width: 4, factor: 1.3 }, &[3, 8], &[]);
     let thinning = Thinning { share: 0.4, key: 5 };
     let counters =
         |case: &mut Case| case.input(Type::new(DType::I64, [Batch, Fixed(2)]), 1.0, 99.0);
@@ -321,11 +322,14 @@ fn transformer_layers() {
         let inputs = [case.batched(&[9]), counters(case)];
         case.op(Dropout(thinning), &inputs)
     });
-    for (heads, groups, dropout) in [(2, 2, None), (4, 1, Some(thinning))] {
+    let scoring = sternwheel_kernels::Scoring { scale: 0.8, cap: Some(0.9), window: Some(2) };
+    for (heads, groups, scoring, dropout) in
+        [(2, 2, None, None), (4, 1, Some(scoring), Some(thinning))]
+    {
         check(|case| {
             let mut inputs = vec![case.activation(&[Sequence, Fixed(18)])];
             inputs.extend(dropout.map(|_| counters(case)));
-            case.op(Attention { heads, groups, dropout }, &inputs)
+            case.op(Attention { heads, groups, scoring, dropout }, &inputs)
         });
     }
 }

@@ -1,19 +1,48 @@
-//! Causal attention, a band of queries at a time. A band meets only the keys up to its own end, so
-//! nearly all of the masked half is skipped. The backward pass finds the weights again, and so
+//! Causal attention, a band of queries at a time. A band meets only the keys from its window's start to
+//! its own end, so nearly all that is masked is skipped. The backward pass finds the weights again, and so
 //! nothing of `sequence²` is ever kept.
 
 use super::dropout::thin;
-use super::math::{exp_of_negative, sum_of};
+use super::math::{exp_of_negative, sum_of, tanh};
 use super::matrix::{Left, MatrixMut, Multiply, Panels, Right, Start, pack_columns};
 use super::scores::highest;
 use super::threads::{Team, Workspace, blocks, floats};
 use crate::tensor::simd::vectorized;
-use crate::{Attention, PANEL, Tensor};
+use crate::{Attention, PANEL, Scoring, Tensor};
 use pulp::Arch;
 use std::ops::Range;
 
 /// A whole number of tiles' rows, and of panels.
 const BAND: usize = 48;
+
+/// Some queries of one head. Their scores have a column for each position up to the last query's, of which
+/// only those of `keys` are used.
+struct Band {
+    head: usize,
+    queries: Range<usize>,
+    keys: Range<usize>,
+}
+
+impl Band {
+    fn scores_len(&self) -> usize {
+        self.queries.len() * self.keys.end
+    }
+
+    /// Each query's position, and its scores for `keys`.
+    #[inline(always)]
+    fn rows<'a>(&self, scores: &'a mut [f32]) -> impl Iterator<Item = (usize, &'a mut [f32])> {
+        let rows = scores.chunks_exact_mut(self.keys.end).map(|row| &mut row[self.keys.start..]);
+        self.queries.clone().zip(rows)
+    }
+
+    fn by_queries<'a>(&self, scores: &'a [f32]) -> Left<'a> {
+        by_rows(&scores[self.keys.start..], self.keys.end)
+    }
+
+    fn by_keys<'a>(&self, scores: &'a [f32]) -> Left<'a> {
+        Left { data: &scores[self.keys.start..], row_stride: 1, depth_stride: self.keys.end }
+    }
+}
 
 /// One sample's keys and values of one group.
 struct Group<'a> {
@@ -32,10 +61,6 @@ fn by_rows(data: &[f32], row_stride: usize) -> Left<'_> {
     Left { data, row_stride, depth_stride: 1 }
 }
 
-fn by_columns(data: &[f32], depth_stride: usize) -> Left<'_> {
-    Left { data, row_stride: 1, depth_stride }
-}
-
 impl<'a> Group<'a> {
     fn new(
         arch: Arch,
@@ -52,13 +77,16 @@ impl<'a> Group<'a> {
         Self { arch, sizes, sample, counter, keys, values, heads, packed }
     }
 
-    /// Each head with each band, the last band first: it meets every key.
-    fn bands(&self) -> impl Iterator<Item = (usize, Range<usize>)> + use<> {
-        let sequence = self.sizes.sequence;
-        let band = move |index: usize| index * BAND..sequence.min((index + 1) * BAND);
-        self.heads.clone().flat_map(move |head| {
-            (0..sequence.div_ceil(BAND)).rev().map(move |index| (head, band(index)))
-        })
+    fn bands(&self) -> impl Iterator<Item = Band> + use<> {
+        let &Attention { sequence, scoring, .. } = self.sizes;
+        let band = move |head, start| {
+            let (first, end) =
+                (scoring.first_seen(start) / PANEL * PANEL, sequence.min(start + BAND));
+            Band { head, queries: start..end, keys: first..end }
+        };
+        let of_head =
+            move |head| (0..sequence).step_by(BAND).rev().map(move |start| band(head, start));
+        self.heads.clone().flat_map(of_head)
     }
 
     /// The keys or the values, transposed.
@@ -69,43 +97,70 @@ impl<'a> Group<'a> {
         Right::Ready(Panels::packed(packed, width))
     }
 
-    fn queries(&self, head: usize, band: &Range<usize>) -> &'a [f32] {
-        &self.sample[band.start * self.sizes.pitches()[0] + head * self.sizes.width..]
+    fn queries(&self, band: &Band) -> &'a [f32] {
+        &self.sample[band.queries.start * self.sizes.pitches()[0] + band.head * self.sizes.width..]
     }
 
     fn multiply(&mut self, (left, right): (Left, Right), depth: usize, start: Start, y: MatrixMut) {
         Multiply { left, right, depth, start, activation: None }.run(self.arch, y, self.packed);
     }
 
-    /// Fills `[band, band.end]` with each row's product with each packed position.
-    fn meet(&mut self, factors: (Left, Right), band: &Range<usize>, y: &mut [f32]) {
-        let y = MatrixMut::new(y, band.len(), band.end, band.end);
-        self.multiply(factors, self.sizes.width, Start::Zero, y);
+    /// Fills a band's scores with each row's product with each packed position.
+    fn meet(&mut self, (left, right): (Left, Right), band: &Band, y: &mut [f32]) {
+        let mut y = MatrixMut::new(y, band.queries.len(), band.keys.end, band.keys.end);
+        let y = y.part(0..band.queries.len(), band.keys.clone());
+        self.multiply((left, right.from(0, band.keys.start)), self.sizes.width, Start::Zero, y);
     }
 
-    /// The attention weights, before dropout.
-    fn weigh(&mut self, head: usize, band: &Range<usize>, keys: Right, y: &mut [f32]) {
-        let queries = by_rows(self.queries(head, band), self.sizes.pitches()[0]);
-        self.meet((queries, keys), band, y);
-        let scale = self.sizes.scale();
+    /// `y = scores · shared`, for the keys or the values.
+    fn collect(&mut self, band: &Band, scores: &[f32], shared: &[f32], y: MatrixMut) {
+        let pitch = self.sizes.pitches()[0];
+        let factors =
+            (band.by_queries(scores), Right::Rows(&shared[band.keys.start * pitch..], pitch));
+        self.multiply(factors, band.keys.len(), Start::Zero, y);
+    }
+
+    /// The attention weights, before dropout. `bends` gets the slopes of any cap, unless it is empty.
+    fn weigh(&mut self, band: &Band, keys: Right, y: &mut [f32], bends: &mut [f32]) {
+        self.meet((by_rows(self.queries(band), self.sizes.pitches()[0]), keys), band, y);
+        let (scoring, mut bends) = (self.sizes.scoring, band.rows(bends));
         vectorized!(self.arch, {
-            for (position, row) in band.clone().zip(y.chunks_exact_mut(band.end)) {
-                row[position + 1..].fill(f32::NEG_INFINITY);
-                let top = highest(row);
-                row.iter_mut().for_each(|score| *score = exp_of_negative(scale * (*score - top)));
-                let factor = sum_of(&row[..=position], f64::from).recip() as f32;
-                row.iter_mut().for_each(|share| *share *= factor);
+            for (position, row) in band.rows(y) {
+                cap(scoring, row, bends.next().unwrap_or_default().1);
+                let [first, own] =
+                    [scoring.first_seen(position), position].map(|at| at - band.keys.start);
+                row[..first].fill(f32::NEG_INFINITY);
+                row[own + 1..].fill(f32::NEG_INFINITY);
+                softmax(scoring, row, own + 1);
             }
         });
     }
 
-    fn thin(&self, head: usize, band: &Range<usize>, y: &mut [f32]) {
+    fn thin(&self, band: &Band, y: &mut [f32]) {
         let Some((dropout, counter)) = self.sizes.dropout.zip(self.counter) else { return };
-        for (position, row) in band.clone().zip(y.chunks_exact_mut(band.end)) {
-            let line = position * self.sizes.heads + head;
+        for (position, row) in band.queries.clone().zip(y.chunks_exact_mut(band.keys.end)) {
+            let line = position * self.sizes.heads + band.head;
             vectorized!(self.arch, thin(dropout, counter, line, &mut row[..=position]));
         }
     }
+}
+
+/// Changes products so that scaling them gives the capped scores.
+#[inline(always)]
+pub fn cap(Scoring { scale, cap, .. }: Scoring, products: &mut [f32], bends: &mut [f32]) {
+    let Some(cap) = cap else { return };
+    products.iter_mut().for_each(|product| *product = tanh(*product * (scale / cap)));
+    bends.iter_mut().zip(&*products).for_each(|(bend, unit)| *bend = 1.0 - unit * unit);
+    products.iter_mut().for_each(|unit| *unit *= cap / scale);
+}
+
+/// Turns products into weights. Those from `len` on must be masked.
+#[inline(always)]
+pub fn softmax(Scoring { scale, .. }: Scoring, row: &mut [f32], len: usize) {
+    let top = highest(row);
+    row.iter_mut().for_each(|score| *score = exp_of_negative(scale * (*score - top)));
+    let factor = sum_of(&row[..len], f64::from).recip() as f32;
+    row.iter_mut().for_each(|share| *share *= factor);
 }
 
 /// How many groups each thread takes.
@@ -122,7 +177,7 @@ pub fn forward(
     y: &mut [f32],
 ) {
     let &Attention { samples, sequence, heads, groups, width, .. } = sizes;
-    let (arch, [pitch, result_pitch], share) = (team.arch(), sizes.pitches(), share(team, sizes));
+    let (arch, [_, result_pitch], share) = (team.arch(), sizes.pitches(), share(team, sizes));
     let y = MatrixMut::new(y, samples * sequence, result_pitch, result_pitch);
     let parts = blocks(groups, share).zip(y.split_columns(share * heads / groups * width));
     team.run(parts, |(groups, (columns, mut y)), workspace| {
@@ -133,14 +188,13 @@ pub fn forward(
             let mut group = Group::new(arch, sizes, x, counters, index, packed);
             let first = index[0] * sequence;
             let keys = group.pack(group.keys, images);
-            for (head, band) in group.bands() {
+            for band in group.bands() {
                 let (weights, column) =
-                    (floats(patches, band.len() * band.end), head * width - columns.start);
-                group.weigh(head, &band, keys, weights);
-                group.thin(head, &band, weights);
-                let factors = (by_rows(weights, band.end), Right::Rows(group.values, pitch));
-                let y = y.part(first + band.start..first + band.end, column..column + width);
-                group.multiply(factors, band.end, Start::Zero, y);
+                    (floats(patches, band.scores_len()), band.head * width - columns.start);
+                group.weigh(&band, keys, weights, &mut []);
+                group.thin(&band, weights);
+                let rows = first + band.queries.start..first + band.queries.end;
+                group.collect(&band, weights, group.values, y.part(rows, column..column + width));
             }
         }
     });
@@ -176,27 +230,44 @@ pub fn gradient(
                     (group.pack(group.keys, images), group.pack(group.values, features));
                 let shared =
                     (index[1] - groups.start) * width..(index[1] - groups.start + 1) * width;
-                for (turn, (head, band)) in group.bands().enumerate() {
-                    let (len, column) = (band.len() * band.end, head * width - columns.start);
-                    let (weights, slopes) = floats(patches, 2 * len).split_at_mut(len);
-                    let upstream = &gradient[(first + band.start) * result_pitch + head * width..];
-                    group.weigh(head, &band, keys, weights);
+                for row in first..first + sequence {
+                    of_keys.row(row)[shared.clone()].fill(0.0);
+                    of_values.row(row)[shared.clone()].fill(0.0);
+                }
+                for band in group.bands() {
+                    let (len, column) = (band.scores_len(), band.head * width - columns.start);
+                    let matrices = 2 + usize::from(sizes.scoring.cap.is_some());
+                    let (weights, rest) = floats(patches, matrices * len).split_at_mut(len);
+                    let (slopes, bends) = rest.split_at_mut(len);
+                    let [queries, seen] =
+                        [&band.queries, &band.keys].map(|own| first + own.start..first + own.end);
+                    let upstream = &gradient[queries.start * result_pitch + band.head * width..];
+                    group.weigh(&band, keys, weights, bends);
                     group.meet((by_rows(upstream, result_pitch), values), &band, slopes);
-                    group.thin(head, &band, slopes);
-                    vectorized!(arch, through_softmax(weights, slopes, &band, sizes.scale()));
-                    group.thin(head, &band, weights);
+                    group.thin(&band, slopes);
+                    vectorized!(
+                        arch,
+                        through_softmax(&band, [weights, slopes, bends], sizes.scoring.scale)
+                    );
+                    group.thin(&band, weights);
 
-                    let factors = (by_rows(slopes, band.end), Right::Rows(group.keys, pitch));
-                    let y = of_queries
-                        .part(first + band.start..first + band.end, column..column + width);
-                    group.multiply(factors, band.end, Start::Zero, y);
-                    let start = if turn == 0 { Start::Zero } else { Start::Output };
+                    group.collect(
+                        &band,
+                        slopes,
+                        group.keys,
+                        of_queries.part(queries, column..column + width),
+                    );
                     for (left, right, y) in [
-                        (&*slopes, Right::Rows(group.queries(head, &band), pitch), &mut of_keys),
+                        (&*slopes, Right::Rows(group.queries(&band), pitch), &mut of_keys),
                         (&*weights, Right::Rows(upstream, result_pitch), &mut of_values),
                     ] {
-                        let y = y.part(first..first + band.end, shared.clone());
-                        group.multiply((by_columns(left, band.end), right), band.len(), start, y);
+                        let y = y.part(seen.clone(), shared.clone());
+                        group.multiply(
+                            (band.by_keys(left), right),
+                            band.queries.len(),
+                            Start::Output,
+                            y,
+                        );
                     }
                 }
             }
@@ -204,16 +275,18 @@ pub fn gradient(
     );
 }
 
-/// Turns the weights' gradient into that of the unscaled scores.
+/// Turns the weights' gradient into that of the products.
 #[inline(always)]
-fn through_softmax(weights: &[f32], slopes: &mut [f32], band: &Range<usize>, scale: f32) {
-    let rows = weights.chunks_exact(band.end).zip(slopes.chunks_exact_mut(band.end));
-    for (position, (weights, slopes)) in band.clone().zip(rows) {
-        slopes.iter_mut().zip(weights).for_each(|(slope, weight)| *slope *= weight);
-        let mean = sum_of(&slopes[..=position], f64::from) as f32;
+fn through_softmax(band: &Band, [weights, slopes, bends]: [&mut [f32]; 3], scale: f32) {
+    let mut bends = band.rows(bends);
+    for ((position, weights), (_, slopes)) in band.rows(weights).zip(band.rows(slopes)) {
+        slopes.iter_mut().zip(&*weights).for_each(|(slope, weight)| *slope *= weight);
+        let mean = sum_of(&slopes[..=position - band.keys.start], f64::from) as f32;
         slopes
             .iter_mut()
-            .zip(weights)
+            .zip(&*weights)
             .for_each(|(slope, weight)| *slope = scale * (*slope - weight * mean));
+        let bends = bends.next().unwrap_or_default().1;
+        slopes.iter_mut().zip(&*bends).for_each(|(slope, bend)| *slope *= bend);
     }
 }

@@ -3,7 +3,7 @@
 //! The logits lie as `[classes, rows]`. The large weight is then the left factor, which needs no
 //! packing, and the softmax has a row in each vector lane.
 
-use super::math::exp_of_negative;
+use super::math::{exp_of_negative, tanh};
 use super::matrix::MatrixMut;
 use super::product;
 use super::threads::{ELEMENT_COST, HeadBuffers, Team, even_blocks, floats};
@@ -18,7 +18,7 @@ const PART: usize = 1024;
 /// Returns the sum. The seed is its gradient, if any other is wanted.
 pub fn run(
     team: &mut Team,
-    Head { width, classes, .. }: Head,
+    Head { width, classes, cap, .. }: Head,
     [x, weight]: [&[f32]; 2],
     labels: &[i64],
     seed: Option<f32>,
@@ -53,7 +53,7 @@ pub fn run(
         let parts = MatrixMut::new(logits, classes, count, count).split_columns(share);
         team.run(parts.zip(losses.chunks_mut(share)), |((rows, logits), losses), _| {
             let labels = run[rows].iter().map(|&position| labels[position] as usize);
-            vectorized!(arch, score(logits, classes, labels, seed, losses));
+            vectorized!(arch, score(logits, classes, labels, seed, cap, losses));
         });
         total += losses.iter().sum::<f64>();
 
@@ -90,22 +90,31 @@ fn score(
     classes: usize,
     labels: impl Iterator<Item = usize> + Clone,
     seed: Option<f32>,
+    cap: Option<f32>,
     losses: &mut [f64],
 ) {
+    // The cap's slope where it gives this logit, and that at each label.
+    let inverse = cap.map_or(0.0, f32::recip);
+    let (bend, mut bends) = (|logit: f32| 1.0 - (logit * inverse) * (logit * inverse), [1.0; RUN]);
     // An f32 sum over 50,000 classes would cost the loss its fourth decimal.
     let (mut tops, mut totals) = ([f32::NEG_INFINITY; RUN], [0.0; RUN]);
     for class in 0..classes {
+        if let Some(cap) = cap {
+            logits.row(class).iter_mut().for_each(|logit| *logit = cap * tanh(*logit / cap));
+        }
         for (top, &logit) in tops.iter_mut().zip(&*logits.row(class)) {
             *top = if logit > *top { logit } else { *top };
         }
     }
     for (at, label) in labels.clone().enumerate() {
         losses[at] = f64::from(tops[at]) - f64::from(logits.row(label)[at]);
+        bends[at] = bend(logits.row(label)[at]);
     }
     for class in 0..classes {
         for ((logit, top), total) in logits.row(class).iter_mut().zip(&tops).zip(&mut totals) {
-            *logit = exp_of_negative(*logit - top);
-            *total += f64::from(*logit);
+            let power = exp_of_negative(*logit - top);
+            *total += f64::from(power);
+            *logit = power * bend(*logit);
         }
     }
     labels.clone().zip(losses).zip(&totals).for_each(|((_, loss), total)| *loss += total.ln());
@@ -115,6 +124,6 @@ fn score(
         logits.row(class).iter_mut().zip(&factors).for_each(|(power, factor)| *power *= factor);
     }
     for (at, label) in labels.enumerate() {
-        logits.row(label)[at] -= seed;
+        logits.row(label)[at] -= seed * bends[at];
     }
 }

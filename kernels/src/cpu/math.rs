@@ -67,6 +67,22 @@ pub fn sum_of(values: &[f32], term: impl Fn(f32) -> f64) -> f64 {
     total
 }
 
+/// The dot product of two slices of one length, in an order that depends only on that.
+#[inline(always)]
+pub fn dot<T: Copy>(left: &[f32], right: &[T], widen: impl Fn(T) -> f32) -> f32 {
+    let ((lefts, left), (rights, right)) = (left.as_chunks::<32>(), right.as_chunks::<32>());
+    let mut lanes = [0.0; 32];
+    for (left, right) in lefts.iter().zip(rights) {
+        for lane in 0..32 {
+            lanes[lane] = left[lane].mul_add(widen(right[lane]), lanes[lane]);
+        }
+    }
+    let eighths: [f32; 8] =
+        std::array::from_fn(|at| (lanes[at] + lanes[at + 16]) + (lanes[at + 8] + lanes[at + 24]));
+    let total = eighths.iter().sum();
+    left.iter().zip(right).fold(total, |total, (left, &right)| left.mul_add(widen(right), total))
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

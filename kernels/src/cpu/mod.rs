@@ -3,6 +3,7 @@
 //! It may import the kernels' descriptions and the other plain types.
 
 mod attention;
+mod cached_attention;
 mod cast;
 mod conv;
 mod dropout;
@@ -88,6 +89,22 @@ impl Cpu {
                     team.arch(),
                     Input { dtype: DType::F32, bytes: outputs[0].bytes },
                     copy,
+                );
+            }
+            Kernel::Product(sizes)
+                if (inputs[0].dtype, inputs[1].dtype) == (DType::F32, DType::BF16)
+                    && product::is_one_row(sizes) =>
+            {
+                let (bias, y) = (
+                    inputs.get(2).map(|bias| cast_slice(bias.bytes)),
+                    cast_slice_mut(outputs[0].bytes),
+                );
+                product::one_row(
+                    team,
+                    cast_slice(inputs[0].bytes),
+                    cast_slice(inputs[1].bytes),
+                    bias,
+                    y,
                 );
             }
             _ if inputs.iter().any(|x| is_narrow(x.dtype))
@@ -187,7 +204,17 @@ fn arithmetic(
         }
         Kernel::Gate(gate) => gate::forward(team, gate, x(0), optional(1), y),
         Kernel::GateGradient(gate) => gate::gradient(team, gate, x(0), x(1), optional(2), y),
-        Kernel::Rotate(ref sizes) => rotary::run(team, sizes, x(0), y),
+        Kernel::Rotate(ref sizes) => rotary::run(
+            team,
+            sizes,
+            x(0),
+            inputs.get(1).map(|positions| cast_slice(positions.bytes)),
+            y,
+        ),
+        Kernel::CachedAttention(ref sizes) => {
+            let cache = outputs.next().expect("the cache is an output");
+            cached_attention::run(team, sizes, x(0), cast_slice(inputs[1].bytes), y, cache);
+        }
         Kernel::Attention(ref sizes) => attention::forward(team, sizes, x(0), counters(1), y),
         Kernel::AttentionGradient(ref sizes) => {
             attention::gradient(team, sizes, x(0), x(1), counters(3), y)

@@ -28,7 +28,9 @@ pub fn forward(
             for (y, row) in y.chunks_exact_mut(width).zip(x[rows.start * width..].chunks(width)) {
                 let (mean, factor) = moments(sizes, row);
                 y.iter_mut().zip(row).for_each(|(y, x)| *y = (x - mean) * factor);
-                y.iter_mut().zip(weight.unwrap_or_default()).for_each(|(y, weight)| *y *= weight);
+                y.iter_mut()
+                    .zip(weight.unwrap_or_default())
+                    .for_each(|(y, weight)| *y *= weight + sizes.offset);
                 y.iter_mut().zip(bias.unwrap_or_default()).for_each(|(y, bias)| *y += bias);
             }
         });
@@ -51,7 +53,9 @@ pub fn gradient(
                 let (mean, factor) = moments(sizes, row);
                 let pull = |y: &mut [f32]| {
                     y.copy_from_slice(gradient);
-                    y.iter_mut().zip(weight.unwrap_or_default()).for_each(|(y, w)| *y *= w);
+                    y.iter_mut()
+                        .zip(weight.unwrap_or_default())
+                        .for_each(|(y, w)| *y *= w + sizes.offset);
                 };
                 let average = |y: &[f32]| (sum_of(y, f64::from) / width as f64) as f32;
                 pull(y);

@@ -1,7 +1,9 @@
 //! Matrix products, shared out among a device's threads by rows or columns of the result.
 
+use super::math::dot;
 use super::matrix::{Left, MatrixMut, Multiply, Panels, Right, Start, pack_columns};
 use super::threads::{ELEMENT_COST, Team};
+use crate::tensor::simd::vectorized;
 use crate::{PANEL, Product, RightLayout, Store};
 
 pub fn run(
@@ -68,6 +70,35 @@ pub fn run(
             part(0, rows.start, 0).run(arch, output, &mut workspace.packed);
         });
     }
+}
+
+/// Whether [`one_row`] can do a product.
+pub fn is_one_row(product: &Product) -> bool {
+    *product
+        == Product {
+            right: RightLayout::Transposed,
+            ..Product::plain(1, [1, product.depth, product.columns])
+        }
+}
+
+/// A row times a weight in bfloat16. Memory sets its pace, so the weight is widened only in registers.
+pub fn one_row(
+    team: &mut Team,
+    row: &[f32],
+    weight: &[u16],
+    bias: Option<&[f32]>,
+    output: &mut [f32],
+) {
+    let (arch, depth) = (team.arch(), row.len());
+    team.run_rows(output, 1, depth * ELEMENT_COST, |columns, output, _| {
+        vectorized!(arch, {
+            for (y, column) in output.iter_mut().zip(columns) {
+                let widen = |bits| f32::from_bits(u32::from(bits) << 16);
+                *y = dot(row, &weight[column * depth..][..depth], widen)
+                    + bias.map_or(0.0, |bias| bias[column]);
+            }
+        });
+    });
 }
 
 pub fn pack(team: &mut Team, depth: usize, columns: usize, weight: &[f32], packed: &mut [f32]) {

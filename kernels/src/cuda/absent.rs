@@ -64,6 +64,10 @@ impl Cuda {
 }
 
 impl Gpu {
+    pub fn memories() -> Result<Vec<u64>> {
+        Err(DeviceError::NoGpu(ABSENT.into()))
+    }
+
     pub fn for_devices(_: usize) -> Result<Vec<Self>> {
         Err(DeviceError::NoGpu(ABSENT.into()))
     }

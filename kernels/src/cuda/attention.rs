@@ -1,11 +1,11 @@
 //! Causal attention as stacks of products, a band of queries at a time. A stack has one head of
-//! each group. A band meets only the keys up to its own end, and the backward pass finds the weights
-//! again. The usual heads in 16 bits go to `fused_attention` instead.
+//! each group. A band meets only the keys from its window's start to its own end, and the backward
+//! pass finds the weights again. The usual heads in 16 bits go to `fused_attention` instead.
 
 use super::product::{Stack, multiply_stacks};
-use super::stream::launch::Words;
+use super::stream::launch::{Words, packed};
 use super::{Buffer, Cuda, Result, cast, dropout, fused_attention};
-use crate::{Attention, DType, Product, RightLayout, Store};
+use crate::{Attention, DType, Product, RightLayout, Scoring, Store};
 use std::ops::Range;
 
 /// Enough queries to fill a GPU, and few enough to skip much of the masked half.
@@ -17,6 +17,12 @@ struct Band<'a> {
     sample: usize,
     head: usize,
     queries: Range<usize>,
+    keys: Range<usize>,
+}
+
+/// As the kernels' `Scoring`.
+pub fn describe(Scoring { scale, cap, window }: Scoring) -> Words {
+    packed(&[&scale, &cap.unwrap_or(0.0), &window.unwrap_or(0)])
 }
 
 fn bands(sizes: &Attention, sample: usize) -> impl Iterator<Item = Band<'_>> {
@@ -25,6 +31,7 @@ fn bands(sizes: &Attention, sample: usize) -> impl Iterator<Item = Band<'_>> {
         sample,
         head,
         queries: first..sizes.sequence.min(first + BAND),
+        keys: sizes.scoring.first_seen(first) / 8 * 8..sizes.sequence.min(first + BAND),
     };
     let of_head = move |head| (0..sizes.sequence).step_by(BAND).map(move |first| band(head, first));
     (0..sizes.heads / sizes.groups).flat_map(of_head)
@@ -54,7 +61,7 @@ impl Band<'_> {
     fn shared(&self, sample: Buffer) -> [Stack; 2] {
         let (pitch, stride) = (self.sizes.pitches()[0], self.sizes.width);
         self.sizes.keys_and_values(0).map(|start| Stack {
-            buffer: sample.slice(start..sample.len),
+            buffer: sample.slice(self.keys.start * pitch + start..sample.len),
             pitch,
             stride,
         })
@@ -62,7 +69,7 @@ impl Band<'_> {
 
     /// `[queries, keys]` for each head.
     fn scores(&self, buffer: Buffer) -> Stack {
-        let pitch = self.queries.end.next_multiple_of(8);
+        let pitch = self.keys.len().next_multiple_of(8);
         Stack { buffer, pitch, stride: self.queries.len() * pitch }
     }
 
@@ -73,20 +80,20 @@ impl Band<'_> {
 
     /// `scores = own · sharedᵀ`
     fn meet(&self, cuda: &mut Cuda, own: Stack, shared: Stack, scores: Buffer) -> Result {
-        let sizes = self.products([self.queries.len(), self.sizes.width, self.queries.end]);
+        let sizes = self.products([self.queries.len(), self.sizes.width, self.keys.len()]);
         let sizes = Product { right: RightLayout::Transposed, ..sizes };
         multiply_stacks(cuda, &sizes, [own, shared, self.scores(scores)], None)
     }
 
     /// `own = scores · shared`
     fn collect(&self, cuda: &mut Cuda, scores: Buffer, shared: Stack, own: Stack) -> Result {
-        let sizes = self.products([self.queries.len(), self.queries.end, self.sizes.width]);
+        let sizes = self.products([self.queries.len(), self.keys.len(), self.sizes.width]);
         multiply_stacks(cuda, &sizes, [self.scores(scores), shared, own], None)
     }
 
     /// `shared += scoresᵀ · own`
     fn spread(&self, cuda: &mut Cuda, scores: Buffer, own: Stack, shared: Stack) -> Result {
-        let sizes = self.products([self.queries.end, self.queries.len(), self.sizes.width]);
+        let sizes = self.products([self.keys.len(), self.queries.len(), self.sizes.width]);
         let sizes = Product { left_transposed: true, store: Store::Add, ..sizes };
         multiply_stacks(cuda, &sizes, [self.scores(scores), own, shared], None)
     }
@@ -99,14 +106,19 @@ impl Band<'_> {
             groups,
             queries.len(),
             queries.start,
+            self.keys.start,
             pitch,
             self.sample,
             self.head,
             heads / groups,
             heads,
         ];
-        let grid = cuda.block_per_row(groups * queries.len(), queries.end);
-        cuda.run(c"attention_weights", grid, &[&matrices, &band, &self.sizes.scale(), dropout])
+        let grid = cuda.block_per_row(groups * queries.len(), self.keys.len());
+        cuda.run(
+            c"attention_weights",
+            grid,
+            &[&matrices, &band, &describe(self.sizes.scoring), dropout],
+        )
     }
 }
 

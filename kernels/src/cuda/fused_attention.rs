@@ -14,6 +14,8 @@ pub fn takes(cuda: &Cuda, sizes: &Attention, operands: &[Buffer]) -> bool {
         |buffer: &Buffer| buffer.dtype == operands[0].dtype && buffer.address.is_multiple_of(16);
     cuda.gpu.model().architecture >= 80
         && matches!(sizes.width, 64 | 128)
+        && sizes.scoring.cap.is_none()
+        && sizes.scoring.window.is_none_or(|window| window >= sizes.sequence)
         && operands[0].dtype != DType::F32
         && operands.iter().all(fits)
 }
@@ -31,7 +33,7 @@ fn run(
     [x, operands @ ..]: [Buffer; 5],
     counters: Option<Buffer>,
 ) -> Result {
-    let &Attention { samples, sequence, heads, groups, width, dropout } = sizes;
+    let &Attention { samples, sequence, heads, groups, width, scoring, dropout } = sizes;
     let grid = Grid { blocks: samples * units * padded(sizes) / POSITIONS, threads: 2 * POSITIONS };
     let (addresses, numbers) =
         (operands.map(|buffer| buffer.address), [sequence, padded(sizes), heads, groups]);
@@ -39,7 +41,7 @@ fn run(
     cuda.run_from(
         (Unit::FusedAttention(x.dtype, width), name),
         grid,
-        &[&x, &addresses, &numbers, &sizes.scale(), &dropout],
+        &[&x, &addresses, &numbers, &scoring.scale, &dropout],
     )
 }
 

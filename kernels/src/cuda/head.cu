@@ -3,7 +3,7 @@
 const Word MASKED = -100;
 
 // The logits are those of `rows` labels from `first` on. With a seed, their gradient replaces them.
-KERNEL head_losses(Buffer logits, const Word* labels, const float* seed, float* losses, Word first, Word rows, Word classes, Word pitch, Alarm alarm) {
+KERNEL head_losses(Buffer logits, const Word* labels, const float* seed, float* losses, Word first, Word rows, Word classes, Word pitch, Float cap, Alarm alarm) {
     FOR_BLOCKS(row, rows) {
         Word start = row * pitch, end = start + classes;
         if (labels[first + row] == MASKED) {
@@ -13,10 +13,11 @@ KERNEL head_losses(Buffer logits, const Word* labels, const float* seed, float* 
             continue;
         }
         Word label = start + label_of(labels, first + row, classes, alarm);
-        float chosen = load(logits, label), top = chosen, total = 0.0f;
+        float chosen = capped(load(logits, label), cap), top = chosen, total = 0.0f;
         // One pass: the sum shrinks whenever a higher logit turns up.
         FOR_ROW(at, start, end) {
             Quad quad = load_quad(logits, at, end);
+            if (cap) FOR_LANES(lane) quad.lanes[lane] = capped(quad.lanes[lane], cap);
             if (at + 4 > end) FOR_LANES(lane) if (at + lane >= end) quad.lanes[lane] = NEGATIVE_INFINITY;
             float highest = fmaxf(fmaxf(quad.lanes[0], quad.lanes[1]), fmaxf(quad.lanes[2], quad.lanes[3]));
             if (highest > top) total *= power_of_e(top - highest), top = highest;
@@ -30,8 +31,10 @@ KERNEL head_losses(Buffer logits, const Word* labels, const float* seed, float* 
         float upstream = *seed, factor = upstream / total;
         FOR_ROW(at, start, end) {
             Quad quad = load_quad(logits, at, end);
-            FOR_LANES(lane) quad.lanes[lane] = power_of_e(quad.lanes[lane] - top) * factor;
-            if (at == label / 4 * 4) FOR_LANES(lane) if (at + lane == label) quad.lanes[lane] -= upstream;
+            FOR_LANES(lane) {
+                float logit = capped(quad.lanes[lane], cap);
+                quad.lanes[lane] = (power_of_e(logit - top) * factor - (at + lane == label ? upstream : 0.0f)) * bend(logit, cap);
+            }
             store_quad(logits, at, end, quad);
         }
     }

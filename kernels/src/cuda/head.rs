@@ -7,7 +7,7 @@ use crate::{DType, Head, Product, RightLayout, Store};
 
 pub fn run(
     cuda: &mut Cuda,
-    Head { width, classes, .. }: Head,
+    Head { width, classes, cap, .. }: Head,
     [x, weight, labels]: [Buffer; 3],
     seed: Option<Buffer>,
     sum: Buffer,
@@ -38,7 +38,7 @@ pub fn run(
         cuda.run(
             c"head_losses",
             grid,
-            &[&logits, &labels, &seed, &losses.address, &sizes, &alarm],
+            &[&logits, &labels, &seed, &losses.address, &sizes, &cap.unwrap_or(0.0), &alarm],
         )?;
 
         if let Some(of_x) = of_x {

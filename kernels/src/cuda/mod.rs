@@ -5,6 +5,7 @@
 //! `absent.rs` takes its place.
 
 mod attention;
+mod cached_attention;
 mod cast;
 mod conv;
 mod dropout;
@@ -135,7 +136,10 @@ impl Cuda {
             }
             Kernel::Gate(gate) => gate::run(self, gate, false, x, y),
             Kernel::GateGradient(gate) => gate::run(self, gate, true, x, y),
-            Kernel::Rotate(ref sizes) => rotary::run(self, sizes, x[0], y),
+            Kernel::Rotate(ref sizes) => rotary::run(self, sizes, x[0], optional(1), y),
+            Kernel::CachedAttention(ref sizes) => {
+                cached_attention::run(self, sizes, [x[0], x[1]], [y, self.buffer(outputs[1])])
+            }
             Kernel::Attention(ref sizes) => attention::forward(self, sizes, x[0], optional(1), y),
             Kernel::AttentionGradient(ref sizes) => {
                 attention::gradient(self, sizes, [x[0], x[1], x[2]], optional(3), y)

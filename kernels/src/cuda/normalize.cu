@@ -2,7 +2,13 @@
 
 struct Normalize {
     Word width, centers;
-    Float epsilon;
+    Float epsilon, offset;
+
+    __device__ Quad factors(Buffer weight, Word at) const {
+        Quad quad = load_quad(weight, at, width);
+        FOR_LANES(lane) quad.lanes[lane] += offset;
+        return quad;
+    }
 };
 
 __device__ inline Moments moments(Buffer x, Word start, Normalize sizes) {
@@ -33,7 +39,7 @@ KERNEL normalize(Buffer x, Buffer weight, Buffer bias, Buffer y, Word rows, Norm
         Moments own = moments(x, start, sizes);
         FOR_ROW(at, start, end) {
             Quad quad = own.applied(load_quad(x, at, end));
-            if (weight.data) quad = times(quad, load_quad(weight, at - start, sizes.width));
+            if (weight.data) quad = times(quad, sizes.factors(weight, at - start));
             if (bias.data) quad = plus(quad, load_quad(bias, at - start, sizes.width));
             store_quad(y, at, end, quad);
         }
@@ -46,7 +52,7 @@ KERNEL normalize_gradient(Buffer x, Buffer weight, Buffer gradient, Buffer y, Wo
         Moments own = moments(x, start, sizes);
         auto pulls = [&](Word at) {
             Quad pull = load_quad(gradient, at, end);
-            return weight.data ? times(pull, load_quad(weight, at - start, sizes.width)) : pull;
+            return weight.data ? times(pull, sizes.factors(weight, at - start)) : pull;
         };
         float shift = 0.0f, stretch = 0.0f;
         FOR_ROW(at, start, end) {

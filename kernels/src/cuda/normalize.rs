@@ -14,7 +14,7 @@ fn run(
     operands: &dyn Argument,
 ) -> Result {
     let (rows, attributes) =
-        (len / sizes.width, packed(&[&sizes.width, &sizes.centers, &sizes.epsilon]));
+        (len / sizes.width, packed(&[&sizes.width, &sizes.centers, &sizes.epsilon, &sizes.offset]));
     cuda.run(name, cuda.block_per_row(rows, sizes.width / 4), &[operands, &rows, &attributes])
 }
 

@@ -56,6 +56,12 @@ pub fn run(
     y: Buffer,
 ) -> Result {
     let &Product { count, rows, depth, columns, .. } = product;
+    if right.dtype != left.dtype {
+        // The library takes factors of one type.
+        let [alike] = cuda.workspace([(left.dtype, right.len)])?;
+        cast::convert(cuda, right, alike)?;
+        return run(cuda, product, [left, alike], bias, y);
+    }
     let sizes = [rows * depth, depth * columns, rows * columns];
     let operands = [(left, sizes[0]), (right, sizes[1]), (y, sizes[2])];
     if y.len == 0 || depth == 0 {

@@ -5,17 +5,22 @@ struct Turns {
     double of_pair[256];
 };
 
-KERNEL rotate(Buffer x, Buffer y, Word rows, Word sequence, Word heads, Word pairs, const __grid_constant__ Turns turns) {
+// A thread takes one pair of a position in every head, and a share of the elements that stay.
+KERNEL rotate(Buffer x, Buffer y, const Word* positions, Word rows, Word sequence, Word heads, Word width, Word pairs, Float factor,
+              const __grid_constant__ Turns turns) {
     FOR_EACH(job, rows * pairs) {
+        Word row = job / pairs, pair = job % pairs;
         // Whole turns are taken off in double, since a float angle loses a digit as the position gains one.
-        double turned = double(job / pairs % sequence) * turns.of_pair[job % pairs];
+        double turned = double(positions ? positions[row] : row % sequence) * turns.of_pair[pair];
         float sine, cosine;
         sincospif(float(2.0 * (turned - rint(turned))), &sine, &cosine);
-        for (Word head = 0; head < heads; head++) {
-            Word at = (job / pairs * heads + head) * 2 * pairs + job % pairs;
+        sine *= factor, cosine *= factor;
+        for (Word start = row * heads * width; start < (row + 1) * heads * width; start += width) {
+            Word at = start + pair;
             float first = load(x, at), second = load(x, at + pairs);
             store(y, at, first * cosine - second * sine);
             store(y, at + pairs, second * cosine + first * sine);
+            for (at += 2 * pairs; at < start + width; at += pairs) store(y, at, load(x, at));
         }
     }
 }

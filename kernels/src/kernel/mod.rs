@@ -12,7 +12,7 @@ pub use host::{HostFunction, OnHost};
 pub use random::Dropout;
 pub use rule::Rule;
 pub use transfer::Transfer;
-pub use transformer::{Attention, Gate, Head, MASKED, Normalize, Rotary};
+pub use transformer::{Attention, Gate, Head, MASKED, Normalize, Rotary, Scoring};
 
 use crate::tensor::span::Operands;
 use crate::{Shape, Span};
@@ -78,13 +78,18 @@ pub enum Kernel {
     Gate(Gate),
     /// `x, result's gradient, [factor] → x's gradient`
     GateGradient(Gate),
-    /// `x → x, turned`. Its gradient is the same with the frequencies negated.
+    /// `x, [positions] → x, turned`. Without positions, each sample's count from 0. Its gradient is the same
+    /// with the frequencies negated.
     Rotate(Rotary),
     /// `queries, keys and values, [counters] → attended values`. For its tensor cores, a GPU rounds
     /// the attention weights, and their gradient, to the operands' type.
     Attention(Attention),
     /// `queries, keys and values, result's gradient, result, [counters] → their gradient`
     AttentionGradient(Attention),
+    /// `queries, keys and values, their positions → attended values, cache`, in `f32` and for one sample.
+    /// The cache has a position's keys and values in each row. It gains these, and is what the queries see.
+    /// A position past its end counts as its last.
+    CachedAttention(Attention),
     /// `x, weight, labels, [sum's gradient] → sum, [x's gradient], [weight's gradient]`. The sum is
     /// `f32`, and so is the weight's gradient, which is added to. A GPU rounds the logits, and their
     /// gradient, to the operands' type.

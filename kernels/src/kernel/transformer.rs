@@ -13,6 +13,8 @@ pub struct Normalize {
     pub centers: bool,
     /// Added to the mean square.
     pub epsilon: f32,
+    /// Added to each element of the weight. Gemma's norms multiply by `1 + weight`.
+    pub offset: f32,
 }
 
 /// A function `x · s(x)`, where `s` rises smoothly from 0 to 1.
@@ -26,20 +28,46 @@ pub enum Gate {
     Silu,
 }
 
-/// Turns each head of `[samples, sequence, heads, width]` by its position. As in Llama, element `i`
-/// pairs with element `i + width / 2`.
+/// Turns the start of each head of `[samples, sequence, heads, width]` by its position, and leaves the
+/// rest. As in Llama, element `i` pairs with element `i + pairs`.
 #[derive(Clone, Debug, PartialEq, Serialize)]
 #[allow(missing_docs, reason = "the sizes are described above")]
 pub struct Rotary {
     pub sequence: usize,
     pub heads: usize,
+    pub width: usize,
     /// For each pair, the radians from one position to the next.
     pub frequencies: Arc<[f64]>,
+    /// What the turned elements are also multiplied by.
+    pub factor: f32,
 }
 
 impl Rotary {
     /// The most pairs, all of whose frequencies fit in a GPU launch's parameters.
     pub const MAX_PAIRS: usize = 256;
+}
+
+/// How attention makes scores of a query's products with the keys.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
+pub struct Scoring {
+    /// What the products are multiplied by, above 0.
+    pub scale: f32,
+    /// A score `s` then becomes `cap · tanh(s / cap)`.
+    pub cap: Option<f32>,
+    /// How many of the latest positions a query sees, counting its own.
+    pub window: Option<usize>,
+}
+
+impl Scoring {
+    /// The usual, for heads of this width.
+    pub fn plain(width: usize) -> Self {
+        Self { scale: (width as f64).sqrt().recip() as f32, cap: None, window: None }
+    }
+
+    /// The first position that a query at this one sees.
+    pub fn first_seen(&self, position: usize) -> usize {
+        self.window.map_or(0, |window| (position + 1).saturating_sub(window))
+    }
 }
 
 /// Causal attention over `[samples, sequence, heads + 2 · groups, width]`: each position has its
@@ -52,6 +80,7 @@ pub struct Attention {
     pub heads: usize,
     pub groups: usize,
     pub width: usize,
+    pub scoring: Scoring,
     /// Of the attention weights. Its lines are `position · heads + head`.
     pub dropout: Option<Dropout>,
 }
@@ -66,11 +95,6 @@ impl Attention {
     pub fn keys_and_values(&self, group: usize) -> [usize; 2] {
         [self.heads, self.heads + self.groups].map(|before| (before + group) * self.width)
     }
-
-    /// What the scores are multiplied by.
-    pub fn scale(&self) -> f32 {
-        (self.width as f64).sqrt().recip() as f32
-    }
 }
 
 /// A dense layer with no bias, and the summed softmax cross-entropy of its results. It finds its
@@ -83,6 +107,8 @@ pub struct Head {
     pub classes: usize,
     /// Whether it finds the input's gradient, and the weight's.
     pub gradients: [bool; 2],
+    /// A logit `z` becomes `cap · tanh(z / cap)`.
+    pub cap: Option<f32>,
 }
 
 impl Head {

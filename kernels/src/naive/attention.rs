@@ -1,5 +1,5 @@
 use super::dropout::kept;
-use super::scores::softmax;
+use super::scores::{capped, softmax};
 use super::unravel;
 use crate::Attention;
 
@@ -11,8 +11,8 @@ pub fn attend(
     counters: Option<&[f64]>,
     y: &mut [f64],
 ) {
-    let &Attention { samples, sequence, heads, groups, width, dropout } = sizes;
-    let (pitch, scale) = (sizes.pitches()[0], (width as f64).sqrt().recip());
+    let &Attention { samples, sequence, heads, groups, width, scoring, dropout } = sizes;
+    let (pitch, scale) = (sizes.pitches()[0], f64::from(scoring.scale));
     let dot = |a: &[f64], b: &[f64]| (0..width).map(|at| a[at] * b[at]).sum::<f64>();
     for job in 0..samples * sequence * heads {
         let [sample, position, head] = unravel(job, &[samples, sequence, heads])[..] else {
@@ -21,8 +21,11 @@ pub fn attend(
         let at = |position: usize, column: usize| (sample * sequence + position) * pitch + column;
         let (query, [keys, values]) =
             (at(position, head * width), sizes.keys_and_values(head / (heads / groups)));
-        let scores: Vec<_> =
-            (0..=position).map(|seen| scale * dot(&x[query..], &x[at(seen, keys)..])).collect();
+        let score = |seen| match seen < scoring.first_seen(position) {
+            true => (f64::NEG_INFINITY, 0.0),
+            false => capped(scale * dot(&x[query..], &x[at(seen, keys)..]), scoring.cap),
+        };
+        let (scores, bends): (Vec<_>, Vec<_>) = (0..=position).map(score).unzip();
         let (shares, line) = (softmax(&scores), position * heads + head);
         let kept = |seen| {
             dropout
@@ -39,7 +42,7 @@ pub fn attend(
             (0..=position).map(|seen| kept(seen) * dot(upstream, &x[at(seen, values)..])).collect();
         let mean: f64 = shares.iter().zip(&pulls).map(|(share, pull)| share * pull).sum();
         for (seen, lane) in (0..shares.len() * width).map(|term| (term / width, term % width)) {
-            let slope = scale * shares[seen] * (pulls[seen] - mean);
+            let slope = scale * bends[seen] * shares[seen] * (pulls[seen] - mean);
             y[query + lane] += slope * x[at(seen, keys) + lane];
             y[at(seen, keys) + lane] += slope * x[query + lane];
             y[at(seen, values) + lane] += shares[seen] * kept(seen) * upstream[lane];

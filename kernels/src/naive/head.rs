@@ -1,4 +1,4 @@
-use super::scores::softmax;
+use super::scores::{capped, softmax};
 use crate::{Head, MASKED};
 
 pub fn head(head: Head, inputs: &[&[f64]], outputs: &mut [Vec<f64>]) {
@@ -9,10 +9,14 @@ pub fn head(head: Head, inputs: &[&[f64]], outputs: &mut [Vec<f64>]) {
     of_x.iter_mut().for_each(|of_x| of_x.fill(0.0));
     for (row, &label) in labels.iter().enumerate().filter(|pair| *pair.1 != MASKED as f64) {
         let logit = |class: &[f64]| class.iter().zip(&x[row * width..]).map(|(a, b)| a * b).sum();
-        let shares = softmax(&Vec::from_iter(weight.chunks(width).map(logit)));
+        let (logits, bends): (Vec<_>, Vec<_>) =
+            weight.chunks(width).map(|class| capped(logit(class), head.cap)).unzip();
+        let shares = softmax(&logits);
         sum[0] -= shares[label as usize].ln();
         for (class, at) in (0..weight.len()).map(|pair| (pair / width, pair % width)) {
-            let slope = || inputs[3][0] * (shares[class] - f64::from(class == label as usize));
+            let slope = || {
+                inputs[3][0] * bends[class] * (shares[class] - f64::from(class == label as usize))
+            };
             if let Some(of_x) = &mut of_x {
                 of_x[row * width + at] += slope() * weight[class * width + at];
             }

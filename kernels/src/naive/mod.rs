@@ -4,6 +4,7 @@
 //! optimizers' formulas and dropout's draws, and may import only `kernel`.
 
 mod attention;
+mod cached_attention;
 mod conv;
 mod dropout;
 mod elementwise;
@@ -27,6 +28,9 @@ pub fn run(kernel: &Kernel, inputs: &[&[f64]], outputs: &mut [Vec<f64>]) {
     match kernel {
         Kernel::Update(update) => return optimizer::update(update, inputs, outputs),
         Kernel::Head(head) => return head::head(*head, inputs, outputs),
+        Kernel::CachedAttention(sizes) => {
+            return cached_attention::attend_cached(sizes, inputs, outputs);
+        }
         Kernel::Compress => return wire::compress(inputs, outputs),
         _ => {}
     }
@@ -101,7 +105,7 @@ pub fn run(kernel: &Kernel, inputs: &[&[f64]], outputs: &mut [Vec<f64>]) {
         }
         Kernel::Gate(gate) => gate::gate(gate, false, inputs, y),
         Kernel::GateGradient(gate) => gate::gate(gate, true, inputs, y),
-        Kernel::Rotate(ref rotary) => rotary::rotate(rotary, inputs[0], y),
+        Kernel::Rotate(ref rotary) => rotary::rotate(rotary, inputs[0], inputs.get(1).copied(), y),
         Kernel::Attention(ref sizes) => {
             attention::attend(sizes, inputs[0], None, inputs.get(1).copied(), y)
         }
@@ -123,7 +127,9 @@ pub fn run(kernel: &Kernel, inputs: &[&[f64]], outputs: &mut [Vec<f64>]) {
         Kernel::Decompress(_) => {
             y.iter_mut().zip(inputs[0]).for_each(|(y, x)| *y += x / inputs[1][0])
         }
-        Kernel::Update(_) | Kernel::Head(_) | Kernel::Compress => unreachable!("it returned above"),
+        Kernel::Update(_) | Kernel::Head(_) | Kernel::CachedAttention(_) | Kernel::Compress => {
+            unreachable!("it returned above")
+        }
     }
 }
 

@@ -12,7 +12,7 @@ fn normalized(sizes: Normalize, row: &[f64]) -> (Vec<f64>, f64) {
 pub fn normalize(sizes: Normalize, inputs: &[&[f64]], y: &mut [f64]) {
     for (y, row) in y.chunks_mut(sizes.width).zip(inputs[0].chunks(sizes.width)) {
         for (at, unit) in normalized(sizes, row).0.into_iter().enumerate() {
-            y[at] = unit * inputs.get(1).map_or(1.0, |weight| weight[at])
+            y[at] = unit * inputs.get(1).map_or(1.0, |weight| weight[at] + f64::from(sizes.offset))
                 + inputs.get(2).map_or(0.0, |bias| bias[at]);
         }
     }
@@ -25,7 +25,8 @@ pub fn normalize_gradient(sizes: Normalize, inputs: &[&[f64]], y: &mut [f64]) {
         for (at, other) in (0..width * width).map(|pair| (pair / width, pair % width)) {
             let shared = (f64::from(sizes.centers) + unit[at] * unit[other]) / width as f64;
             let slope = (f64::from(at == other) - shared) / spread;
-            let weight = inputs.get(2).map_or(1.0, |weight| weight[other]);
+            let weight =
+                inputs.get(2).map_or(1.0, |weight| weight[other] + f64::from(sizes.offset));
             y[at] += inputs[1][row * width + other] * weight * slope;
         }
     }

@@ -1,11 +1,16 @@
 use super::unravel;
 use crate::Rotary;
 
-pub fn rotate(rotary: &Rotary, x: &[f64], y: &mut [f64]) {
-    let pairs = rotary.frequencies.len();
+pub fn rotate(rotary: &Rotary, x: &[f64], positions: Option<&[f64]>, y: &mut [f64]) {
+    let (pairs, pitch) = (rotary.frequencies.len(), rotary.heads * rotary.width);
     for (at, y) in y.iter_mut().enumerate() {
-        let index = unravel(at, &[rotary.sequence, rotary.heads, 2, pairs]);
-        let (sin, cos) = (index[0] as f64 * rotary.frequencies[index[3]]).sin_cos();
-        *y = x[at] * cos + if index[2] == 0 { -x[at + pairs] } else { x[at - pairs] } * sin;
+        let index = unravel(at, &[rotary.sequence, rotary.heads, rotary.width]);
+        let position = positions.map_or(index[0] as f64, |positions| positions[at / pitch]);
+        let (sin, cos) = (position * rotary.frequencies[index[2] % pairs]).sin_cos();
+        *y = match index[2] / pairs {
+            0 => f64::from(rotary.factor) * (x[at] * cos - x[at + pairs] * sin),
+            1 => f64::from(rotary.factor) * (x[at] * cos + x[at - pairs] * sin),
+            _ => x[at],
+        };
     }
 }

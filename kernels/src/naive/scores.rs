@@ -44,3 +44,9 @@ pub fn accuracy(classes: usize, inputs: &[&[f64]], y: &mut [f64]) {
         *y = f64::from(best == label as usize);
     }
 }
+
+/// A score under any soft cap, and the cap's slope there.
+pub fn capped(score: f64, cap: Option<f32>) -> (f64, f64) {
+    cap.map(f64::from)
+        .map_or((score, 1.0), |cap| (cap * (score / cap).tanh(), (score / cap).cosh().powi(-2)))
+}

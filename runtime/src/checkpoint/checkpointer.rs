@@ -12,7 +12,7 @@ use crossbeam_channel::{Receiver, bounded};
 use same_file::Handle;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::thread;
@@ -28,10 +28,14 @@ pub struct Store {
     pub folder: PathBuf,
     /// How many to leave, at least 1.
     pub keep: usize,
+    /// A step whose checkpoint stays beside those.
+    pub spared: Option<u64>,
     /// What must be the same when it is resumed.
     pub facts: BTreeMap<String, String>,
     /// Files of the caller's.
     pub attachments: BTreeMap<String, Arc<[u8]>>,
+    /// Frozen parameters that the caller has elsewhere. They are not saved, and need not be there to resume.
+    pub omitted: BTreeSet<String>,
 }
 
 impl Store {
@@ -156,7 +160,7 @@ impl Ranks {
             manifest.files.extend(all.into_iter().flatten());
             lock.iter().try_for_each(|lock| folder::check_lock(&store.folder, lock))?;
             folder::commit(&store.folder, draft, &manifest, &self.watch)?;
-            folder::prune(&store.folder, manifest.step, store.keep)
+            folder::prune(&store.folder, manifest.step, store.keep, store.spared)
         })
     }
 }
@@ -210,12 +214,17 @@ impl Checkpointer {
         self.ranks.on_first(|| folder::steps(folder))
     }
 
-    fn open(&self, path: &Path, facts: &BTreeMap<String, String>) -> Verdict<Checkpoint> {
+    fn open(
+        &self,
+        path: &Path,
+        facts: &BTreeMap<String, String>,
+        at_hand: &BTreeSet<String>,
+    ) -> Verdict<Checkpoint> {
         let opened = Checkpoint::open_share(path, self.ranks.place(), &self.ranks.watch);
         let own = opened
             .as_ref()
             .map_err(Fault::clone)
-            .and_then(|found| found.check_job(&self.contents, facts));
+            .and_then(|found| found.check_job(&self.contents, facts, at_hand));
         Ok(self.ranks.decide(own, |_| Ok(()))?.and(opened))
     }
 
@@ -224,7 +233,7 @@ impl Checkpointer {
         let steps = self
             .ranks
             .on_first(|| (!Checkpoint::is_at(path)).then(|| folder::steps(path)).transpose())?;
-        let open = |path: &Path| self.open(path, &BTreeMap::new());
+        let open = |path: &Path| self.open(path, &BTreeMap::new(), &BTreeSet::new());
         Ok(steps.map_or_else(|| open(path), |steps| first_sound(path, &steps, open))??)
     }
 
@@ -236,7 +245,9 @@ impl Checkpointer {
         }
         // A folder that it cannot go on from is not this job's to save in.
         let claim = self.claim.take();
-        let found = first_sound(&store.folder, &steps, |path| self.open(path, &store.facts))??;
+        let found = first_sound(&store.folder, &steps, |path| {
+            self.open(path, &store.facts, &store.omitted)
+        })??;
         self.ranks
             .on_first(|| folder::set_aside_after(&store.folder, steps[found.passed_over.len()]))?;
         self.claim = claim.map(|claim| Claim { current: Some(found.step()), ..claim });
@@ -275,7 +286,14 @@ impl Checkpointer {
             optimizer: self.contents.rule.name().into(),
             progress: self.snapshots[0].progress.clone(),
             facts: store.facts.clone(),
-            parameters: self.contents.shapes.clone(),
+            parameters: self
+                .contents
+                .shapes
+                .clone()
+                .into_iter()
+                .filter(|pair| !store.omitted.contains(&pair.0))
+                .collect(),
+            omits_frozen: !store.omitted.is_empty(),
             files: BTreeMap::new(),
         };
         self.left_at.insert(store.folder.clone(), step);

@@ -15,6 +15,7 @@ const LOCK: &str = "sternwheel.lock";
 /// What is being written or deleted.
 const DRAFT: &str = "partial";
 
+/// That of a step's own folder.
 pub fn name(step: u64) -> String {
     format!("step-{step:08}")
 }
@@ -127,9 +128,14 @@ pub fn commit(
         .map_err(write_fault(&target))
 }
 
-/// Leaves the newest `keep` up to this step, and any that is a link or holds something of someone else's.
-pub fn prune(folder: &Path, newest: u64, keep: usize) -> Result<(), Fault> {
-    for step in steps(folder)?.into_iter().filter(|&step| step <= newest).skip(keep) {
+/// Leaves the newest `keep` up to this step, the spared one, and any that is a link or holds something of someone else's.
+pub fn prune(folder: &Path, newest: u64, keep: usize, spared: Option<u64>) -> Result<(), Fault> {
+    for step in steps(folder)?
+        .into_iter()
+        .filter(|&step| step <= newest)
+        .skip(keep)
+        .filter(|&step| Some(step) != spared)
+    {
         let path = folder.join(name(step));
         let (Ok(manifest), Ok(held), false) =
             (Manifest::read(&path), names(&path), path.is_symlink())

@@ -7,7 +7,7 @@ use std::collections::BTreeMap;
 use std::error::Error;
 use std::fs::File;
 use std::io::{BufReader, Read, Seek};
-use sternwheel_kernels::{DType, Tensor};
+use sternwheel_kernels::DType;
 
 /// The format's own limit.
 const MAX_BYTES: u64 = 100_000_000;
@@ -24,18 +24,17 @@ pub fn dtype(stored: Dtype) -> Option<DType> {
     DTYPES.iter().find(|pair| pair.1 == stored).map(|pair| pair.0)
 }
 
-/// What goes before these tensors' bytes, when each is stored under a name and with a shape.
-pub fn encode<'a>(
-    tensors: impl Iterator<Item = (String, Vec<usize>, &'a Tensor)>,
+/// What goes before the bytes of tensors of these names, types and shapes.
+pub fn encode(
+    tensors: impl Iterator<Item = (String, DType, Vec<usize>)>,
     metadata: Option<BTreeMap<String, String>>,
 ) -> Vec<u8> {
     let mut header =
         BTreeMap::from_iter(metadata.map(|texts| ("__metadata__".into(), json!(texts))));
     let mut end = 0;
-    for (name, shape, tensor) in tensors {
-        let (_, dtype) =
-            *DTYPES.iter().find(|pair| pair.0 == tensor.dtype()).expect("all are there");
-        let data_offsets = (end, end + tensor.as_bytes().len());
+    for (name, own, shape) in tensors {
+        let (_, dtype) = *DTYPES.iter().find(|pair| pair.0 == own).expect("all are there");
+        let data_offsets = (end, end + own.size() * shape.iter().product::<usize>());
         end = data_offsets.1;
         header.insert(name, json!(TensorInfo { dtype, shape, data_offsets }));
     }

@@ -12,7 +12,8 @@ use xxhash_rust::xxh3::xxh3_128;
 pub const MANIFEST: &str = "manifest.json";
 /// What the names of the caller's own files start with.
 pub const ATTACHED: &str = "attached-";
-const FORMAT: u64 = 1;
+/// A checkpoint that leaves nothing out is the same in format 1, and says that.
+const FORMAT: u64 = 2;
 const MAX_MANIFEST_BYTES: u64 = 64 << 20;
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
@@ -47,6 +48,9 @@ pub struct Manifest {
     pub progress: Progress,
     pub facts: BTreeMap<String, String>,
     pub parameters: BTreeMap<String, Vec<usize>>,
+    /// Whether its model has frozen parameters beyond those.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub omits_frozen: bool,
     pub files: BTreeMap<String, Seal>,
 }
 
@@ -84,10 +88,14 @@ pub fn is_own_file(name: &str) -> bool {
 }
 
 impl Manifest {
+    fn format(&self) -> u64 {
+        if self.omits_frozen { FORMAT } else { 1 }
+    }
+
     pub fn text(&self) -> String {
         let body = serde_json::to_string_pretty(self).expect("it is plain data");
-        let checksum = hex(xxh3_128(body.as_bytes()));
-        format!("{{\"format\": {FORMAT}, \"xxh3_128\": \"{checksum}\", \"checkpoint\": {body}}}\n")
+        let (format, checksum) = (self.format(), hex(xxh3_128(body.as_bytes())));
+        format!("{{\"format\": {format}, \"xxh3_128\": \"{checksum}\", \"checkpoint\": {body}}}\n")
     }
 
     pub fn read(folder: &Path) -> Result<Self, Fault> {
@@ -111,7 +119,7 @@ impl Manifest {
                 "it names {name:?}, which is no file of a checkpoint's own folder"
             )));
         }
-        if format != FORMAT
+        if format != this.format()
             || hex(xxh3_128(envelope.checkpoint.get().as_bytes())) != envelope.xxh3_128
         {
             return Err(damaged(&"it does not match its own checksum"));

@@ -14,7 +14,7 @@ mod snapshot;
 
 pub(crate) use checkpointer::{Checkpointer, Ranks};
 pub use checkpointer::{Saved, Store};
-pub use folder::holds_checkpoints;
+pub use folder::{holds_checkpoints, name as folder_name};
 pub(crate) use manifest::{Progress, ScalerState};
 pub use reader::{Checkpoint, facts_difference};
 pub(crate) use snapshot::{Contents, Snapshot, WEIGHT};

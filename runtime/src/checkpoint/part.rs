@@ -58,7 +58,7 @@ pub fn write(
         return Err(FaultKind::Unwritable.at(path, format!("the {kind} of `{name}` is not finite")));
     }
     let slices = pieces.iter().map(|((kind, start, name), tensor)| {
-        (format!("{kind}/{start}/{name}"), vec![tensor.len()], tensor)
+        (format!("{kind}/{start}/{name}"), tensor.dtype(), vec![tensor.len()])
     });
     let header = header::encode(slices, None);
     write_file(path, [&header[..]].into_iter().chain(pieces.values().map(Tensor::as_bytes)), watch)

@@ -4,7 +4,7 @@ use super::manifest::{ATTACHED, MANIFEST, Manifest, Progress, is_part};
 use super::part::{Opened, Slice};
 use super::{Contents, Fault, FaultKind, WEIGHT, folder};
 use crate::watch::Watch;
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 use sternwheel_kernels::{DType, Tensor};
@@ -139,6 +139,11 @@ impl Checkpoint {
         &self.manifest.parameters
     }
 
+    /// Whether its model has frozen parameters that it does not hold.
+    pub fn omits_frozen(&self) -> bool {
+        self.manifest.omits_frozen
+    }
+
     pub(crate) fn progress(&self) -> Progress {
         self.manifest.progress.clone()
     }
@@ -188,11 +193,13 @@ impl Checkpoint {
         Ok(result)
     }
 
-    /// Refuses it unless it has exactly these parameters, and agrees with each fact that it also states.
+    /// Refuses it unless it has exactly these parameters, and agrees with each fact that it also states. It
+    /// may have left out those that are `at_hand`.
     pub fn check_model(
         &self,
         shapes: &BTreeMap<String, Vec<usize>>,
         facts: &BTreeMap<String, String>,
+        at_hand: &BTreeSet<String>,
     ) -> Result<(), Fault> {
         let misfit = |name: &String| match (self.shapes().get(name), shapes.get(name)) {
             (Some(saved), Some(own)) if saved == own => None,
@@ -200,6 +207,10 @@ impl Checkpoint {
                 Some(format!("its `{name}` has shape {saved:?}, but the model needs {own:?}"))
             }
             (Some(_), None) => Some(format!("it has `{name}`, which the model lacks")),
+            (None, _) if self.omits_frozen() && at_hand.contains(name) => None,
+            (None, _) if self.omits_frozen() => Some(format!(
+                "it lacks the model's `{name}`, and holds no frozen weights, so it needs the model that it started from"
+            )),
             (None, _) => Some(format!("it lacks the model's `{name}`")),
         };
         let facts = Vec::from_iter(facts.iter().map(|(name, value)| (&**name, value.clone())));
@@ -213,8 +224,9 @@ impl Checkpoint {
         &self,
         contents: &Contents,
         facts: &BTreeMap<String, String>,
+        at_hand: &BTreeSet<String>,
     ) -> Result<(), Fault> {
-        self.check_model(&contents.shapes, facts)?;
+        self.check_model(&contents.shapes, facts, at_hand)?;
         let (rule, kinds, saved) =
             (contents.rule.name(), contents.rule.state(), &self.manifest.optimizer);
         if rule != saved {

@@ -43,12 +43,20 @@ impl Contents {
         }
     }
 
+    /// Has a snapshot copy all of its stage's parameters but these.
+    pub fn assign(&self, snapshot: &mut Snapshot, layout: Layout, omitted: &BTreeSet<String>) {
+        let own = self.stages.iter().filter(|(name, stage)| {
+            **stage == snapshot.device % layout.stages && !omitted.contains(*name)
+        });
+        snapshot.weights = own.map(|(name, _)| name.clone()).collect();
+        snapshot.pieces.retain(|(_, _, name), _| !omitted.contains(name));
+    }
+
     pub fn empty_snapshot(&self, layout: Layout, device: usize) -> Snapshot {
-        let own = self.stages.iter().filter(|(_, stage)| **stage == device % layout.stages);
         Snapshot {
             device,
             replica: [device / layout.stages, layout.replicas],
-            weights: own.map(|(name, _)| name.clone()).collect(),
+            weights: BTreeSet::new(),
             pieces: BTreeMap::new(),
             progress: Progress::default(),
             rehearsal: None,

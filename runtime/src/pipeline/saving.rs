@@ -16,7 +16,7 @@ impl Pipeline {
         self.keep(Intent::Save, |this| {
             if this.checkpointer.prepare(store, this.feeder.steps)? {
                 let paused = Instant::now();
-                this.take_snapshots(false)?;
+                this.take_snapshots(store, false)?;
                 this.checkpointer.start_writing(store, this.feeder.steps, paused)?;
             }
             Ok(())
@@ -33,7 +33,7 @@ impl Pipeline {
         self.keep(Intent::Load, |this| {
             let found = this.checkpointer.resume(store)?;
             let found = found.map(|checkpoint| this.restore(checkpoint)).transpose()?;
-            this.take_snapshots(true)?;
+            this.take_snapshots(store, true)?;
             this.checkpointer.start_making_room(store)?;
             Ok(found)
         })
@@ -58,7 +58,7 @@ impl Pipeline {
         self.call_agreed(|| intent, work)
     }
 
-    fn take_snapshots(&mut self, is_rehearsal: bool) -> Result<(), Halt> {
+    fn take_snapshots(&mut self, store: &Store, is_rehearsal: bool) -> Result<(), Halt> {
         let Self { checkpointer, stages, .. } = self;
         let mut kept = std::mem::take(&mut checkpointer.snapshots).into_iter();
         let mut devices = stages.handles.iter().map(|handle| stages.layout.device(handle.actor));
@@ -67,6 +67,7 @@ impl Pipeline {
             let mut snapshot = kept
                 .next()
                 .unwrap_or_else(|| checkpointer.contents.empty_snapshot(stages.layout, device));
+            checkpointer.contents.assign(&mut snapshot, stages.layout, &store.omitted);
             snapshot.rehearsal = is_rehearsal.then(Vec::new);
             Command::Save(snapshot, reply)
         })?;

@@ -4,13 +4,14 @@
 
 use crate::{Error, Result};
 
-const PRESETS: [(&str, &str); 3] = [
+const PRESETS: [(&str, &str); 4] = [
     ("mnist", include_str!("mnist.toml")),
     ("gpt-small", include_str!("gpt-small.toml")),
     ("distilgpt2", include_str!("distilgpt2.toml")),
+    ("chat", include_str!("chat.toml")),
 ];
 
-/// The commented text of a job that the library carries: `mnist`, `gpt-small` or `distilgpt2`.
+/// The commented text of a job that the library carries: `mnist`, `gpt-small`, `distilgpt2` or `chat`.
 pub fn preset(name: &str) -> Result<&'static str> {
     let unknown =
         || Error::invalid(format!("there is no preset `{name}`; the presets are: {}", names()));

@@ -2,15 +2,20 @@
 
 use super::autosave::{CHECKPOINTS, Clock, RUNS, RunFolder};
 use super::identity::Identity;
+use super::record::Record;
 use crate::job::log::{Event, Log};
 use crate::job::ranks;
 use crate::job::spec::Spec;
-use crate::{Checkpoints, Error, Result, Trainer};
+use crate::{Checkpoint, Checkpoints, Error, Result, Trainer};
 use std::path::{Path, PathBuf};
+
+/// Makes a folder, once its path is known, with all that the job adds to a checkpoint.
+type Store = dyn Fn(&Path, &Record) -> Checkpoints + Sync;
 
 pub struct Checkpointing<'a> {
     job: &'a Spec,
-    checkpoints_in: Box<dyn Fn(&Path) -> Checkpoints + Sync>,
+    checkpoints_in: Box<Store>,
+    pub record: Record,
     /// None while it is yet to be made.
     dir: Option<PathBuf>,
     /// On rank 0, once there is one.
@@ -28,11 +33,17 @@ impl<'a> Checkpointing<'a> {
         job: &'a Spec,
         identity: &Identity,
         resumed: Option<u64>,
+        record: Record,
         autosaves: bool,
         has_room: bool,
     ) -> Result<Self> {
         let dir = job.checkpoint.dir.clone();
-        if autosaves && dir.is_none() && !has_room {
+        if job.checkpoint.keeps_best && dir.is_none() && !has_room {
+            return Err(job.settings.blame(
+                "checkpoint.keep_best",
+                "this machine has no room for a checkpoint's copy in memory",
+            ));
+        } else if autosaves && dir.is_none() && !has_room {
             tracing::warn!(
                 "no checkpoint is saved, since this machine has no room for its copy in memory"
             );
@@ -40,6 +51,7 @@ impl<'a> Checkpointing<'a> {
         Ok(Self {
             job,
             checkpoints_in: Box::new(identity.to_save(job)?),
+            record,
             dir,
             run_folder: None,
             autosaves,
@@ -112,14 +124,14 @@ impl<'a> Checkpointing<'a> {
         self.clock.note_save();
         let dir = self.dir(trainer)?;
         self.newest = Some(trainer.steps());
-        earlier.and(trainer.save(&(self.checkpoints_in)(&dir)))
+        earlier.and(trainer.save(&(self.checkpoints_in)(&dir, &self.record)))
     }
 
     /// Saves while training goes on. A checkpoint that nobody asked for is no reason to fail.
     pub fn save(&mut self, trainer: &mut Trainer, log: &mut Log) -> Result<()> {
         let is_first = !self.has_saved();
         match self.start_save(trainer, log) {
-            Err(failure) if !self.is_named() => {
+            Err(failure) if !self.is_named() && !self.job.checkpoint.keeps_best => {
                 tracing::warn!("no checkpoint is saved: {failure}")
             }
             Ok(()) if is_first && !self.is_named() => {
@@ -136,6 +148,11 @@ impl<'a> Checkpointing<'a> {
             finish_save(trainer, log),
             self.start_save(trainer, log).and_then(|()| finish_save(trainer, log)),
         ]
+    }
+
+    /// The checkpoint of a step that has been saved and kept.
+    pub fn open(&self, step: u64) -> Result<Checkpoint> {
+        Checkpoint::of_step(self.dir.as_deref().unwrap_or(Path::new("")), step)
     }
 
     pub fn way_to_resume(&self) -> String {

@@ -1,11 +1,12 @@
 //! What a job stores in a checkpoint, and when it may resume one.
 
-use crate::files::export::Export;
+use super::record::Record;
 use crate::files::facts::{self, Fact};
-use crate::job::spec::Spec;
+use crate::job::spec::{CONTINUES, Spec};
 use crate::job::tables::data::Samples;
 use crate::job::tables::optimizer;
 use crate::{Checkpoint, Checkpoints, Result};
+use std::collections::BTreeSet;
 use std::num::NonZeroUsize;
 use std::path::Path;
 
@@ -20,6 +21,8 @@ pub struct Identity {
     /// None until a checkpoint says, if the files that would show it are gone or have been replaced.
     pub base: Option<String>,
     pub has_chats: bool,
+    /// The frozen weights that its checkpoints leave to the pretrained model's files.
+    pub omitted: BTreeSet<String>,
 }
 
 /// The settings that change the result by more than a layout's rounding. The first only start off some state, so
@@ -51,6 +54,9 @@ impl Identity {
         let (language, mut fixed) = (job.model.language(), job.model.facts());
         fixed.push(("train.seed", job.train.seed.to_string()));
         fixed.extend(language.into_iter().flat_map(|model| model.training_facts()));
+        fixed.extend(
+            language.filter(|model| model.continues_adapter).map(|_| (CONTINUES, "true".into())),
+        );
         let mut data = vec![
             ("data.batch_size", job.data.batch_size.to_string()),
             ("data.shuffle", job.data.shuffle.to_string()),
@@ -61,7 +67,14 @@ impl Identity {
         let (first_values, mut settings) = settings_of(job);
         fixed.extend(first_values);
         settings.extend(language.map(|model| ("the dropout", model.dropout())));
-        Ok(Self { fixed, data, settings, base, has_chats: training.has_chats })
+        Ok(Self {
+            fixed,
+            data,
+            settings,
+            base,
+            has_chats: training.has_chats,
+            omitted: BTreeSet::new(),
+        })
     }
 
     pub fn facts(&self) -> impl Iterator<Item = Fact> {
@@ -75,21 +88,25 @@ impl Identity {
 
     /// The job's own folder, to resume from.
     pub fn to_resume(&self, dir: &Path) -> Checkpoints {
-        with_facts(dir, &self.fixed)
+        with_facts(dir, &self.fixed).sparing(None, self.omitted.clone())
     }
 
     /// Reads all that the job's checkpoints carry now, and gives a folder to save in once its path is known.
-    pub fn to_save(&self, job: &Spec) -> Result<impl Fn(&Path) -> Checkpoints + use<>> {
-        let companions =
-            job.model.language().map(|model| model.companions(Export::Model, self.has_chats));
+    pub fn to_save(&self, job: &Spec) -> Result<impl Fn(&Path, &Record) -> Checkpoints + use<>> {
+        let companions = job
+            .model
+            .language()
+            .map(|model| model.all_companions(!self.omitted.is_empty(), self.has_chats));
         let (companions, facts) = (companions.transpose()?, Vec::from_iter(self.facts()));
         let keep = if job.checkpoint.dir.is_some() {
             job.checkpoint.keep
         } else {
             Some(NonZeroUsize::MIN)
         };
-        Ok(move |dir: &Path| {
-            let folder = with_facts(dir, &facts);
+        let (keeps_best, omitted) = (job.checkpoint.keeps_best, self.omitted.clone());
+        Ok(move |dir: &Path, record: &Record| {
+            let best = record.best.filter(|_| keeps_best).map(|best| best.0);
+            let folder = record.attach_to(with_facts(dir, &facts)).sparing(best, omitted.clone());
             let folder =
                 companions.iter().fold(folder, |store, files| files.clone().attach_to(store));
             keep.iter().fold(folder, |store, keep| store.keep(keep.get()))

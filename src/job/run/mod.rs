@@ -5,6 +5,7 @@
 mod autosave;
 mod checkpointing;
 mod identity;
+mod record;
 mod restart;
 mod steps;
 
@@ -18,58 +19,40 @@ use crate::files::facts::{self, Fact};
 use crate::files::output::Output;
 use crate::files::place::Place;
 use crate::observe::timeline::amount;
-use crate::{Checkpoints, Error, Program, Result, Trainer};
+use crate::{Checkpoint, Checkpoints, Error, Program, Result, Trainer};
 use autosave::RunFolder;
 use checkpointing::Checkpointing;
 use identity::Identity;
+use record::Record;
 use restart::Receipt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use steps::Steps;
 
-/// Which of the copies that saving makes the machine has room for.
-#[derive(Clone, Copy)]
-struct Room {
-    for_model: bool,
-    for_checkpoint: bool,
-}
-
-impl Room {
-    /// Refuses a job that could train, but not save what it names.
-    fn find(job: &Spec, program: &Program, training: &Samples) -> Result<Self> {
-        let (spare, [model, checkpoint]) =
-            (job.check(program, training, true)?, job.copied_bytes(program));
-        let world = sternwheel_runtime::World::read(&sternwheel_runtime::environment);
-        let [ranks, neighbours] =
-            world.map_or([1, 1], |world| [world.size, world.local_size].map(|size| size as u64));
-        // Rank 0 gathers the model, in what all of its machine's ranks have left.
-        let (model, checkpoint) = (model / neighbours, checkpoint / ranks);
-        let is_whole = job.output.weights.is_some()
-            || job.output.exports.iter().any(|(export, _)| *export == Export::Model);
-        let named =
-            u64::from(is_whole) * model + u64::from(job.checkpoint.dir.is_some()) * checkpoint;
-        if named > spare {
-            return Err(Error::invalid(format!(
-                "saving needs {} of memory beside training, and this machine has {} left; it would fit \
-                 with its stages on more machines, or with fewer weights to train",
-                amount(named as f64),
-                amount(spare as f64)
-            )));
-        }
-        let for_model = is_whole || job.has_adapter() || named + model <= spare;
-        let gathered =
-            u64::from(is_whole || for_model && job.output.exports.is_empty() && !job.has_adapter())
-                * model;
-        Ok(Self { for_model, for_checkpoint: gathered + checkpoint <= spare })
+/// Whether the machine has room for a checkpoint's copy. It refuses a job that names checkpoints if it has not.
+fn has_room(job: &Spec, program: &Program, training: &Samples) -> Result<bool> {
+    let world = sternwheel_runtime::World::read(&sternwheel_runtime::environment);
+    let copy = job.checkpoint_bytes(program) / world.map_or(1, |world| world.size as u64);
+    match job.check(program, training, true)? {
+        spare if copy > spare && job.checkpoint.dir.is_some() => Err(Error::invalid(format!(
+            "saving needs {} of memory beside training, and this machine has {} left; it would fit \
+             with its stages on more machines, or with fewer weights to train",
+            amount(copy as f64),
+            amount(spare as f64)
+        ))),
+        spare => Ok(copy <= spare),
     }
 }
 
-/// The weights to start from. A job that resumes can do without them, unless it saves some of them.
+/// The weights to start from. A job that resumes can do without them, unless it saves some of them or its
+/// checkpoints lack some.
 fn open_base<'a>(job: &'a Spec, program: &Program, resumes: bool) -> Result<Option<Base<'a>>> {
     let is_there = || match (&job.initial_weights, job.model.language()) {
         (Some(path), _) => Ok(path.exists()),
         (None, language) => language.map_or(Ok(true), |model| model.has_weights()),
     };
-    if resumes && !job.saves_from_base() && !is_there()? {
+    let needs_base =
+        || job.checkpoint.dir.iter().flat_map(Checkpoint::open).any(|newest| newest.omits_frozen());
+    if resumes && !job.saves_from_base() && !is_there()? && !needs_base() {
         tracing::warn!(
             "the weights that the job started from are gone, so the checkpoint is not compared with them"
         );
@@ -78,14 +61,14 @@ fn open_base<'a>(job: &'a Spec, program: &Program, resumes: bool) -> Result<Opti
     Base::open(&job.model, program, job.initial_weights.as_deref()).map(Some)
 }
 
-/// Goes on from the newest checkpoint in the job's folder, if it has any, and returns its step.
+/// Goes on from the newest checkpoint in the job's folder, if it has any.
 fn resume(
     job: &Spec,
     trainer: &mut Trainer,
     identity: &mut Identity,
     base: Option<&Base>,
     total: u64,
-) -> Result<Option<u64>> {
+) -> Result<Option<Checkpoint>> {
     let Some(dir) = &job.checkpoint.dir else { return Ok(None) };
     let found = trainer.resume(&identity.to_resume(dir)).map_err(|error| match error {
         Error::Read { .. } | Error::Write { .. } | Error::Mismatch { .. } => {
@@ -103,23 +86,28 @@ fn resume(
     }
     identity.adopt(job, &checkpoint, total)?;
     tracing::info!("Resuming after step {}, from {:?}", checkpoint.step(), checkpoint.path());
-    Ok(Some(checkpoint.step()))
+    Ok(Some(checkpoint))
 }
 
-/// The results that the job names, in the order in which they can be made of one copy of the weights.
+/// The results that the job names, with the one that is quickest to write first.
 fn named_outputs(job: &Spec, identity: &Identity) -> Result<Vec<Output>> {
     let folders = |wanted| {
         let paths = job.output.exports.iter().filter(move |(export, _)| *export == wanted);
         paths.map(move |(_, path)| export_to(job, wanted, path, identity))
     };
-    let file =
-        job.output.weights.iter().map(|path| Ok(Output::file(path.clone(), job.model.facts())));
+    let file = job.output.weights.iter().map(|path| Ok(file_output(job, path.clone())));
     folders(Export::Adapter).chain(file).chain(folders(Export::Model)).collect()
 }
 
 fn export_to(job: &Spec, export: Export, path: &Path, identity: &Identity) -> Result<Output> {
     let model = job.model.language().expect("only they export");
-    model.output(export, path, identity.has_chats, identity.base.as_deref())
+    Ok(model
+        .output(export, path, identity.has_chats, identity.base.as_deref())?
+        .encoded(job.output.encoding))
+}
+
+fn file_output(job: &Spec, path: PathBuf) -> Output {
+    Output::file(path, job.model.facts()).encoded(job.output.encoding)
 }
 
 /// A new folder, and the result to put there, for a job that names no place for one.
@@ -140,14 +128,14 @@ fn default_output(job: &Spec, identity: &Identity) -> Result<Option<(RunFolder, 
     let export = if job.has_adapter() { Export::Adapter } else { Export::Model };
     let output = match job.model.language() {
         Some(_) => export_to(job, export, &folder.0, identity)?,
-        None => Output::file(folder.0.join(Export::Model.weights_file()), job.model.facts()),
+        None => file_output(job, folder.0.join(Export::Model.weights_file())),
     };
     tracing::info!("The result will be saved in {:?}", output.place.path());
     Ok(Some((folder, output)))
 }
 
 /// What else decides which calls a rank makes.
-fn call_facts(job: &Spec, total: u64, held_out: Option<&Samples>) -> [Fact; 5] {
+fn call_facts(job: &Spec, total: u64, held_out: Option<&Samples>) -> [Fact; 7] {
     let shown = |count: Option<u64>| count.map_or("not set".into(), |count| count.to_string());
     [
         ("the job's steps", total.to_string()),
@@ -155,18 +143,23 @@ fn call_facts(job: &Spec, total: u64, held_out: Option<&Samples>) -> [Fact; 5] {
         ("train.eval_every", shown(job.train.eval_every.map(Into::into))),
         ("checkpoint.every", shown(job.checkpoint.every().map(Into::into))),
         ("checkpoint.new_data", job.checkpoint.takes_new_data.to_string()),
+        ("checkpoint.keep_best", job.checkpoint.keeps_best.to_string()),
+        ("train.patience", shown(job.train.patience.map(Into::into))),
     ]
 }
 
 pub fn train(job: &Spec, observer: &dyn Observer) -> Result<Outcome> {
     let (training, held_out) = (job.training()?, job.held_out()?);
-    if job.train.eval_every.is_some() && held_out.is_none() {
-        return Err(job
-            .settings
-            .blame("train.eval_every", "there is no held-out data; set `data.eval_path`"));
+    let needs = [
+        ("train.eval_every", job.train.eval_every.is_some()),
+        ("train.patience", job.train.patience.is_some()),
+        ("checkpoint.keep_best", job.checkpoint.keeps_best),
+    ];
+    if let Some((key, _)) = needs.into_iter().find(|need| need.1 && held_out.is_none()) {
+        return Err(job.settings.blame(key, "there is no held-out data; set `data.eval_path`"));
     }
     let program = job.program(Some(&training.dataset))?;
-    let (room, total) = (Room::find(job, &program, &training)?, job.steps(&training.dataset));
+    let (has_room, total) = (has_room(job, &program, &training)?, job.steps(&training.dataset));
     let resumes = job.checkpoint.dir.as_ref().is_some_and(|dir| !Checkpoints::new(dir).is_empty());
     // Weights that the job replaces may be its own result by now.
     let replaced = outputs::in_place(job);
@@ -174,11 +167,15 @@ pub fn train(job: &Spec, observer: &dyn Observer) -> Result<Outcome> {
     let base = open_base(job, &program, resumes)?;
     let checksum = base
         .as_ref()
-        .filter(|_| !resumes || replaced.is_none())
-        .map(|base| base.checksum(&program));
+        .filter(|_| !resumes || replaced.is_none() || job.has_adapter())
+        .map(|base| base.checksum());
     let mut identity = Identity::new(job, &training, checksum.transpose()?)?;
+    if let Some(model) = job.model.language().filter(|_| job.has_adapter() && base.is_some()) {
+        identity.omitted = model.frozen(&program).into_iter().map(String::from).collect();
+    }
 
-    let mut trainer = job.start(&program, &training.dataset, base.as_ref().filter(|_| !resumes))?;
+    let first = base.as_ref().filter(|_| !resumes || !identity.omitted.is_empty());
+    let mut trainer = job.start(&program, &training.dataset, first)?;
     let mut batches = training.dataset.batches(job.data.batch_size);
     if job.data.shuffle {
         batches = batches.shuffled(job.train.seed);
@@ -199,6 +196,14 @@ pub fn train(job: &Spec, observer: &dyn Observer) -> Result<Outcome> {
             .settings
             .blame("checkpoint.dir", "its checkpoints went away while the job was starting"));
     }
+    let samples = || {
+        held_out
+            .as_ref()
+            .map(|set| Ok(format!("{} {}", set.dataset.samples(), set.checksum()?)))
+            .transpose()
+    };
+    let (record, resumed) =
+        (Record::new(job, samples, resumed.as_ref())?, resumed.map(|checkpoint| checkpoint.step()));
     // The trainers have compared the settings by their effect, and not by how they are written.
     ranks::check_same(&mut trainer, identity.of_model_and_data())?;
 
@@ -217,8 +222,9 @@ pub fn train(job: &Spec, observer: &dyn Observer) -> Result<Outcome> {
         job,
         &identity,
         resumed,
+        record,
         autosaves,
-        !trainer.on_any_rank(!room.for_checkpoint)?,
+        !trainer.on_any_rank(!has_room)?,
     )?;
     let (mut outputs, mut log) = (Vec::new(), Log::new(observer));
     let mut prepare = || {
@@ -226,11 +232,7 @@ pub fn train(job: &Spec, observer: &dyn Observer) -> Result<Outcome> {
         outputs::prepare(job, &outputs, resumed, &mut log)?;
         // Before the folder is made, since until now the process may be ended at once.
         observer.start(resumed.unwrap_or(0), total);
-        if outputs.is_empty() && autosaves && !room.for_model {
-            tracing::warn!(
-                "only checkpoints are saved, since this machine has no room to gather the model"
-            );
-        } else if outputs.is_empty()
+        if outputs.is_empty()
             && autosaves
             && let Some((folder, output)) = default_output(job, &identity)?
         {
@@ -260,7 +262,9 @@ pub fn train(job: &Spec, observer: &dyn Observer) -> Result<Outcome> {
         checkpointing,
         base,
         observer,
+        program: &program,
         last_loss: None,
+        evaluation: None,
         outputs: &outputs,
         receipt,
     }

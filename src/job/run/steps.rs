@@ -3,15 +3,17 @@
 //! All ranks make the same calls, so whatever only one of them knows is shared before it is acted on.
 
 use super::checkpointing::Checkpointing;
+use super::record;
 use super::restart::Receipt;
 use crate::files::export::Export;
-use crate::files::output::{Output, finite_weights};
+use crate::files::gather::gathering;
+use crate::files::output::{Output, Read};
 use crate::files::place::Staged;
 use crate::job::log::{Event, Log};
 use crate::job::spec::{NonFinite, Spec};
 use crate::job::{Observer, Outcome, ranks};
 use crate::language::Stored;
-use crate::{Batches, Dataset, Error, Evaluation, Result, Trainer};
+use crate::{Batches, Dataset, Error, Evaluation, Program, Result, Trainer};
 use std::num::NonZeroU64;
 use std::ops::ControlFlow;
 use std::path::PathBuf;
@@ -20,6 +22,7 @@ use std::path::PathBuf;
 pub struct Steps<'a> {
     pub job: &'a Spec,
     pub trainer: &'a mut Trainer,
+    pub program: &'a Program,
     pub training: &'a Dataset,
     pub batches: Batches<'a>,
     pub held_out: Option<Batches<'a>>,
@@ -30,6 +33,8 @@ pub struct Steps<'a> {
     pub observer: &'a dyn Observer,
     /// Of the last step that scored anything.
     pub last_loss: Option<f32>,
+    /// The latest, with its step.
+    pub evaluation: Option<(u64, Evaluation)>,
     /// Only rank 0 has any.
     pub outputs: &'a [Output],
     pub receipt: Option<&'a Receipt>,
@@ -41,8 +46,8 @@ impl Steps<'_> {
         let trained = self.train(total);
         self.observer.end();
         let mut staged = Vec::new();
-        let ended = match self.trainer.steps() < total {
-            true => Err(self.save_unfinished(trained.expect_err("nothing else ends it early"))),
+        let ended = match self.trainer.steps() < total && trained.is_err() {
+            true => Err(self.save_unfinished(trained.expect_err("it has failed"))),
             false => self.finish(trained, &mut staged),
         };
         // A failed job's trace is the one that is most wanted.
@@ -67,8 +72,13 @@ impl Steps<'_> {
         let next = |every: Option<NonZeroU64>, done: u64| {
             every.map_or(total, |every| total.min((done / every + 1).saturating_mul(every.get())))
         };
-        let mut next_eval = next(self.job.train.eval_every, self.trainer.steps());
-        loop {
+        let (every, first) = (record::eval_every(self.job, total), self.trainer.steps());
+        let mut next_eval = if self.checkpointing.record.is_due(self.job, first, every) {
+            first
+        } else {
+            next(every, first)
+        };
+        while !self.checkpointing.record.is_out_of_patience(self.job) {
             let Self { trainer, log, checkpointing, observer, last_loss, .. } = self;
             let next_save = next(self.job.checkpoint.every(), trainer.steps());
             let steps = trainer.steps()..next_eval.min(next_save);
@@ -96,9 +106,15 @@ impl Steps<'_> {
                 && let Some(evaluation) = self.evaluate(true)?
             {
                 self.observer.evaluation(done, &evaluation);
-                next_eval = next(self.job.train.eval_every, done);
+                if self.checkpointing.record.note(self.job, done, evaluation.loss)
+                    && self.job.checkpoint.keeps_best
+                {
+                    self.checkpointing.save(self.trainer, &mut self.log)?;
+                }
+                next_eval = next(every, done);
             }
         }
+        Ok(())
     }
 
     /// Fails on every rank if any has been told to stop, or cannot write its log.
@@ -113,6 +129,11 @@ impl Steps<'_> {
     /// None if a stop cut it short or, if it `yields`, the time for a checkpoint did.
     fn evaluate(&mut self, yields: bool) -> Result<Option<Evaluation>> {
         let Some(batches) = self.held_out.clone() else { return Ok(None) };
+        if let Some((_, known)) =
+            self.evaluation.as_ref().filter(|known| known.0 == self.trainer.steps())
+        {
+            return Ok(Some(known.clone()));
+        }
         let (canceller, done, checkpointing) =
             (self.trainer.canceller(), self.trainer.steps(), &self.checkpointing);
         let watch = |_: &_| {
@@ -127,6 +148,7 @@ impl Steps<'_> {
             evaluation => evaluation?,
         };
         self.log.write(&Event::eval(Some(done), &evaluation));
+        self.evaluation = Some((done, evaluation.clone()));
         match evaluation.loss.is_finite() {
             true => Ok(Some(evaluation)),
             false => Err(self.job.not_finite(self.training, Some(done), NonFinite::HeldOutLoss)),
@@ -159,7 +181,7 @@ impl Steps<'_> {
             folder.map(|folder| folder.join(format!("step-{}.safetensors", self.trainer.steps())));
         let output =
             Vec::from_iter(path.clone().map(|path| Output::file(path, self.job.model.facts())));
-        let mut staged = self.stage(&output, |_| reason.clone()).into_iter().flatten();
+        let mut staged = self.stage(&output, None, |_| reason.clone()).into_iter().flatten();
         match staged.find(|result| result.install(None).is_ok()).and(path) {
             Some(path) => and(&format!("that step's weights are saved in {path:?}")),
             None => reason,
@@ -192,10 +214,15 @@ impl Steps<'_> {
             }
         }
 
-        // Before the last evaluation, so that nothing in it can cost the run its result.
+        // Unless it decides which model that is, the last evaluation comes after the result is safe.
+        if job.checkpoint.keeps_best && failures.is_empty() {
+            self.evaluate_last(false)?;
+        }
+        let best = self.checkpointing.record.best.filter(|_| job.checkpoint.keeps_best);
+        let earlier = best.map(|best| best.0).filter(|&step| step != total);
         let blame = |name: &str| job.not_finite(training, Some(total), NonFinite::Weight(name));
         let mut unsaved = None;
-        for result in self.stage(self.outputs, blame) {
+        for result in self.stage(self.outputs, earlier, blame) {
             let is_done = result.and_then(|result| match result.place.is_taken() {
                 true => Ok(Some(result)),
                 false => result.install(None).map(|_| None),
@@ -215,13 +242,7 @@ impl Steps<'_> {
         );
         ranks::first_error(self.trainer, failures.into_iter().next())?;
 
-        let evaluation = self.evaluate(false)?;
-        if self.held_out.is_some() && evaluation.is_none() {
-            let saved = if has_result { " and saved" } else { "" };
-            self.check_for_stop(&format!(
-                "in the last evaluation; all {total} steps are done{saved}"
-            ))?;
-        }
+        let evaluation = self.evaluate_last(has_result)?;
         ranks::first_error(self.trainer, self.log.failure.clone())?;
         let path_of = |export| {
             let output = self.outputs.iter().find(|output| output.export() == export);
@@ -230,6 +251,9 @@ impl Steps<'_> {
         Ok(Outcome {
             steps: total,
             evaluation,
+            first_loss: self.checkpointing.record.first_loss,
+            best,
+            stopped_early: total < job.steps(training),
             weights: path_of(None),
             model_dir: path_of(Some(Export::Model)),
             adapter_dir: path_of(Some(Export::Adapter)),
@@ -237,14 +261,57 @@ impl Steps<'_> {
         })
     }
 
-    /// Writes each output under a spare name. Every rank must call it, with those that it writes.
-    fn stage(&mut self, outputs: &[Output], blame: impl Fn(&str) -> Error) -> Vec<Result<Staged>> {
-        let staged = match self.job.model.language() {
-            Some(model) => model.stage(self.trainer, self.base, outputs, blame),
-            None => finite_weights(self.trainer, |_| !outputs.is_empty(), blame)
-                .map(|weights| outputs.iter().map(|output| output.stage(&weights)).collect()),
+    fn evaluate_last(&mut self, is_saved: bool) -> Result<Option<Evaluation>> {
+        let (evaluation, total) = (self.evaluate(false)?, self.trainer.steps());
+        if let Some(evaluation) = &evaluation {
+            self.checkpointing.record.note(self.job, total, evaluation.loss);
+        } else if self.held_out.is_some() {
+            let saved = if is_saved { " and saved" } else { "" };
+            self.check_for_stop(&format!(
+                "in the last evaluation; all {total} steps are done{saved}"
+            ))?;
+        }
+        Ok(evaluation)
+    }
+
+    /// Writes each output under a spare name, from the trainer or else from an `earlier` step's checkpoint.
+    /// Every rank must call it, with those that it writes.
+    fn stage(
+        &mut self,
+        outputs: &[Output],
+        earlier: Option<u64>,
+        blame: impl Fn(&str) -> Error,
+    ) -> Vec<Result<Staged>> {
+        let attempt = || {
+            let trained = self
+                .job
+                .model
+                .language()
+                .map(|model| model.trained(self.base.is_some()))
+                .transpose()?;
+            let all = self.program.parameters().map(|(name, shape)| (name.into(), shape)).collect();
+            let stage_all = |read: Read| {
+                let stage = |output| match &trained {
+                    Some(trained) => trained.stage(output, self.base, read),
+                    None => Output::stage(output, &all, read),
+                };
+                outputs.iter().map(stage).collect()
+            };
+            match earlier {
+                Some(_) if outputs.is_empty() => Ok(Vec::new()),
+                Some(step) => self
+                    .checkpointing
+                    .open(step)
+                    .map(|saved| stage_all(&mut |name| saved.weight(name))),
+                None => gathering(
+                    self.trainer,
+                    trained.as_ref().map_or(&all, |trained| &trained.shapes),
+                    blame,
+                    stage_all,
+                ),
+            }
         };
-        staged.unwrap_or_else(|error| vec![Err(error)])
+        attempt().unwrap_or_else(|error| vec![Err(error)])
     }
 
     /// Puts results in places that are taken, and says where what was there is now.

@@ -7,7 +7,8 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 pub const KEYS: &str = "
-    checkpoint.dir checkpoint.every checkpoint.every_s checkpoint.keep checkpoint.new_data";
+    checkpoint.dir checkpoint.every checkpoint.every_s checkpoint.keep checkpoint.new_data
+    checkpoint.keep_best";
 
 const USUAL_EVERY: NonZeroU64 = NonZeroU64::new(500).unwrap();
 
@@ -16,15 +17,24 @@ pub struct CheckpointSpec {
     every: Option<NonZeroU64>,
     pub every_s: Option<Duration>,
     pub keep: Option<NonZeroUsize>,
+    pub keeps_best: bool,
     pub takes_new_data: bool,
 }
 
 impl CheckpointSpec {
     pub fn read(settings: &mut Settings, autosaves: bool) -> Result<Self> {
         let dir = settings.path("checkpoint.dir")?;
-        let mut this = Self { dir, every: None, every_s: None, keep: None, takes_new_data: false };
+        let mut this = Self {
+            dir,
+            every: None,
+            every_s: None,
+            keep: None,
+            keeps_best: false,
+            takes_new_data: false,
+        };
         if this.dir.is_some() || autosaves {
             this.every_s = settings.seconds("checkpoint.every_s")?;
+            this.keeps_best = settings.get("checkpoint.keep_best")?.unwrap_or(false);
         }
         if this.dir.is_some() {
             this.every = settings.get("checkpoint.every")?;

@@ -5,14 +5,28 @@ use super::mnist;
 use crate::files::facts;
 use crate::job::settings::Settings;
 use crate::language::LanguageModel;
-use crate::language::corpus::{Corpus, format};
+use crate::language::corpus::paths::{self, Split};
+use crate::language::corpus::share::Division;
+use crate::language::corpus::{self, Corpus, Reading};
 use crate::{Dataset, Error, Result};
 use serde::Deserialize;
 use std::num::NonZeroUsize;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
+use std::sync::{Arc, OnceLock};
 
 pub const KEYS: &str = "
-    data.format data.path data.eval_path data.dataset data.mirror data.batch_size data.shuffle";
+    data.format data.path data.eval_path data.dataset data.mirror data.batch_size data.shuffle
+    data.eval_share data.columns data.score";
+
+/// Those that only a language model has.
+const OF_LANGUAGE: [&str; 6] = [
+    "data.seq_len",
+    "data.tokenizer",
+    "data.chat_template",
+    "data.eval_share",
+    "data.columns",
+    "data.score",
+];
 
 #[derive(Clone, Copy, PartialEq, Deserialize)]
 #[serde(rename_all = "lowercase")]
@@ -21,6 +35,22 @@ enum Format {
     Tensors,
     Text,
     Jsonl,
+    Json,
+    Csv,
+    Tsv,
+    Parquet,
+}
+
+impl Format {
+    fn of_language(self) -> Option<corpus::Format> {
+        match self {
+            Self::Idx | Self::Tensors => None,
+            Self::Text => Some(corpus::Format::Text),
+            Self::Jsonl | Self::Json => Some(corpus::Format::Jsonl),
+            Self::Csv | Self::Tsv => Some(corpus::Format::Csv),
+            Self::Parquet => Some(corpus::Format::Parquet),
+        }
+    }
 }
 
 #[derive(Deserialize)]
@@ -35,16 +65,10 @@ enum Source {
     Download {
         mirror: String,
     },
-    Path(PathBuf),
+    /// Only a language model may have several.
+    Paths(Vec<PathBuf>),
     /// Only training needs it, so this is the message for then.
     Missing(String),
-}
-
-/// One of a job's two sets of samples.
-#[derive(Clone, Copy)]
-enum Split {
-    Training,
-    HeldOut,
 }
 
 /// One of a job's sets, with what it takes to tell it from another and to plan for it.
@@ -74,17 +98,20 @@ pub struct DataSpec {
     /// None leaves it to each file.
     format: Option<Format>,
     source: Source,
-    eval_path: Option<PathBuf>,
+    eval_paths: Option<Vec<PathBuf>>,
+    /// Above 0, with the place of its key.
+    eval_share: Option<(f64, String)>,
+    reading: Reading,
+    /// The training files' samples, which a held-out share is of too.
+    corpus: OnceLock<Arc<Corpus>>,
     pub batch_size: usize,
     pub shuffle: bool,
 }
 
-impl Split {
-    fn prefix(self) -> &'static str {
-        match self {
-            Self::Training => "train",
-            Self::HeldOut => "t10k",
-        }
+fn prefix(split: Split) -> &'static str {
+    match split {
+        Split::Training => "train",
+        Split::HeldOut => "t10k",
     }
 }
 
@@ -93,26 +120,30 @@ impl DataSpec {
     pub fn read(settings: &mut Settings, kind: Kind) -> Result<Self> {
         let (format, is_language) = (settings.get("data.format")?, kind.is_language());
         let refuse = |cause| Err(settings.blame("data.format", cause));
-        match (format, is_language) {
+        match (format.map(Format::of_language), is_language) {
             (None, false) => return refuse("it is missing"),
-            (Some(Format::Text | Format::Jsonl), false) => {
+            (Some(Some(_)), false) => {
                 return refuse("this model reads `idx` or `tensors`");
             }
-            (Some(Format::Idx | Format::Tensors), true) => {
-                return refuse("a language model reads `text` or `jsonl`");
+            (Some(None), true) => {
+                return refuse(
+                    "a language model reads `text`, `jsonl`, `json`, `csv`, `tsv` or `parquet`",
+                );
             }
             _ => {}
         }
-        if let Some(key) = ["data.seq_len", "data.tokenizer"]
-            .into_iter()
-            .find(|key| !is_language && settings.has(key))
-        {
+        if let Some(key) = OF_LANGUAGE.into_iter().find(|key| !is_language && settings.has(key)) {
             return Err(settings.blame(key, "it has no effect with this `format`"));
         }
-        let source = match (settings.path("data.path")?, settings.get("data.dataset")?) {
-            (Some(path), _) => Source::Path(path),
+        let mut paths = |key| match is_language {
+            true => settings.paths(key),
+            false => Ok(settings.path(key)?.map(|path| vec![path])),
+        };
+        let (paths, eval_paths) = (paths("data.path")?, paths("data.eval_path")?);
+        let source = match (paths, settings.get("data.dataset")?) {
+            (Some(paths), _) => Source::Paths(paths),
             (None, None) if is_language => Source::Missing(format!(
-                "{}: it is missing; name a text or JSONL file, as in --set data.path=FILE",
+                "{}: it is missing; name a file or a folder of samples, as in --set data.path=FILE",
                 settings.place("data.path")
             )),
             (None, None) => return Err(settings.blame("data.path", "it is missing")),
@@ -130,7 +161,17 @@ impl DataSpec {
         let spec = Self {
             format,
             source,
-            eval_path: settings.path("data.eval_path")?,
+            eval_paths,
+            eval_share: settings
+                .share("data.eval_share")?
+                .filter(|&share| share > 0.0)
+                .map(|share| (share, settings.place("data.eval_share"))),
+            reading: Reading {
+                format: format.and_then(Format::of_language),
+                columns: settings.get("data.columns")?.unwrap_or_default(),
+                score: settings.get("data.score")?.unwrap_or_default(),
+            },
+            corpus: OnceLock::new(),
             batch_size: settings.require::<NonZeroUsize>("data.batch_size")?.get(),
             shuffle: settings.get("data.shuffle")?.unwrap_or(true),
         };
@@ -142,10 +183,11 @@ impl DataSpec {
         NonZeroUsize::new(10).filter(|_| self.format == Some(Format::Idx))
     }
 
-    /// The files and folders that the job names.
-    pub fn paths(&self) -> impl Iterator<Item = &Path> {
-        let path = if let Source::Path(path) = &self.source { Some(path) } else { None };
-        path.into_iter().chain(&self.eval_path).map(PathBuf::as_path)
+    /// The files and folders that the job names, and the files that those stand for.
+    pub fn paths(&self) -> Vec<PathBuf> {
+        let training = if let Source::Paths(paths) = &self.source { &paths[..] } else { &[] };
+        let named = [training, self.eval_paths.as_deref().unwrap_or_default()].concat();
+        [paths::all_files(&named), named].concat()
     }
 
     /// Says so if the samples are not the set that their name suggests.
@@ -161,68 +203,93 @@ impl DataSpec {
     }
 
     pub fn training(&self, language: Option<&LanguageModel>) -> Result<Samples> {
-        match &self.source {
-            Source::Sample => Ok(Dataset::mnist_sample().0.into()),
-            Source::Missing(message) => Err(Error::invalid(message.clone())),
-            Source::Download { mirror } => self.open(
-                &mnist::download(mirror, Split::Training.prefix())?,
-                Split::Training,
-                language,
-            ),
-            Source::Path(path) => self.open(path, Split::Training, language),
-        }
+        self.samples(Split::Training, language)
+            .map(|samples| samples.expect("a job has training samples"))
     }
 
     pub fn held_out(&self, language: Option<&LanguageModel>) -> Result<Option<Samples>> {
-        match (&self.eval_path, &self.source) {
-            (Some(path), _) => self.open(path, Split::HeldOut, language).map(Some),
-            (None, Source::Sample) => Ok(Some(Dataset::mnist_sample().1.into())),
-            (None, Source::Download { mirror }) => self
-                .open(&mnist::download(mirror, Split::HeldOut.prefix())?, Split::HeldOut, language)
-                .map(Some),
-            (None, Source::Path(path)) if self.format == Some(Format::Idx) => {
-                Ok(Dataset::idx(path, Split::HeldOut.prefix())?.map(Into::into))
-            }
-            (None, Source::Path(_) | Source::Missing(_)) => Ok(None),
-        }
+        self.samples(Split::HeldOut, language)
     }
 
-    /// The path of a language model's training data.
-    pub fn training_path(&self) -> Result<&Path> {
+    fn samples(&self, split: Split, language: Option<&LanguageModel>) -> Result<Option<Samples>> {
+        let own_paths = self.eval_paths.as_ref().filter(|_| split == Split::HeldOut);
+        if let Some(language) = language {
+            return self.of_language(split, own_paths, language);
+        }
+        let path = match (own_paths, &self.source) {
+            (Some(paths), _) => paths[0].clone(),
+            (_, Source::Sample) => {
+                let (training, held_out) = Dataset::mnist_sample();
+                return Ok(Some(if split == Split::Training { training } else { held_out }.into()));
+            }
+            (_, Source::Download { mirror }) => mnist::download(mirror, prefix(split))?,
+            (_, Source::Paths(paths)) if split == Split::Training => paths[0].clone(),
+            (_, Source::Paths(paths)) if self.format == Some(Format::Idx) => {
+                return Ok(Dataset::idx(&paths[0], prefix(split))?.map(Into::into));
+            }
+            _ => return Ok(None),
+        };
+        if self.format == Some(Format::Tensors) {
+            return Ok(Some(Dataset::tensors(path)?.into()));
+        }
+        let lacks = || {
+            Error::invalid(format!(
+                "{}: it has no {}-images-idx3-ubyte, gzipped or not",
+                path.display(),
+                prefix(split)
+            ))
+        };
+        Dataset::idx(&path, prefix(split))?.map(|set| Some(set.into())).ok_or_else(lacks)
+    }
+
+    /// All that a language model's training files hold.
+    pub fn training_corpus(&self, language: &LanguageModel) -> Result<Corpus> {
         match &self.source {
-            Source::Path(path) => Ok(path),
+            Source::Paths(paths) => {
+                Corpus::open(&paths::files(paths, Split::Training)?, &self.reading, language)
+            }
             Source::Missing(message) => Err(Error::invalid(message.clone())),
             _ => unreachable!("named sets are of images"),
         }
     }
 
-    pub fn corpus(&self, path: &Path, language: &LanguageModel) -> Result<Corpus> {
-        let given = |given| {
-            if given == Format::Text { format::Format::Text } else { format::Format::Jsonl }
+    fn of_language(
+        &self,
+        split: Split,
+        own_paths: Option<&Vec<PathBuf>>,
+        language: &LanguageModel,
+    ) -> Result<Option<Samples>> {
+        let corpus = match (own_paths, self.corpus.get()) {
+            (Some(paths), _) => {
+                Corpus::open(&paths::files(paths, split)?, &self.reading, language)?.announced()
+            }
+            _ if split == Split::HeldOut && self.eval_share.is_none() => return Ok(None),
+            (_, Some(corpus)) => corpus.clone(),
+            _ => {
+                let corpus = self.training_corpus(language)?.announced();
+                self.corpus.get_or_init(|| corpus).clone()
+            }
         };
-        Corpus::open(path, self.format.map(given), language)
-    }
-
-    fn open(&self, path: &Path, split: Split, language: Option<&LanguageModel>) -> Result<Samples> {
-        if let Some(language) = language {
-            let corpus = self.corpus(path, language)?;
-            let (usual_len, has_chats) = (corpus.usual_len(), corpus.has_chats());
-            let checksum = Some(corpus.file.checksum);
-            return Ok(Samples {
-                dataset: corpus.into_dataset(language)?,
-                usual_len,
-                has_chats,
-                checksum,
-            });
-        }
-        if self.format == Some(Format::Tensors) {
-            return Ok(Dataset::tensors(path)?.into());
-        }
-        Dataset::idx(path, split.prefix())?.map(Into::into).ok_or_else(|| {
-            let (folder, prefix) = (path.display(), split.prefix());
+        let (all, usual_len, has_chats, checksum) =
+            (corpus.samples(), corpus.usual_len(), corpus.has_chats(), Some(corpus.file.checksum));
+        let too_few = |place| {
             Error::invalid(format!(
-                "{folder}: it has no {prefix}-images-idx3-ubyte, gzipped or not"
+                "{place}: there is only one sample, so none can be held out; set it to 0"
             ))
-        })
+        };
+        let division = self
+            .eval_share
+            .as_ref()
+            .map(|(share, place)| Division::new(all, *share).ok_or_else(|| too_few(place)));
+        let dataset = match (division.transpose()?, split) {
+            (None, _) => corpus.dataset(language, all, |index| index),
+            (Some(own), Split::Training) => {
+                corpus.dataset(language, all - own.held_out, move |index| own.training(index))
+            }
+            (Some(own), Split::HeldOut) => {
+                corpus.dataset(language, own.held_out, move |index| own.held_out(index))
+            }
+        };
+        Ok(Some(Samples { dataset: dataset?, usual_len, has_chats, checksum }))
     }
 }

@@ -4,13 +4,13 @@ use super::kind::Kind;
 use crate::Result;
 use crate::job::settings::{Settings, apply};
 use crate::language::config::{self, Fresh, MAX_LAYERS, MAX_SIZE};
-use crate::language::spec::{Start, Tokens};
+use crate::language::spec::{Adapters, Start, Tokens};
 use crate::language::{LanguageSpec, Lora};
 use std::num::NonZeroUsize;
 
 pub const KEYS: &str = "
     model.width model.pretrained model.layers model.heads model.dropout model.lora_rank
-    model.lora_alpha model.lora_targets data.seq_len data.tokenizer";
+    model.lora_alpha model.lora_targets model.lora_dropout data.seq_len data.tokenizer data.chat_template";
 
 pub fn read(settings: &mut Settings, kind: Kind) -> Result<LanguageSpec> {
     let family = if kind == Kind::Llama { config::Kind::Llama } else { config::Kind::Gpt2 };
@@ -30,6 +30,14 @@ pub fn read(settings: &mut Settings, kind: Kind) -> Result<LanguageSpec> {
     spec.dropout = settings.get("model.dropout")?;
     spec.seq_len = settings.get("data.seq_len")?.map(NonZeroUsize::get);
     spec.lora = read_lora(settings)?;
+    spec.weights = settings.path("model.weights")?;
+    spec.adapters = if settings.has("output.adapter_dir") {
+        Adapters::Continue
+    } else {
+        Adapters::ContinueIfAlike
+    };
+    spec.chat_template =
+        settings.get("data.chat_template")?.zip(settings.path("data.chat_template")?);
     spec.precision = settings.get("train.precision")?.unwrap_or_default();
     settings.check_used("model", reason).map(|()| spec)
 }
@@ -53,15 +61,15 @@ fn read_fresh(settings: &mut Settings, kind: config::Kind) -> Result<Fresh> {
 
 fn read_lora(settings: &mut Settings) -> Result<Option<Lora>> {
     let Some(rank) = settings.get("model.lora_rank")?.map(NonZeroUsize::get) else {
-        let needy = ["model.lora_alpha", "model.lora_targets", "output.adapter_dir"];
+        let needy = ["model.lora_alpha", "model.lora_targets", "model.lora_dropout"];
         let stray = needy.into_iter().find(|key| settings.has(key));
         return stray
             .map_or(Ok(None), |key| Err(settings.blame(key, "it needs `model.lora_rank`")));
     };
     let mut lora = Lora::new(rank);
-    apply!(settings, lora,
-        "model.lora_alpha" => Lora::alpha,
-        "model.lora_targets" => |lora: Lora, layers: Vec<String>| lora.targets(layers),
-    );
+    apply!(settings, lora, "model.lora_alpha" => Lora::alpha, "model.lora_dropout" => Lora::dropout);
+    if let Some(layers) = settings.list::<String>("model.lora_targets")? {
+        lora = lora.targets(layers);
+    }
     Ok(Some(lora))
 }

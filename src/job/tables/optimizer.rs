@@ -10,7 +10,7 @@ pub const KEYS: &str = "
     optimizer.epsilon optimizer.weight_decay optimizer.clip_norm optimizer.lr_schedule
     optimizer.boundaries optimizer.rates optimizer.initial_accumulator optimizer.no_decay
     optimizer.freeze optimizer.loss_scale optimizer.warmup_steps optimizer.decay_steps
-    optimizer.final_lr";
+    optimizer.final_lr optimizer.warmup_share";
 
 #[derive(Clone, Copy, Deserialize)]
 #[serde(rename_all = "lowercase")]
@@ -32,7 +32,6 @@ const DEPENDENT: [([&str; 2], &str); 3] = [
 struct Decline {
     curve: fn(Optimizer, u64, f64) -> Optimizer,
     steps: Option<u64>,
-    warm_up: u64,
     last: f64,
 }
 
@@ -40,6 +39,8 @@ pub struct OptimizerSpec {
     optimizer: Optimizer,
     rate: f64,
     kind: Kind,
+    /// In steps, and as a share of the job's. At most one is above 0.
+    warm_up: (u64, f64),
     decline: Option<Decline>,
     /// Patterns, which the model may add to.
     pub frozen: Vec<String>,
@@ -56,13 +57,15 @@ impl OptimizerSpec {
             "optimizer.clip_norm" => Optimizer::clip_norm,
             "optimizer.loss_scale" => |rule: Optimizer, initial| rule.loss_scaling(LossScaling::new(initial)),
         );
-        let warm_up = settings.get("optimizer.warmup_steps")?.unwrap_or(0);
-        optimizer = optimizer.warm_up(warm_up);
+        let warm_up = (
+            settings.get("optimizer.warmup_steps")?.unwrap_or(0),
+            settings.share("optimizer.warmup_share")?.unwrap_or(0.0),
+        );
         let schedule = settings.get("optimizer.lr_schedule")?.unwrap_or(RateSchedule::Constant);
         let mut read_decline = |curve| {
             let (steps, last) =
                 (settings.get("optimizer.decay_steps")?, settings.get("optimizer.final_lr")?);
-            Ok::<_, Error>(Some(Decline { curve, steps, warm_up, last: last.unwrap_or(0.0) }))
+            Ok::<_, Error>(Some(Decline { curve, steps, last: last.unwrap_or(0.0) }))
         };
         let decline = match schedule {
             RateSchedule::Constant => None,
@@ -79,7 +82,7 @@ impl OptimizerSpec {
                 return Err(settings.blame(key, format!("it has no effect unless {needed}")));
             }
         }
-        Ok(Self { optimizer, kind, rate, decline, frozen })
+        Ok(Self { optimizer, kind, rate, warm_up, decline, frozen })
     }
 
     /// A key as checkpoints record it. A default reads the same whether or not it is written.
@@ -91,9 +94,10 @@ impl OptimizerSpec {
             "optimizer.betas" => format!("[{}, {}]", USUAL_BETAS[0], USUAL_BETAS[1]),
             "optimizer.epsilon" => self.kind.usual_epsilon().to_string(),
             "optimizer.weight_decay" => self.kind.usual_decay().to_string(),
-            "optimizer.warmup_steps" | "optimizer.final_lr" | "optimizer.initial_accumulator" => {
-                "0".into()
-            }
+            "optimizer.warmup_steps"
+            | "optimizer.warmup_share"
+            | "optimizer.final_lr"
+            | "optimizer.initial_accumulator" => "0".into(),
             "optimizer.nesterov" => "false".into(),
             _ => "not set".into(),
         };
@@ -107,19 +111,25 @@ impl OptimizerSpec {
 
     /// The optimizer for a job of this many steps.
     pub fn build(&self, job_steps: u64) -> Optimizer {
+        let warm_up = self.warm_up.0.max((self.warm_up.1 * job_steps as f64).ceil() as u64);
+        let optimizer = self.optimizer.clone().warm_up(warm_up);
         match self.decline {
-            Some(Decline { curve, steps, warm_up, last }) => {
+            Some(Decline { curve, steps, last }) => {
                 // A trial run that ends within the warm-up is the start of the whole job.
                 let job_steps = job_steps.max(warm_up.saturating_add(1));
-                curve(self.optimizer.clone(), steps.unwrap_or(job_steps), last)
+                curve(optimizer, steps.unwrap_or(job_steps), last)
             }
-            None => self.optimizer.clone(),
+            None => optimizer,
         }
     }
 }
 
 fn read_rate(settings: &mut Settings, kind: Kind) -> Result<f64> {
-    let usual = match (kind, settings.has("model.pretrained"), settings.has("model.lora_rank")) {
+    let usual = match (
+        kind,
+        settings.has("model.pretrained"),
+        settings.has("model.lora_rank") || settings.has("output.adapter_dir"),
+    ) {
         // Paddle has a default rate for every rule but this one.
         (Kind::Adagrad, ..) => return settings.require("optimizer.lr"),
         // Adam moves every weight by about the rate, and a few steps of Paddle's wreck a trained model.

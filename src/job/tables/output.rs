@@ -1,8 +1,9 @@
 //! A job's `output` table.
 
 use crate::files::export::Export;
+use crate::files::output::Encoding;
 use crate::files::write_whole;
-use crate::job::settings::Settings;
+use crate::job::settings::{FloatName, Settings};
 use crate::{Error, Result, Trace};
 use metrics_exporter_prometheus::PrometheusBuilder;
 use std::net::SocketAddr;
@@ -10,7 +11,7 @@ use std::path::{Path, PathBuf};
 
 pub const KEYS: &str = "
     output.log output.weights output.model_dir output.adapter_dir output.autosave output.trace
-    output.timeline output.tensorboard output.metrics_listen";
+    output.timeline output.tensorboard output.metrics_listen output.dtype output.shard_gb";
 
 /// How the files start that are made from a trace.
 pub const PERFETTO: &str = r#"{"otherData":{"dropped_records":"#;
@@ -23,6 +24,7 @@ const LISTEN: &str = "output.metrics_listen";
 pub struct OutputSpec {
     pub weights: Option<PathBuf>,
     pub exports: Vec<(Export, PathBuf)>,
+    pub encoding: Encoding,
     pub autosaves: bool,
     pub log: Option<PathBuf>,
     trace: Option<PathBuf>,
@@ -41,7 +43,16 @@ impl OutputSpec {
         for export in [Export::Model, Export::Adapter] {
             exports.extend(settings.path(export.key())?.map(|folder| (export, folder)));
         }
+        let mut encoding = Encoding::default();
+        encoding.dtype =
+            settings.get::<FloatName>("output.dtype")?.map_or(encoding.dtype, Into::into);
+        if let Some(gb) = settings.get::<f64>("output.shard_gb")? {
+            crate::error::positive("shard_gb", gb)
+                .map_err(|_| settings.blame("output.shard_gb", "it must be above 0"))?;
+            encoding.shard_bytes = (gb * 1e9) as u64;
+        }
         Ok(Self {
+            encoding,
             weights: settings.path("output.weights")?,
             exports,
             autosaves: settings.get("output.autosave")?.unwrap_or(true),

@@ -1,9 +1,8 @@
 //! A job's `parallel` and `plan` tables, and its precision.
 
 use crate::files::read_text;
-use crate::job::settings::{Settings, apply};
-use crate::{DType, Result, Strategy};
-use serde::Deserialize;
+use crate::job::settings::{FloatName, Settings, apply};
+use crate::{Result, Strategy};
 use std::time::Duration;
 
 pub const KEYS: &str = "
@@ -17,19 +16,17 @@ pub const KEYS: &str = "
 pub const SCHEDULE_FILE: &str = "parallel.schedule_file";
 const MAX_TABLE_BYTES: u64 = 16 << 20;
 
-#[derive(Deserialize)]
-#[serde(rename_all = "lowercase")]
-enum WireName {
-    F32,
-    Fp16,
-    Bf16,
+pub fn chooses_stages(settings: &Settings) -> bool {
+    settings.text("parallel.stages").is_some_and(|word| word == "auto")
 }
 
 pub fn read(settings: &mut Settings) -> Result<Strategy> {
     let mut strategy =
         Strategy::new().precision(settings.get("train.precision")?.unwrap_or_default());
+    if !chooses_stages(settings) {
+        apply!(settings, strategy, "parallel.stages" => Strategy::stages);
+    }
     apply!(settings, strategy,
-        "parallel.stages" => Strategy::stages,
         "parallel.replicas" => Strategy::replicas,
         "parallel.threads" => Strategy::threads,
         "parallel.cut" => |layout: Strategy, layers: Vec<String>| layout.cut(layers),
@@ -39,11 +36,7 @@ pub fn read(settings: &mut Settings) -> Result<Strategy> {
         "parallel.schedule" => Strategy::schedule,
         "parallel.device" => Strategy::device,
         "parallel.recompute" => Strategy::recompute,
-        "parallel.allreduce" => |layout: Strategy, name| layout.allreduce(match name {
-            WireName::F32 => DType::F32,
-            WireName::Fp16 => DType::F16,
-            WireName::Bf16 => DType::BF16,
-        }),
+        "parallel.allreduce" => |layout: Strategy, name: FloatName| layout.allreduce(name.into()),
         "parallel.link" => Strategy::link,
         "train.allow_tf32" => Strategy::allow_tf32,
         "parallel.sections_per_stage" => Strategy::sections_per_stage,

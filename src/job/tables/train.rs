@@ -4,13 +4,14 @@ use crate::job::settings::Settings;
 use crate::{Batches, Result};
 use std::num::NonZeroU64;
 
-pub const KEYS: &str = "train.steps train.epochs train.seed train.eval_every";
+pub const KEYS: &str = "train.steps train.epochs train.seed train.eval_every train.patience";
 
 pub struct TrainSpec {
     epochs: u64,
     steps: Option<u64>,
     pub seed: u64,
     pub eval_every: Option<NonZeroU64>,
+    pub patience: Option<NonZeroU64>,
 }
 
 impl TrainSpec {
@@ -20,6 +21,7 @@ impl TrainSpec {
             steps: settings.get("train.steps")?,
             seed: settings.get("train.seed")?.unwrap_or(0),
             eval_every: settings.get("train.eval_every")?,
+            patience: settings.get("train.patience")?,
         })
     }
 

@@ -25,6 +25,7 @@ const REPLY_ROLES: [&str; 6] = [ASSISTANT, "gpt", "model", "bot", "chatbot", "ai
 pub struct Templates {
     /// A fault in one matters only to those who need it.
     by_name: BTreeMap<String, Result<Template, String>>,
+    sources: BTreeMap<String, String>,
     specials: Variables,
     /// For messages.
     place: String,
@@ -56,8 +57,22 @@ struct Frame {
 
 impl Templates {
     pub fn new(sources: BTreeMap<String, String>, specials: Variables, place: &str) -> Self {
-        let by_name = sources.into_iter().map(|(name, source)| (name, Template::new(&source)));
-        Self { by_name: by_name.collect(), specials, place: place.into() }
+        let by_name = sources.iter().map(|(name, source)| (name.clone(), Template::new(source)));
+        Self { by_name: by_name.collect(), sources, specials, place: place.into() }
+    }
+
+    /// Each one's name and text.
+    pub fn sources(&self) -> impl Iterator<Item = (&str, &str)> {
+        self.sources.iter().map(|(name, source)| (name.as_str(), source.as_str()))
+    }
+
+    /// What the usual one writes for a short exchange, with a system message if it takes one.
+    pub fn sample(&self) -> String {
+        let turns = ["system", "user", ASSISTANT].map(|role| message::new(role, "?"));
+        let written = |first: usize| {
+            Some(self.chat(Variables::new()).ok()?.render(&turns[first..]).ok()?.text)
+        };
+        written(0).or_else(|| written(1)).unwrap_or_default()
     }
 
     /// `options` are more variables, such as `tools`.
@@ -67,7 +82,12 @@ impl Templates {
         variables.extend(options);
         let for_tools = self.by_name.get("tool_use").filter(|_| !variables["tools"].is_none());
         let template = for_tools.or(self.by_name.get("default"));
-        let template = template.ok_or_else(|| format!("{} has no chat template", self.place))?;
+        let template = template.ok_or_else(|| {
+            format!(
+                "{} has no chat template; a job can name one in `data.chat_template`",
+                self.place
+            )
+        })?;
         Ok(Chat { template: template.as_ref()?, variables })
     }
 }

@@ -1,26 +1,20 @@
-//! Decides what a data file is, and gives its bytes with every line ending as a newline.
+//! Decides what a data file is.
 
 use crate::{Error, Result};
-use std::io::{self, BufRead, Read};
 use std::path::Path;
 
-/// Enough for a header, or for the start of an object after blank lines.
-pub const OPENING_BYTES: u64 = 4096;
-const JSON_ENDINGS: [&str; 3] = ["jsonl", "ndjson", "json"];
-const OTHER_ENDINGS: [&str; 12] = [
-    "csv",
-    "tsv",
-    "parquet",
-    "arrow",
-    "xlsx",
-    "gz",
-    "zst",
-    "zip",
-    "tar",
-    "yaml",
-    "yml",
-    "safetensors",
+/// By the ending of a file's name.
+const FORMATS: [(&str, Format); 7] = [
+    ("jsonl", Format::Jsonl),
+    ("ndjson", Format::Jsonl),
+    ("json", Format::Jsonl),
+    ("csv", Format::Csv),
+    ("tsv", Format::Csv),
+    ("parquet", Format::Parquet),
+    ("txt", Format::Text),
 ];
+const UNREAD_ENDINGS: [&str; 10] =
+    ["arrow", "xlsx", "zst", "zip", "tar", "bz2", "xz", "yaml", "yml", "safetensors"];
 /// What tables of samples call their columns.
 const COLUMNS: [&str; 16] = [
     "text",
@@ -44,7 +38,13 @@ const COLUMNS: [&str; 16] = [
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Format {
     Text,
+    /// An object on each line.
     Jsonl,
+    /// Objects, or arrays of them, however they lie on lines.
+    Json,
+    /// With any of the usual separators.
+    Csv,
+    Parquet,
 }
 
 fn is_header(line: &str) -> bool {
@@ -65,62 +65,49 @@ fn is_header(line: &str) -> bool {
     })
 }
 
+/// Less that of any compression.
+fn ending(path: &Path) -> String {
+    let name = path.file_name().unwrap_or_default().to_string_lossy().to_lowercase();
+    let name = [".gz", ".gzip"].iter().find_map(|end| name.strip_suffix(end)).unwrap_or(&name);
+    name.rsplit_once('.').unwrap_or_default().1.into()
+}
+
 impl Format {
-    /// By a file's name and its first bytes. Samples in a form that cannot be read are not taken for text.
-    pub fn of(path: &Path, opening: &[u8]) -> Result<Self> {
-        let ending = path.extension().unwrap_or_default().to_string_lossy().to_lowercase();
-        let opening = String::from_utf8_lossy(opening);
-        let opening = opening.trim_start_matches('\u{feff}').trim_start();
-        let marks = opening.chars().filter(|c| !c.is_whitespace()).take(4).collect::<String>();
-        let marks = marks.strip_prefix('[').filter(|rest| *rest == "[{\"").unwrap_or(&marks);
-        let marks = String::from_iter(marks.chars().take(2));
-        let kind = match marks.as_str() {
-            _ if OTHER_ENDINGS.contains(&ending.as_str()) => format!("a .{ending} file"),
+    /// By a file's name alone.
+    pub fn named(path: &Path) -> Option<Self> {
+        FORMATS.iter().find(|pair| pair.0 == ending(path)).map(|pair| pair.1)
+    }
+
+    /// By its name and its first text. Samples in a form that cannot be read are not taken for text.
+    pub fn of(path: &Path, opening: &str, given: Option<Self>) -> Result<Self> {
+        if given == Some(Self::Text) {
+            return Ok(Self::Text);
+        }
+        let (opening, ending) = (opening.trim_start_matches('\u{feff}').trim_start(), ending(path));
+        let marks = String::from_iter(opening.chars().filter(|c| !c.is_whitespace()).take(4));
+        let is_array = ["[{", "[\"", "[[{\""].iter().any(|start| marks.starts_with(start));
+        let line = opening.split(['\r', '\n']).next().unwrap_or_default().trim_end();
+        let json = if marks.starts_with('[') || line.ends_with(['{', '[', ',']) {
+            Self::Json
+        } else {
+            Self::Jsonl
+        };
+        let refuse = |cause: &str| Err(Error::read(path, cause));
+        match given.or(Self::named(path)) {
+            Some(Self::Parquet) => refuse("it is not a Parquet file"),
+            None if UNREAD_ENDINGS.contains(&ending.as_str()) => refuse(&format!(
+                "it is a .{ending} file, whose samples cannot be read; save them as Parquet, JSONL or CSV, \
+                 or set `data.format = \"text\"` to train on the file as it is"
+            )),
             // UTF-16 and archives can be sound UTF-8, but with far more than a stray NUL.
             _ if opening.matches('\0').count() > opening.len() / 8 => {
-                return Err(Error::read(path, crate::files::NOT_UTF8));
+                refuse(crate::files::NOT_UTF8)
             }
-            "[{" | "[\"" => "a JSON array".into(),
-            "{\"" | "{'" => return Ok(Self::Jsonl),
-            _ if JSON_ENDINGS.contains(&ending.as_str()) => return Ok(Self::Jsonl),
-            _ if opening.split(['\r', '\n']).next().is_some_and(is_header) => {
-                "a table with a header".into()
-            }
-            _ => return Ok(Self::Text),
-        };
-        let cause = format!(
-            "it is {kind}, whose samples cannot be read; save them as JSONL, or set \
-             `data.format = \"text\"` to train on the file as it is"
-        );
-        Err(Error::read(path, cause))
-    }
-}
-
-/// Turns CRLF and CR into LF, as Python does when it reads text.
-pub struct Newlines<R> {
-    from: R,
-    follows_cr: bool,
-}
-
-impl<R> Newlines<R> {
-    pub fn new(from: R) -> Self {
-        Self { from, follows_cr: false }
-    }
-}
-
-impl<R: BufRead> Read for Newlines<R> {
-    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        if std::mem::take(&mut self.follows_cr) && self.from.fill_buf()?.starts_with(b"\n") {
-            self.from.consume(1);
+            Some(Self::Jsonl | Self::Json) => Ok(json),
+            Some(Self::Csv) => Ok(Self::Csv),
+            _ if is_array || marks.starts_with("{\"") || marks.starts_with("{'") => Ok(json),
+            _ if is_header(line) => Ok(Self::Csv),
+            _ => Ok(Self::Text),
         }
-        let held = self.from.fill_buf()?;
-        let held = &held[..held.len().min(buffer.len())];
-        let cr = held.iter().position(|&byte| byte == b'\r');
-        let len = cr.map_or(held.len(), |at| at + 1);
-        buffer[..len].copy_from_slice(&held[..len]);
-        cr.inspect(|&at| buffer[at] = b'\n');
-        self.follows_cr = cr.is_some();
-        self.from.consume(len);
-        Ok(len)
     }
 }

@@ -79,13 +79,7 @@ impl<R: Read> Windows<'_, R> {
                 crate::files::NOT_UTF8
             )));
         }
-        let own =
-            if self.start == 0 { text.strip_prefix('\u{feff}').unwrap_or(text) } else { text };
-        let window = Window {
-            start: self.start + text.len() - own.len(),
-            text: own.into(),
-            tokens: Vec::new(),
-        };
+        let window = Window { start: self.start, text: text.into(), tokens: Vec::new() };
         if !is_last {
             let done = text.floor_char_boundary(text.len() - OVERLAP);
             (self.start, self.lines) = (self.start + done, self.lines + newlines(&text[..done]));

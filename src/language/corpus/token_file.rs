@@ -1,6 +1,6 @@
 //! A data file's tokens, as the cache keeps them.
 //!
-//! The file holds each token as a `u32` whose top bit says that it is scored, then where each `jsonl`
+//! The file holds each token as a `u32` whose top bit says that it is scored, then where each row's
 //! sample ends as a `u64`, a [`Summary`] in JSON, that one's length, and a checksum of all that.
 
 use serde::{Deserialize, Serialize};
@@ -11,7 +11,7 @@ use std::ops::Range;
 use xxhash_rust::xxh3::Xxh3Default;
 
 const SCORED: u32 = 1 << 31;
-/// A file whose every line has new keys must not fill the memory.
+/// A file whose every row has new keys must not fill the memory.
 const MAX_SKIPPED_KEYS: usize = 32;
 
 #[derive(Default)]
@@ -20,29 +20,30 @@ pub struct Sample {
     pub tokens: Vec<(u32, bool)>,
     pub is_cut: bool,
     pub is_chat: bool,
-    /// The keys of its line that changed no token.
+    /// The keys of its row that changed no token.
     pub skipped: Vec<String>,
 }
 
 #[derive(Default, Serialize, Deserialize)]
 pub struct Summary {
-    /// The checksum of the file that was tokenized.
+    /// The checksum of the files that were tokenized.
     pub source: u128,
     pub tokens: usize,
     pub highest_id: u32,
-    // The rest is of `jsonl`.
+    /// The rest is only of rows, and not of running text.
+    pub is_text: bool,
     pub samples: usize,
     pub scored: usize,
     pub chats: usize,
-    /// The lines that were cut, and those that are no sample because they score nothing.
+    /// The rows that were cut, and those that are no sample because they score nothing.
     pub cut: usize,
     pub unscored: usize,
-    /// The lines that have each key.
+    /// The rows that have each key.
     pub skipped: BTreeMap<String, usize>,
 }
 
-/// Reads or writes through a checksum.
-pub struct Summed<T>(pub T, pub Xxh3Default);
+/// Writes through a checksum.
+struct Summed<T>(T, Xxh3Default);
 
 impl<T: Write> Write for Summed<T> {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
@@ -54,16 +55,10 @@ impl<T: Write> Write for Summed<T> {
     }
 }
 
-impl<T: io::Read> io::Read for Summed<T> {
-    fn read(&mut self, bytes: &mut [u8]) -> io::Result<usize> {
-        self.0.read(bytes).inspect(|&len| self.1.update(&bytes[..len]))
-    }
-}
-
 pub struct Writer<'a> {
     tokens: BufWriter<Summed<&'a File>>,
     ends: BufWriter<File>,
-    summary: Summary,
+    pub summary: Summary,
 }
 
 impl<'a> Writer<'a> {
@@ -142,7 +137,7 @@ impl TokenFile {
         Some(Self { bytes: Box::new(bytes), summary, checksum })
     }
 
-    /// Where a `jsonl` sample's tokens are.
+    /// Where a row's tokens are.
     pub fn sample(&self, index: usize) -> Range<usize> {
         let ends = (*self.bytes).as_ref()[4 * self.summary.tokens..].as_chunks().0;
         let end = |index: usize| u64::from_le_bytes(ends[index]) as usize;

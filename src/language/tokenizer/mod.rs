@@ -3,6 +3,9 @@
 //! It may import `chat`, `config` and `folder`.
 
 mod specials;
+mod template;
+
+pub use template::ChatTemplate;
 
 use super::chat::Templates;
 use super::config::Config;

@@ -171,6 +171,11 @@ impl Planner<'_> {
         Region::allocate(arena, ty.dtype, self.dims.count(&ty.dims))
     }
 
+    /// Whether a product's weight is narrower than its other factor, and is to be read as it is.
+    fn widens(&self, product: &Step) -> bool {
+        self.program[product.inputs[0]].ty.dtype != self.program[product.inputs[1]].ty.dtype
+    }
+
     /// Takes the casts of weights out of the forward pass, and if asked packs each weight that a
     /// product would otherwise have to transpose.
     fn prepare(&mut self, forward: &mut Vec<&Step>, packs: bool) -> (Routine, usize) {
@@ -196,7 +201,7 @@ impl Planner<'_> {
                     depth,
                     columns,
                     ..
-                }) if packs => {
+                }) if packs && !self.widens(step) => {
                     let region = Region::allocate(
                         &mut arena,
                         DType::F32,

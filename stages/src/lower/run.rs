@@ -74,11 +74,12 @@ impl Lowered {
             let (scratch, sums) = (Span::write(context.scratch), Span::write(context.sums));
             let sends = Spans::new(context.sends);
             let Parameters { values, gradients, rows, .. } = &mut *context.weights;
+            let values = Spans::new(values);
             let span = |place: Place| match place {
                 Place::Input(port) => Span::read(&microbatch.inputs[port]),
                 Place::Gradient(port) => Span::read(&microbatch.gradients[port]),
                 Place::Send(port) => sends.get(port),
-                Place::Weight(index) => Span::read(&values[index]),
+                Place::Weight(index) => values.get(index),
                 Place::Rows(index) => Span::read(&rows[index]),
                 Place::Seed(term) => Span::read(context.seeds).slice(term..term + 1),
                 Place::Sum(term) => sums.slice(term..term + 1),

@@ -31,12 +31,13 @@ impl Steps {
                 node.inputs.retain(|&input| !matches!(program[input].source, Source::Seed(_)));
                 node.outputs.truncate(1);
             }
-            let inputs: Vec<_> = node.inputs.iter().map(|&input| this.storage(input)).collect();
+            let mut inputs: Vec<_> = node.inputs.iter().map(|&input| this.storage(input)).collect();
             if node.op.is_alias() {
                 this.aliases.insert(node.result(), inputs[0]);
             } else {
                 let (kernel, origin) =
                     (node.op.lower(&Operands::of(program, &node, dims)), node.result());
+                node.outputs.extend(inputs.pop_if(|_| node.op.changes_last_input()));
                 this.steps.push(Step {
                     kernel,
                     inputs,

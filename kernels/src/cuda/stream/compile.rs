@@ -30,6 +30,7 @@ const COMMON: &str = source!(
     "rotary.cu",
     "dropout.cu",
     "attention.cu",
+    "cached_attention.cu",
     "head.cu"
 );
 

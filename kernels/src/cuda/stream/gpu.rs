@@ -75,6 +75,15 @@ impl Gpu {
         Ok(ordinals.iter().map(|ordinal| gpus[ordinal].clone()).collect())
     }
 
+    /// The bytes of each GPU that the environment lets this process have.
+    pub fn memories() -> Result<Vec<u64>> {
+        let driver = start_driver()?;
+        let mut ordinals =
+            selection::assign(driver.gpus, driver.gpus, |name| std::env::var_os(name))?;
+        ordinals.dedup();
+        ordinals.into_iter().map(|ordinal| Ok(driver.model(ordinal)?.bytes as u64)).collect()
+    }
+
     /// A context takes a good part of a second to make, so each lasts as long as the process.
     pub(in crate::cuda) fn open(driver: Driver, ordinal: usize) -> Result<Self> {
         static OPENED: Mutex<BTreeMap<usize, Gpu>> = Mutex::new(BTreeMap::new());

@@ -153,7 +153,8 @@ impl Stage {
     }
 
     fn restore(&mut self, watch: &Watch, checkpoint: Arc<Checkpoint>) -> Result<(), Halt> {
-        for (name, value) in named_weights(&self.hosted, &mut self.weights) {
+        let all = named_weights(&self.hosted, &mut self.weights);
+        for (name, value) in all.filter(|(name, _)| checkpoint.shapes().contains_key(*name)) {
             let saved = checkpoint.weight(name).map_err(Halt::failed)?;
             self.device.write(saved.into_dtype(value.dtype()).as_bytes(), value)?;
             watch.beat()?;

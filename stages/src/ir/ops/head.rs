@@ -10,13 +10,16 @@ use sternwheel_kernels::{self as kernels, DType, Kernel};
 pub struct LinearCrossEntropy {
     /// Whether it also finds the gradient of `x`, and of the weight.
     gradients: [bool; 2],
+    cap: Option<f32>,
 }
 
 impl LinearCrossEntropy {
-    /// Declares its mean over the labels of the whole batch that are not masked.
+    /// Declares its mean over the labels of the whole batch that are not masked. With a cap, a logit `z` is
+    /// first made `cap · tanh(z / cap)`.
     pub fn mean(
         program: &mut Program,
         inputs @ [_, weight, labels]: [ValueId; 3],
+        cap: Option<f32>,
         guard: Option<usize>,
     ) -> Result<Score, ProgramError> {
         let (Source::Parameter(_), Source::Input) =
@@ -26,7 +29,7 @@ impl LinearCrossEntropy {
             return Err(program.refuse(Self::default().name(), &inputs, cause.into()));
         };
         program.add_term(
-            Self::default(),
+            Self { cap, ..Self::default() },
             &inputs,
             Count::Labels(program[labels].name.clone()),
             guard,
@@ -55,13 +58,13 @@ impl Op for LinearCrossEntropy {
         let (classes, width) = (operands.inputs[1][0], operands.inputs[1][1]);
         // Without a seed, no backward pass follows.
         let gradients = self.gradients.map(|is_found| is_found && operands.inputs.len() > 3);
-        Kernel::Head(kernels::Head { width, classes, gradients })
+        Kernel::Head(kernels::Head { width, classes, gradients, cap: self.cap })
     }
 
     /// Found with the loss, so that the logits need not be kept.
     fn gradient(&self, site: &mut Site) -> ValueId {
-        let gradient =
-            site.find_in_forward(Self { gradients: [site.is_wanted[0], site.is_wanted[1]] });
+        let gradient = site
+            .find_in_forward(Self { gradients: [site.is_wanted[0], site.is_wanted[1]], ..*self });
         match site.parameter {
             Some(_) => gradient,
             // Only a backward op's result can go to an earlier section.

@@ -19,7 +19,7 @@ mod reduce;
 mod scores;
 mod site;
 
-pub use attention::{Attention, Rotate};
+pub use attention::{Attention, CachedAttention, Rotate};
 pub use conv::Conv2d;
 pub use custom::{Custom, CustomOp};
 pub use dropout::Dropout;
@@ -30,7 +30,7 @@ pub use head::LinearCrossEntropy;
 pub use layout::{Concat, Expand, Reshape, Slice, Transpose};
 pub use normalize::Normalize;
 pub use pool::Pool2d;
-pub use product::{Linear, Matmul, broadcast_stacks};
+pub use product::{Linear, Matmul, WideningLinear, broadcast_stacks};
 pub use reduce::{MeanOver, SumTo};
 pub use scores::{Accuracy, CrossEntropy, Softmax};
 pub use site::Site;
@@ -136,6 +136,11 @@ pub trait Op: Debug + Send + Sync {
 
     /// Whether the kernel can add to its last output, as [`Store::Add`] asks.
     fn accumulates(&self) -> bool {
+        false
+    }
+
+    /// Whether its last input is a parameter that it keeps state in, and so its kernel's last output.
+    fn changes_last_input(&self) -> bool {
         false
     }
 

@@ -13,12 +13,19 @@ pub struct Normalize {
     pub centers: bool,
     /// Added to the mean square.
     pub epsilon: f32,
+    /// Added to each element of the weight.
+    pub offset: f32,
 }
 
 impl Normalize {
     fn sizes(self, operands: &Operands) -> kernels::Normalize {
         let width = operands.inputs[0][operands.inputs[0].len() - 1];
-        kernels::Normalize { width, centers: self.centers, epsilon: self.epsilon }
+        kernels::Normalize {
+            width,
+            centers: self.centers,
+            epsilon: self.epsilon,
+            offset: self.offset,
+        }
     }
 }
 
@@ -28,7 +35,9 @@ impl Op for Normalize {
     }
 
     fn attributes(&self) -> String {
-        format!("epsilon {:e}", self.epsilon)
+        let offset =
+            if self.offset == 0.0 { String::new() } else { format!(", weight + {}", self.offset) };
+        format!("epsilon {:e}{offset}", self.epsilon)
     }
 
     fn infer(&self, inputs: &[&Type]) -> Result<Type, String> {

@@ -2,7 +2,7 @@
 
 use super::{Autocast, Op, Operands, Site, broadcast, count, require, require_same_floats};
 use crate::{Dim, Type, ValueId};
-use sternwheel_kernels::{Kernel, Product, RightLayout};
+use sternwheel_kernels::{DType, Kernel, Product, RightLayout};
 
 /// `x [..., in] · weightᵀ [out, in] + bias [out]`, with the bias optional.
 #[derive(Debug)]
@@ -46,6 +46,29 @@ impl Op for Linear {
 
     fn cost(&self, operands: &Operands) -> usize {
         Matmul::RIGHT_TRANSPOSED.cost(operands)
+    }
+}
+
+/// A [`Linear`] in `f32` whose weight may be held in 16 bits. It has no gradient.
+#[derive(Debug)]
+pub struct WideningLinear;
+
+impl Op for WideningLinear {
+    fn name(&self) -> &'static str {
+        Linear.name()
+    }
+
+    fn infer(&self, inputs: &[&Type]) -> Result<Type, String> {
+        let widened = Type { dtype: DType::F32, ..inputs[1].clone() };
+        Linear.infer(&[&[inputs[0], &widened], &inputs[2..]].concat())
+    }
+
+    fn lower(&self, operands: &Operands) -> Kernel {
+        Linear.lower(operands)
+    }
+
+    fn is_differentiable(&self) -> bool {
+        false
     }
 }
 
