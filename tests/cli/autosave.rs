@@ -120,8 +120,15 @@ fn a_signal_cuts_an_evaluation_short_and_saves() {
     ] {
         let folder = Folder::with_language_models();
         folder.write("long.txt", "The wheel turns. ".repeat(100_000));
+        // A pretrained model would be evaluated before step 1 too.
+        let new = "kind = \"gpt2\"\nlayers = 1\nheads = 1\nwidth = 12\n#";
+        let job = folder
+            .read("job.toml")
+            .replace("pretrained", new)
+            .replace("[data]", "[data]\ntokenizer = \"bytes\"");
+        folder.write("job.toml", job);
         let job = format!(
-            "train job.toml data.eval_path=long.txt data.seq_len=8 data.batch_size=1 optimizer.lr=0.01 output.log=log.jsonl {length}"
+            "train job.toml data.path=language/text.txt data.eval_path=long.txt data.seq_len=8 data.batch_size=1 optimizer.lr=0.01 output.log=log.jsonl {length}"
         );
         let running = folder.start(&[], &job);
         // A signal between the last step and the evaluation must have the same effect.

@@ -102,8 +102,8 @@ fn a_checkpoint_of_another_job_or_a_newer_format_is_refused_with_the_difference(
     ] {
         assert_refused(&folder.run(&format!("{JOB} {change}")), 2, &["`checkpoint.dir`", words]);
     }
-    folder.write("saves/step-00000004/manifest.json", r#"{"format": 2, "anything": []}"#);
-    assert_refused(&folder.run(JOB), 2, &["format 2", "upgrade"]);
+    folder.write("saves/step-00000004/manifest.json", r#"{"format": 3, "anything": []}"#);
+    assert_refused(&folder.run(JOB), 2, &["format 3", "upgrade"]);
     assert_eq!(folder.names("saves"), before);
     assert_refused(&folder.run("train job.toml checkpoint.keep=2"), 2, &["no `checkpoint.dir`"]);
     assert_refused(&folder.run(&format!("{JOB} checkpoint.keep=0")), 2, &["above 0"]);

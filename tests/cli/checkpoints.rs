@@ -309,7 +309,8 @@ fn export_and_eval_read_a_checkpoint_of_any_layout() {
             2,
             &["another model's config.json"],
         );
-        std::fs::remove_dir_all(folder.path("language")).unwrap();
+        // Only LoRA's checkpoints need the model that they started from.
+        std::fs::remove_dir_all(folder.path("language/gpt2")).unwrap();
         folder.succeed("export saves plain");
         assert_eq!(folder.names("plain"), folder.names("tuned"));
         for name in folder.names("plain") {

@@ -178,7 +178,8 @@ fn lora_trains_only_its_factors_and_both_exports_are_the_trained_model() {
             "job.toml {base} model.lora_rank=3 model.lora_alpha=7 model.lora_targets={targets} parallel.stages=2 train.precision={precision} \
              train.steps=4 optimizer.kind=adamw optimizer.lr=0.03 data.eval_path=language/lines.jsonl output.weights=after output.model_dir={kind}-merged output.adapter_dir={kind}-adapter"
         );
-        let log = folder.train(&job);
+        // After the evaluation before step 1.
+        let log = folder.train(&job).split_off(1);
         assert_near(&log[0]["loss"], &expected(&folder, kind)["jsonl_loss"], tolerance);
         assert!(log[4]["loss"].as_f64() < log[0]["loss"].as_f64().map(|first| first - 0.1));
         let base = folder.weights("after").into_iter().filter(|(name, _)| !name.contains("lora_"));

@@ -47,12 +47,12 @@ fn a_bad_line_is_named_before_step_1() {
     let cases: [(&[u8], &str); 9] = [
         (br#"{"text": "cut"#, "not one JSON object"),
         (br#"{"text": "a"} {"text": "b"}"#, "not one JSON object"),
-        (b"[", "each line must be an object"),
+        (b"[", "it must be an object"),
         (br#"{"prompt": "a"}"#, "`prompt` and `completion`"),
-        (br#"{"prompt": "a", "completion": 4}"#, "`completion` must be a string"),
+        (br#"{"prompt": "a", "completion": true}"#, "`completion` must be a string"),
         (b"{\"text\": \"caf\xe9\"}", "not UTF-8"),
         (br#"{"messages": []}"#, "at least one message"),
-        (br#"{"messages": [{"from": "human", "value": "a"}]}"#, "message 1 must have"),
+        (br#"{"messages": [{"who": "human", "says": "a"}]}"#, "message 1 must have"),
         (br#"{"messages": [{"role": "bot", "content": "a"}]}"#, "no such role"),
     ];
     for (line, words) in cases {
@@ -67,7 +67,7 @@ fn a_bad_line_is_named_before_step_1() {
         ("data.path=bad.txt", "bad.txt, line 9001: it is not UTF-8"),
         ("data.path=language/text.txt", "one sample of `seq_len` = 200 needs 201"),
         ("data.path=empty.jsonl", "it has no samples"),
-        ("data.path=language", "language: "),
+        ("data.path=language/gpt2", "config.json, "),
         ("data.seq_len=1", "no sample has a token to score"),
         ("data.tokenizer=bytes", "the tokenizer has 256 tokens, but the model only 131"),
     ] {
@@ -120,7 +120,7 @@ fn what_a_config_asks_for_is_done_or_refused_by_name() {
         ))
     };
     for (kind, changes, words) in [
-        ("gpt2", json!({"model_type": "mistral"}), "\"mistral\" is not implemented"),
+        ("gpt2", json!({"model_type": "mixtral"}), "\"mixtral\" is not implemented"),
         ("gpt2", json!({"architectures": ["GPT2ForSequenceClassification"]}), "`architectures`"),
         (
             "gpt2",
@@ -132,7 +132,11 @@ fn what_a_config_asks_for_is_done_or_refused_by_name() {
         ("gpt2", json!({"n_layer": 3}), "`transformer.h.2.ln_1.weight` is missing"),
         ("gpt2", json!({"n_layer": 1e12 as u64}), "`n_layer`: the limit is 1000"),
         ("gpt2", json!({"n_inner": 5}), "has shape [12, 48], but the model needs [12, 5]"),
-        ("llama", json!({"rope_scaling": {"type": "yarn"}}), "`type`: \"yarn\" is not implemented"),
+        (
+            "llama",
+            json!({"rope_scaling": {"type": "dynamic"}}),
+            "`type`: \"dynamic\" is not implemented",
+        ),
         ("llama", json!({"quantization_config": {"bits": 4}}), "`quantization_config`"),
         (
             "llama",
@@ -191,7 +195,7 @@ fn a_job_that_cannot_be_honoured_is_refused() {
         ("mnist output.model_dir=out", "for language models"),
         ("mnist data.seq_len=8", "`data.seq_len`: it has no effect"),
         ("mnist parallel.recompute=block", "the model has no blocks"),
-        ("job.toml data.format=idx", "reads `text` or `jsonl`"),
+        ("job.toml data.format=idx", "reads `text`, `jsonl`"),
         ("job.toml model.layers=2", "`model.layers`: it has no effect with `pretrained`"),
         ("job.toml model.kind=llama", "of another kind"),
         ("job.toml data.seq_len=201", "sees at most 200 tokens"),
@@ -256,19 +260,24 @@ fn samples_are_never_trained_on_as_text_for_the_name_of_their_file() {
     assert_eq!(folder.shell(piped).finish().status, 0);
     assert_eq!(column(&folder.log(), "step", "loss"), clean);
 
-    for (name, opening, kind) in [
-        ("pairs.CSV", "a,b\n", "a .csv file"),
-        ("pairs.txt", "\"Prompt\";\"Completion\"\r\n", "a table with a header"),
-        ("pairs", "id\ttext\n", "a table with a header"),
-        ("piped.txt", "prompt|completion\n", "a table with a header"),
-        ("posts.txt", ",author,body\n", "a table with a header"),
-        ("labelled.txt", "id, text, label name\n", "a table with a header"),
-        ("chats.txt", "[[{\"role\"", "a JSON array"),
-        ("array.json", "[\n  {\n    \"text\"", "a JSON array"),
+    for (name, opening) in [
+        ("pairs.CSV", "a,b\n"),
+        ("pairs.txt", "\"Prompt\";\"Completion\"\r\n"),
+        ("pairs", "id\ttext\n"),
+        ("piped.txt", "prompt|completion\n"),
+        ("posts.txt", ",author,body\n"),
+        ("labelled.txt", "id, text, label name\n"),
+        ("chats.txt", "[[{\"role\""),
+        ("array.txt", "[\n  {\n    \"text\""),
+        ("book.xlsx", ""),
     ] {
         folder.write(name, format!("{opening}{}", "The wheel turns. ".repeat(3)));
         let job = format!("train job.toml data.path={name} data.seq_len=8");
-        assert_refused(&folder.run(&job), 2, &[name, kind, "data.format"]);
+        assert_refused(
+            &folder.run(&job),
+            2,
+            &[name, if name.ends_with("CSV") { "line 2" } else { "data.format" }],
+        );
         folder.succeed(&format!("{job} data.format=text"));
     }
     folder.write("wide.txt", Vec::from_iter(lines.encode_utf16().flat_map(u16::to_le_bytes)));

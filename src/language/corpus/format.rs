@@ -83,7 +83,10 @@ impl Format {
         if given == Some(Self::Text) {
             return Ok(Self::Text);
         }
-        let (opening, ending) = (opening.trim_start_matches('\u{feff}').trim_start(), ending(path));
+        let (opening, ending) = (
+            opening.trim_start_matches('\u{feff}').trim_start_matches(['\r', '\n', ' ']),
+            ending(path),
+        );
         let marks = String::from_iter(opening.chars().filter(|c| !c.is_whitespace()).take(4));
         let is_array = ["[{", "[\"", "[[{\""].iter().any(|start| marks.starts_with(start));
         let line = opening.split(['\r', '\n']).next().unwrap_or_default().trim_end();

@@ -128,7 +128,11 @@ impl Source<'_> {
                 let cause = "running text and rows of samples cannot be in one set; name only one kind of file";
                 return Err(Error::read(path, cause).into());
             }
-            match contents {
+            let is_guess = self.format.is_none()
+                && Format::named(path).is_none_or(|named| named == Format::Text);
+            let is_guessed_table =
+                is_guess && matches!(contents, Contents::Text(Format::Csv | Format::Json, ..));
+            let written = match contents {
                 Contents::Text(Format::Text, _, text) => {
                     text::tokenize(path, text, encoder.tokenizer, |tokens| {
                         writer
@@ -151,7 +155,14 @@ impl Source<'_> {
                 Contents::Parquet(file) => encoder.write(path, &mut writer, |take| {
                     rows::read_parquet(path, file, encoder.columns, take)
                 }),
-            }?;
+            };
+            written.map_err(|fault| match fault {
+                Fault::Data(cause) if is_guessed_table => Error::invalid(format!(
+                    "{cause}. If it is running text, set `data.format = \"text\"`"
+                ))
+                .into(),
+                fault => fault,
+            })?;
         }
         Ok(writer)
     }

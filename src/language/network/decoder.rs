@@ -20,8 +20,7 @@ fn times(x: Value<'_>, factor: f32) -> Value<'_> {
 /// From the tokens' rows to what the head is given.
 pub fn body<'a>(parts: &Parts<'a>, x: Value<'a>, decoder: &'a Decoder) -> Value<'a> {
     let (network, config) = (parts.network, parts.config);
-    let is_long =
-        network.inputs().short_tokens.map(|_| parts.net.sequence("is_long", network.dtype, &[1]));
+    let is_long = network.inputs().short_tokens.map(|_| parts.flags("is_long"));
     let layers = Layers { parts, config, decoder, is_long };
     // As in `transformers`, the factor is rounded as the weights are.
     let factor =

@@ -94,7 +94,7 @@ impl<'a> Parts<'a> {
         if inputs.padding.is_some() {
             // The same values, with a gradient only where `learns` is 1.
             let fixed = x.detach();
-            x = fixed + (x - fixed) * net.sequence("learns", self.network.dtype, &[1]);
+            x = fixed + (x - fixed) * self.flags("learns");
         }
         self.positions = inputs.has_positions.then(|| net.sequence("positions", DType::I64, &[]));
         let x = match self.config.body {
@@ -116,6 +116,12 @@ impl<'a> Parts<'a> {
     fn matrix(&self, name: &str, shape: [usize; 2], deviation: f32) -> Value<'a> {
         let Network { cached, dtype, .. } = *self.network;
         self.net.parameter_of(name, cached.unwrap_or(dtype), &shape, Init::Normal(deviation))
+    }
+
+    /// An input of 0 or 1 at each position.
+    fn flags(&self, name: &str) -> Value<'a> {
+        let flags = self.net.sequence(name, DType::F32, &[1]);
+        if self.network.dtype == DType::F32 { flags } else { flags.cast(self.network.dtype) }
     }
 
     fn look_up(&self, ids: Value<'a>, table: Value<'a>) -> Value<'a> {
