@@ -324,10 +324,15 @@ fn export_and_eval_read_a_checkpoint_of_any_layout() {
 
 /// `tests/data/README.md` says how it was made. It must never be made again.
 #[test]
-fn a_checkpoint_of_format_1_still_resumes_and_exports() {
+fn a_checkpoint_of_each_format_still_resumes_and_exports() {
+    resume_and_export("checkpoint-1", "");
+    resume_and_export("checkpoint-2", "--base language/gpt2");
+}
+
+fn resume_and_export(fixture: &str, flags: &str) {
     let folder = Folder::with_language_models();
-    folder.copy(&target::root().join("tests/data/checkpoint-1"), ".");
-    folder.succeed("export saves plain");
+    folder.copy(&target::root().join("tests/data").join(fixture), ".");
+    folder.succeed(&format!("export saves plain {flags}"));
     folder.succeed("generate plain --prompt The --max-tokens 2");
     let found = column(&folder.train("fixture.toml"), "step", "loss");
     let unbroken = Vec::from_iter(

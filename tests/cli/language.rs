@@ -262,17 +262,13 @@ fn samples_with_nothing_to_score_take_up_no_step() {
 fn the_manuals_job_trains_on_the_manuals_lines() {
     let (folder, manual) =
         (Folder::with_language_models(), include_str!("../../docs/language-models.md"));
-    for (name, kind) in [("job.toml", "toml"), ("train.jsonl", "json"), ("held-out.jsonl", "json")]
-    {
-        folder.write(name, fenced(manual, kind));
-    }
-    let losses = column(
-        &folder.train("job.toml model.pretrained=language/gpt2 model.dropout=0"),
-        "step",
-        "loss",
-    );
-    assert!(losses.len() == 10 && losses[9] < losses[0]);
-    assert!(folder.succeed("generate tuned --prompt Q:").stdout.starts_with("Q:"));
+    folder.write("my-data/chats.jsonl", fenced(manual, "json").repeat(20));
+    folder.write("job.toml", folder.succeed("init chat").stdout);
+    let job = "job.toml model.pretrained=language/llama data.path=my-data/ checkpoint.dir=saves";
+    let log = folder.train(&format!("{job} output.adapter_dir=adapter output.model_dir=tuned"));
+    let held_out = column(&log, "eval", "loss");
+    assert!(held_out.len() == 2 && held_out[1] < held_out[0]);
+    folder.succeed("generate adapter --chat --prompt What?");
     folder.succeed("export saves so-far");
     assert!(
         folder.weights("so-far/model.safetensors") == folder.weights("tuned/model.safetensors")

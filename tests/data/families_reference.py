@@ -81,7 +81,8 @@ def write(name: str, keys: dict[str, Any], tokenizer: PreTrainedTokenizerFast) -
 
     rows = [torch.tensor(tokenizer.encode(text + "</s>")) for text in TEXTS]
     labels = torch.nn.utils.rnn.pad_sequence(rows, batch_first=True, padding_value=-100)
-    optimizer, losses = torch.optim.SGD(model.parameters(), lr=0.01), []
+    # At a higher rate, the Gemmas magnify rounding until PyTorch's own kernels disagree.
+    optimizer, losses = torch.optim.SGD(model.parameters(), lr=0.003), []
     for _ in range(3):
         optimizer.zero_grad()
         loss = model(labels.clamp(min=0), labels=labels).loss

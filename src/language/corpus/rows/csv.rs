@@ -39,16 +39,14 @@ fn layout(opening: &str, columns: &Columns) -> (u8, usize) {
         let rows = rows
             .enumerate()
             .filter(|(_, row)| !row.iter().all(is_blank) && !row[0].starts_with("sep="));
-        let mut rows = rows.map(|(at, row)| {
-            (columns.fit(row.iter()), at, row.iter().filter(|cell| !is_blank(cell)).count())
-        });
-        let first = rows.next()?;
-        let (fits, at, cells) = [first].into_iter().chain(rows).find(|row| row.0).unwrap_or(first);
-        // Ties go to the earlier row, the more columns and then the earlier separator.
-        Some(((!fits, at, usize::MAX - cells), separator))
+        let rows = Vec::from_iter(rows.map(|(at, row)| (columns.fit(row.iter()), at, row.len())));
+        let &(fits, at, cells) = rows.iter().find(|row| row.0).or(rows.first())?;
+        let uneven = rows.iter().filter(|row| row.2 != cells).count();
+        // Ties go to the earlier row, the more columns, the evener rows and then the earlier separator.
+        Some(((!fits, at, usize::MAX - cells, uneven), separator))
     };
     let best = SEPARATORS.into_iter().filter_map(best_with).min_by_key(|layout| layout.0);
-    best.map_or((b',', 0), |((_, at, _), separator)| (separator, at))
+    best.map_or((b',', 0), |((_, at, ..), separator)| (separator, at))
 }
 
 fn object(header: &[String], cells: &[String]) -> Result<Vec<u8>, String> {
