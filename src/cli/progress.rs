@@ -59,8 +59,10 @@ pub fn describe(evaluation: &Evaluation) -> String {
     let perplexity =
         evaluation.perplexity().map_or(String::new(), |value| format!(", perplexity {value:.2}"));
     format!(
-        "Held-out loss {:.4}{accuracy}{perplexity} on {} samples",
-        evaluation.loss, evaluation.samples
+        "Held-out loss {:.4}{accuracy}{perplexity} on {} sample{}",
+        evaluation.loss,
+        evaluation.samples,
+        if evaluation.samples == 1 { "" } else { "s" }
     )
 }
 

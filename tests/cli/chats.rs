@@ -178,7 +178,7 @@ fn what_would_be_lost_in_silence_is_refused() {
             "leaves out the `function_call` of message 2",
         ),
         (chat(json!({"content": [{"type": "image"}]})), "must have the strings"),
-        (chat(json!({"role": "gpt"})), "must be `assistant`, not `gpt`"),
+        (chat(json!({"role": "bot"})), "must be `assistant`, not `bot`"),
         (chat(json!({"role": "pilot"})), "only those whose role is `assistant`"),
         (chat(json!({"weight": 0.5})), "0 or 1 as its `weight`"),
         (json!({"messages": exchange(json!({})), "tools": "sound"}), "`tools` must be a list"),

@@ -58,6 +58,7 @@ fn tables_as_spreadsheets_write_them() {
     for table in [
         "prompt,completion,text\nThe; wheel,\" turns,\non\",\n,,river",
         "sep=;\r\n PROMPT ;Completion;Text;;\r\n\"The; wheel\";\" turns,\r\non\";;;\r\n;;;;\r\n\r\n;;river;;\r\n",
+        "id,prompt,completion,text\n1,The; wheel,\" turns,\non\",\r\n2,,,\n3,,,river\r\n",
         "Our data,,\n,,\nprompt,completion,text\nThe; wheel,\" turns,\non\",\n\u{feff}prompt,completion,text\n,,river\n",
     ] {
         folder.write("own.csv", table);
@@ -94,6 +95,12 @@ fn every_form_of_a_conversation() {
         (json!({ "system": "Be a pilot.", "conversations": turns(&said[1..]) }), ""),
         (json!({ "messages": turns(&said).to_string() }), ""),
         (json!({ "prompt": turns(&said[..2]), "completion": "Up." }), ""),
+        (json!({ "messages": with(["role", "content"], ["system", "human", "gpt"]) }), ""),
+        (json!({ "messages": with(["Role", "Content"], said.map(|turn| turn.0)) }), ""),
+        (
+            json!({ "messages": { "role": said.map(|turn| turn.0), "content": said.map(|turn| turn.1) } }),
+            "",
+        ),
         (instruction, ""),
         (
             json!({ "talk": with(["who", "says"], ["system", "user", "assistant"]), "text": "…" }),
@@ -188,6 +195,29 @@ fn folders_patterns_and_lists_of_shards() {
     ] {
         assert_refused(&folder.run(&format!("train job.toml {settings}")), 2, &[words]);
     }
+}
+
+#[test]
+fn a_folder_gives_every_file_of_its_split_and_none_of_another() {
+    let folder = Folder::with_language_models();
+    let clean =
+        of_rows(&folder, &["The wheel", "The boat"].map(|text| json!({ "text": text })), "");
+    folder.write(
+        "set/train_test_split/license.jsonl",
+        "{\"text\": \"The wheel\", \"score\": NaN}\n{\"text\": NaN, \"id\": 2}",
+    );
+    folder.write("set/train_test_split/state.jsonl", r#"{"text": "The boat"}"#);
+    assert_refused(
+        &folder.run("train job.toml data.path=set data.eval_path=set"),
+        2,
+        &["both trained on and held out"],
+    );
+    folder.write("set/train_test_split/test.jsonl", r#"{"text": "The river"}"#);
+    assert_eq!(preview(&folder, "data.path=set"), clean);
+    assert_eq!(
+        column(&folder.train("job.toml data.path=set data.eval_path=set"), "eval", "samples"),
+        [1.0; 2]
+    );
 }
 
 #[test]

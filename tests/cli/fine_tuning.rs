@@ -31,9 +31,9 @@ fn the_chat_preset_holds_out_a_share_and_says_what_has_changed() {
     assert!(said.contains("so it has changed by -") && said.contains("Adapter saved"), "{said}");
     assert_eq!(
         [column(&log, "eval", "step"), column(&log, "eval", "samples")],
-        [[0.0, 15.0], [2.0; 2]]
+        [[0.0, 40.0], [2.0; 2]]
     );
-    assert_eq!(column(&log, "step", "samples").iter().sum::<f64>(), 3.0 * 38.0);
+    assert_eq!(column(&log, "step", "samples").iter().sum::<f64>(), 8.0 * 38.0);
     let other = folder
         .train(&format!("{job} train.steps=1 train.seed=5 parallel.stages=2 parallel.replicas=2"));
     assert!((column(&other, "eval", "loss")[0] - column(&log, "eval", "loss")[0]).abs() < 1e-6);
@@ -77,6 +77,35 @@ fn the_best_model_is_kept_and_a_job_stops_when_it_gains_no_more() {
         );
     }
     assert_refused(&folder.run("train job.toml train.patience=2"), 2, &["no held-out data"]);
+}
+
+#[test]
+fn the_best_is_still_found_when_a_job_is_resumed_with_other_settings() {
+    let folder = Folder::with_language_models();
+    folder.write("own.jsonl", r#"{"text": "The boat goes up the river"}"#);
+    let job = format!("train {LLAMA} data.path=own.jsonl checkpoint.keep=1 output.model_dir=best");
+    // The last step of the shorter job is off the interval, and the longer one learns nothing more.
+    let kept = format!(
+        "{job} data.eval_path=own.jsonl checkpoint.dir=longer checkpoint.keep_best=true train.eval_every=2"
+    );
+    assert!(folder.succeed(&format!("{kept} train.steps=3")).stdout.contains("after step 3"));
+    assert!(
+        folder
+            .succeed(&format!("{kept} train.steps=6 optimizer.lr=0"))
+            .stdout
+            .contains("after step 3")
+    );
+
+    let pruned = format!(
+        "{job} data.eval_path=language/lines.jsonl optimizer.lr=0.3 checkpoint.dir=pruned train.eval_every=1 train.patience=4 train.steps=90"
+    );
+    folder.succeed(&pruned);
+    assert!(
+        folder
+            .succeed(&format!("{pruned} checkpoint.keep_best=true"))
+            .stderr
+            .contains("it was not kept")
+    );
 }
 
 #[test]

@@ -156,7 +156,9 @@ pub fn train(job: &Spec, observer: &dyn Observer) -> Result<Outcome> {
         ("checkpoint.keep_best", job.checkpoint.keeps_best),
     ];
     if let Some((key, _)) = needs.into_iter().find(|need| need.1 && held_out.is_none()) {
-        return Err(job.settings.blame(key, "there is no held-out data; set `data.eval_path`"));
+        return Err(job
+            .settings
+            .blame(key, "there is no held-out data; set `data.eval_path` or `data.eval_share`"));
     }
     let program = job.program(Some(&training.dataset))?;
     let (has_room, total) = (has_room(job, &program, &training)?, job.steps(&training.dataset));

@@ -21,6 +21,9 @@ pub struct Record {
     stale: u64,
     /// The step of the latest.
     pub latest: Option<u64>,
+    /// A step that competes for the best although it is off the interval, as a job's last does.
+    #[serde(default)]
+    pub contender: Option<u64>,
 }
 
 fn is_pretrained(job: &Spec) -> bool {
@@ -48,9 +51,20 @@ impl Record {
         let samples = if compares(job) || is_pretrained(job) { samples()? } else { None };
         let saved = resumed.map(|checkpoint| checkpoint.attachment(FILE)).transpose()?.flatten();
         let saved = saved.and_then(|bytes| serde_json::from_slice::<Self>(&bytes).ok());
-        Ok(saved
+        let mut this = saved
             .filter(|saved| saved.samples == samples)
-            .unwrap_or(Self { samples, ..Self::default() }))
+            .unwrap_or(Self { samples, ..Self::default() });
+        if let Some((resumed, dir)) = resumed.zip(job.checkpoint.dir.as_ref())
+            && let Some((step, _)) = this.best.filter(|_| job.checkpoint.keeps_best)
+            && Checkpoint::of_step(dir, step).is_err()
+        {
+            tracing::warn!(
+                "step {step} was the best, but it was not kept, so the search starts again"
+            );
+            (this.best, this.stale, this.latest) = (None, 0, None);
+            this.contender = Some(resumed.step());
+        }
+        Ok(this)
     }
 
     pub fn attach_to(&self, folder: Checkpoints) -> Checkpoints {
@@ -64,6 +78,7 @@ impl Record {
     pub fn is_due(&self, job: &Spec, step: u64, every: Option<NonZeroU64>) -> bool {
         let is_wanted = match step {
             0 => is_pretrained(job),
+            _ if job.checkpoint.keeps_best && self.contender == Some(step) => true,
             _ => compares(job) && every.is_some_and(|every| step % every == 0),
         };
         self.samples.is_some() && is_wanted && self.latest != Some(step)

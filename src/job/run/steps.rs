@@ -200,6 +200,7 @@ impl Steps<'_> {
         let is_needed =
             self.checkpointing.has_saved() || self.checkpointing.is_due(total) || !has_result;
         let mut is_kept = false;
+        self.checkpointing.record.contender = Some(total);
         if !has_diverged
             && self.checkpointing.can_save()
             && (self.trainer.on_any_rank(is_needed)? || self.checkpointing.is_named())

@@ -104,6 +104,7 @@ pub struct DataSpec {
     reading: Reading,
     /// The training files' samples, which a held-out share is of too.
     corpus: OnceLock<Arc<Corpus>>,
+    training_files: OnceLock<Vec<PathBuf>>,
     pub batch_size: usize,
     pub shuffle: bool,
 }
@@ -172,6 +173,7 @@ impl DataSpec {
                 score: settings.get("data.score")?.unwrap_or_default(),
             },
             corpus: OnceLock::new(),
+            training_files: OnceLock::new(),
             batch_size: settings.require::<NonZeroUsize>("data.batch_size")?.get(),
             shuffle: settings.get("data.shuffle")?.unwrap_or(true),
         };
@@ -246,7 +248,8 @@ impl DataSpec {
     pub fn training_corpus(&self, language: &LanguageModel) -> Result<Corpus> {
         match &self.source {
             Source::Paths(paths) => {
-                Corpus::open(&paths::files(paths, Split::Training)?, &self.reading, language)
+                let files = paths::files(paths, Split::Training)?;
+                Corpus::open(self.training_files.get_or_init(|| files), &self.reading, language)
             }
             Source::Missing(message) => Err(Error::invalid(message.clone())),
             _ => unreachable!("named sets are of images"),
@@ -261,7 +264,9 @@ impl DataSpec {
     ) -> Result<Option<Samples>> {
         let corpus = match (own_paths, self.corpus.get()) {
             (Some(paths), _) => {
-                Corpus::open(&paths::files(paths, split)?, &self.reading, language)?.announced()
+                let files =
+                    paths::held_out(paths, self.training_files.get().map_or(&[], Vec::as_slice))?;
+                Corpus::open(&files, &self.reading, language)?.announced()
             }
             _ if split == Split::HeldOut && self.eval_share.is_none() => return Ok(None),
             (_, Some(corpus)) => corpus.clone(),

@@ -69,7 +69,8 @@ pub fn open(path: &Path, format: Option<Format>, scratch: &Path) -> Result<Conte
         peek(Progress { from: file, done: 0, total: about.len() }, 5).map_err(unreadable)?;
     let is_as_it_is = about.is_file() && !magic.starts_with(GZIP);
     if magic.starts_with(GZIP) {
-        (magic, bytes) = peek(MultiGzDecoder::new(bytes), 5).map_err(unreadable)?;
+        (magic, bytes) =
+            peek(Unpacking(MultiGzDecoder::new(Tally(bytes, 0)), 0), 5).map_err(unreadable)?;
     }
     if magic == PARQUET && is_as_it_is {
         return Ok(Contents::Parquet(File::open(path).map_err(unreadable)?));
@@ -90,6 +91,25 @@ pub fn open(path: &Path, format: Option<Format>, scratch: &Path) -> Result<Conte
         false => Box::new(BufReader::new(Newlines { from: text, follows_cr: false })),
     };
     Ok(Contents::Text(format, opening.into(), text))
+}
+
+/// Counts the bytes that are read.
+struct Tally<R>(R, u64);
+
+impl<R: Read> Read for Tally<R> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        self.0.read(buffer).inspect(|&len| self.1 += len as u64)
+    }
+}
+
+/// Holds a pipe to the limit too, which cannot be checked beforehand.
+struct Unpacking<R>(MultiGzDecoder<Tally<R>>, u64);
+
+impl<R: Read> Read for Unpacking<R> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        check_unpacked(self.0.get_ref().1, self.1).map_err(io::Error::other)?;
+        self.0.read(buffer).inspect(|&len| self.1 += len as u64)
+    }
 }
 
 /// Turns CRLF and CR into LF, as Python does when it reads text.

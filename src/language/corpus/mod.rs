@@ -46,7 +46,7 @@ pub struct Corpus {
 fn title(files: &[PathBuf]) -> String {
     match files {
         [only] => format!("{only:?}"),
-        _ => format!("the set of {} files from {:?} on", files.len(), files[0]),
+        _ => format!("the data in {:?} and {} more", files[0], files.len() - 1),
     }
 }
 

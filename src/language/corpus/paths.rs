@@ -5,9 +5,10 @@ use crate::{Error, Result};
 use glob::{MatchOptions, Pattern};
 use std::path::{Path, PathBuf};
 
-/// What `datasets` and the hub keep beside the samples.
-const NOT_SAMPLES: [&str; 7] =
-    ["dataset_info", "dataset_infos", "dataset_dict", "state", "readme", "license", "_metadata"];
+/// What `datasets`, Spark and the hub keep beside the samples.
+const NOT_SAMPLES: &str =
+    "dataset_info.json dataset_infos.json dataset_dict.json _metadata _success
+    readme readme.md readme.txt license license.md license.txt";
 const TRAINING: &[&str] = &["train", "training"];
 const VALIDATION: &[&str] = &["validation", "valid", "val", "dev", "eval", "evaluation"];
 const TEST: &[&str] = &["test", "testing"];
@@ -67,8 +68,9 @@ fn matching(pattern: &Path) -> Result<Vec<PathBuf>> {
 }
 
 fn is_companion(path: &Path) -> bool {
-    let stem = path.file_stem().unwrap_or_default().to_string_lossy().to_lowercase();
-    NOT_SAMPLES.contains(&stem.as_str()) || stem == "_success"
+    let name = path.file_name().unwrap_or_default().to_string_lossy().to_lowercase();
+    NOT_SAMPLES.split_whitespace().any(|other| other == name)
+        || name == "state.json" && path.with_file_name("dataset_info.json").exists()
 }
 
 /// It passes over what is hidden, and the results of jobs.
@@ -94,13 +96,46 @@ fn walk(folder: &Path, depth: usize, files: &mut Vec<PathBuf>) -> Result<()> {
     Ok(())
 }
 
+/// The innermost part of a path decides, unless it names several splits, as `train_test_split` does.
+fn split_named(path: &Path) -> Option<&'static [&'static str]> {
+    path.iter().rev().find_map(|part| {
+        let part = part.to_string_lossy().to_lowercase();
+        let is_named = |names: &&[&str]| {
+            part.split(|c: char| !c.is_alphabetic()).any(|word| names.contains(&word))
+        };
+        match Vec::from_iter([TRAINING, VALIDATION, TEST].into_iter().filter(is_named))[..] {
+            [only] => Some(only),
+            [first, _] if first != TRAINING => Some(first),
+            _ => None,
+        }
+    })
+}
+
+/// The held-out files. A folder must not give any that are trained on.
+pub fn held_out(paths: &[PathBuf], training: &[PathBuf]) -> Result<Vec<PathBuf>> {
+    let (held_out, trained) = (
+        files(paths, Split::HeldOut)?,
+        Vec::from_iter(training.iter().flat_map(|path| path.canonicalize())),
+    );
+    let is_trained = |file: &&PathBuf| {
+        paths.iter().any(|path| path.is_dir() && file.starts_with(path))
+            && file.canonicalize().is_ok_and(|file| trained.contains(&file))
+    };
+    match held_out.iter().find(is_trained) {
+        Some(file) => Err(Error::read(
+            file,
+            "it would be both trained on and held out; name other files in `data.eval_path`, or set `data.eval_share` in its place",
+        )),
+        None => Ok(held_out),
+    }
+}
+
 /// Where the files' names say which split they are of, as the hub's do, only that split's are taken.
 fn in_folder(folder: &Path, split: Split) -> Result<Vec<PathBuf>> {
     let mut all = Vec::new();
     walk(folder, 0, &mut all)?;
     let is_of = |file: &Path, names: &[&str]| {
-        let inside = file.strip_prefix(folder).unwrap_or(file).to_string_lossy().to_lowercase();
-        inside.split(|c: char| !c.is_alphabetic()).any(|word| names.contains(&word))
+        split_named(file.strip_prefix(folder).unwrap_or(file)) == Some(names)
     };
     let is_held_out = |file: &Path| is_of(file, VALIDATION) || is_of(file, TEST);
     let mut chosen = Vec::from_iter(all.iter().cloned());
@@ -112,12 +147,17 @@ fn in_folder(folder: &Path, split: Split) -> Result<Vec<PathBuf>> {
     prefer(&|file| Format::named(file).is_some_and(|format| format != Format::Text));
     prefer(&|file| Format::named(file).is_some());
     match split {
-        Split::Training => prefer(&|file| is_of(file, TRAINING) || !is_held_out(file)),
+        Split::Training => prefer(&|file| !is_held_out(file)),
         Split::HeldOut => {
             [VALIDATION, TEST].iter().for_each(|names| prefer(&|file| is_of(file, names)))
         }
     }
-    if chosen.first().and_then(|file| Format::named(file)).is_none() {
+    if chosen.iter().any(|file| file.extension().is_some_and(|end| end == "arrow")) {
+        return Err(Error::read(
+            folder,
+            "it has Arrow files, which cannot be read; save them with `to_parquet`",
+        ));
+    } else if chosen.first().and_then(|file| Format::named(file)).is_none() {
         return Err(Error::read(
             folder,
             "it has no .parquet, .jsonl, .json, .csv, .tsv or .txt file, gzipped or not",

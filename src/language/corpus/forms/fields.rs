@@ -78,14 +78,24 @@ impl<'a> Fields<'a> {
             key,
             json: value.get(),
         });
-        let is_kept = |field: &Field| {
-            field.json != "null" && (field.ours.is_some() || !INDEXES.contains(&&*field.key))
+        let mut fields = Vec::from_iter(fields);
+        // An empty row of a table may still have its id, which is at most a word.
+        let is_blank = |field: &Field| field.json == "null" || is_flat && field.json == "\"\"";
+        let is_id = |field: &Field| {
+            field.ours.is_none() && field.json.len() < 64 && !field.json.contains([' ', '[', '{'])
         };
-        Ok(Self { fields: fields.filter(is_kept).collect(), columns, is_flat })
+        let has_form = columns.fit(fields.iter().map(|field| field.key.as_str()));
+        if fields.iter().all(|field| is_blank(field) || has_form && is_id(field)) {
+            fields.clear();
+        }
+        fields.retain(|field| {
+            field.json != "null" && (field.ours.is_some() || !INDEXES.contains(&&*field.key))
+        });
+        Ok(Self { fields, columns, is_flat })
     }
 
     pub fn is_empty(&self) -> bool {
-        self.fields.iter().all(|field| self.is_flat && field.json == "\"\"")
+        self.fields.is_empty()
     }
 
     pub fn unread(self) -> Vec<String> {
@@ -178,12 +188,14 @@ impl<'a> Fields<'a> {
         Ok(found.pop().map(|at| self.fields.remove(at)))
     }
 
-    /// A reply may be a number, which a table cannot tell from its text.
+    /// A reply or an input may be a number, which a table cannot tell from its text.
     pub fn text(&mut self, ours: &str) -> Result<String, String> {
         let Field { key, json, .. } = self.take(ours)?.expect("its form has it");
         match json.chars().next() {
             Some('"') => serde_json::from_str(json).map_err(|cause| format!("`{key}`: {cause}")),
-            Some('0'..='9' | '-') if ["completion", "output"].contains(&ours) => Ok(json.into()),
+            Some('0'..='9' | '-') if ["completion", "input", "output"].contains(&ours) => {
+                Ok(json.into())
+            }
             _ => Err(format!("`{key}` must be a string")),
         }
     }
@@ -225,6 +237,7 @@ impl<'a> Fields<'a> {
     pub fn messages(&mut self, ours: &str) -> Result<Vec<Value>, BoxError> {
         let Field { key, json, .. } = self.take(ours)?.expect("its form has it");
         let mut list = unpacked(json).map_err(|cause| format!("`{key}`: {cause}"))?;
+        list = by_items(&list).unwrap_or(list);
         if list.kind() == ValueKind::Seq {
             list = list.try_iter()?.map(|message| self.with_our_keys(message)).collect();
         }
@@ -233,14 +246,20 @@ impl<'a> Fields<'a> {
 
     /// A message with `role` and `content`, from ShareGPT's keys and roles or from the file's own.
     fn with_our_keys(&self, message: Value) -> Value {
-        let has = |key: &str| message::field(&message, key).is_some();
+        let keys = Vec::from_iter(message::pairs(&message).map(|(key, _)| key.to_string()));
+        let find = |name: &str| {
+            keys.iter()
+                .find(|key| *key == name)
+                .or(keys.iter().find(|key| key.eq_ignore_ascii_case(name)))
+        };
         let names = OF_MESSAGES.map(|[ours, other]| {
-            [self.columns.theirs(ours), other].into_iter().find(|key| has(key)).unwrap_or(ours)
+            find(self.columns.theirs(ours)).or(find(other)).map_or(ours, String::as_str)
         });
-        if names == ["role", "content"] {
+        let [role, content] = names.map(|key| message::field(&message, key).unwrap_or_default());
+        // Under our own keys, other roles may mean something to the template.
+        if names == ["role", "content"] && !matches!(role.as_str(), Some("human" | "gpt")) {
             return message;
         }
-        let [role, content] = names.map(|key| message::field(&message, key).unwrap_or_default());
         let role = ROLES
             .iter()
             .find(|pair| role.as_str() == Some(pair[0]))
@@ -266,6 +285,22 @@ impl<'a> Fields<'a> {
             others.chain(own.into_iter().map(|(key, value): (&str, Value)| (key.into(), value))),
         )
     }
+}
+
+/// `datasets` may store a list of objects as an object of lists.
+fn by_items(lists: &Value) -> Option<Value> {
+    let lists = Vec::from_iter(message::pairs(lists));
+    let len = lists.first()?.1.len()?;
+    let item = |at| {
+        Value::from_pairs(
+            lists
+                .iter()
+                .map(|(key, list)| (key.clone(), list.get_item_by_index(at).unwrap_or_default())),
+        )
+    };
+    let are_alike =
+        lists.iter().all(|(_, list)| list.kind() == ValueKind::Seq && list.len() == Some(len));
+    are_alike.then(|| (0..len).map(item).collect())
 }
 
 /// Tables hold a list or an object, or each item of a list, as a string that spells it.

@@ -41,6 +41,9 @@ impl Reader<'_> {
     /// An empty row has no example, and one that is a whole table has many.
     pub fn read(&self, json: &str, take: Take) -> Result<(), BoxError> {
         let Err(cause) = self.read_row(json, take) else { return Ok(()) };
+        if let Some(json) = python::without_nan(json) {
+            return self.read(&json, take);
+        }
         let Some(rows) = tables::rows_in(json, self.columns) else { return Err(cause) };
         let mut numbered = rows.iter().zip(1..);
         numbered.try_for_each(|(row, number)| {

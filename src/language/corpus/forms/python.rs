@@ -17,6 +17,17 @@ static ESCAPES: LazyLock<Regex> = LazyLock::new(|| {
         .expect("it is sound")
 });
 
+static NANS: LazyLock<Regex> =
+    LazyLock::new(|| Regex::new(r#"(?s)"(?:\\.|[^"\\])*"|NaN"#).expect("it is sound"));
+
+/// JSON with null for each `NaN`, which Python writes for what pandas is missing. None if it has none.
+pub fn without_nan(json: &str) -> Option<String> {
+    let nulled = NANS.replace_all(json, |token: &Captures| {
+        if &token[0] == "NaN" { "null".into() } else { token[0].to_owned() }
+    });
+    (nulled != json).then(|| nulled.into())
+}
+
 fn unescaped(escape: &Captures) -> String {
     let code =
         escape[1].get(1..).and_then(|digits| char::from_u32(u32::from_str_radix(digits, 16).ok()?));

@@ -12,6 +12,8 @@ use std::path::Path;
 const SEPARATORS: [u8; 4] = *b",;\t|";
 /// The header is among so many first rows.
 const MAX_TITLE_ROWS: usize = 20;
+/// As many as a spreadsheet has.
+const MAX_COLUMNS: usize = 1 << 14;
 /// A last row of our own. A quote that is never closed takes it in.
 const END: &[u8] = b"\n\xff\xfe\xff";
 
@@ -85,6 +87,9 @@ pub fn read(
             Err(cause) => return blame(&cause.to_string()),
             Ok(_) if is_cut => return blame("a quote is never closed"),
             Ok(has_more) if !has_more || record.as_slice() == &END[1..] => break,
+            Ok(_) if record.len() > MAX_COLUMNS => {
+                return blame(&format!("it has more than {MAX_COLUMNS} cells, which is the limit"));
+            }
             Ok(_) => {}
         }
         let cells = record.iter().map(|cell| String::from_utf8(cell.into()));
@@ -93,6 +98,8 @@ pub fn read(
         };
         // Files that were joined have their header again, perhaps behind a byte-order mark.
         cells[0] = cells[0].trim_start_matches('\u{feff}').into();
+        // Some of its lines may end in CRLF, and others not.
+        cells.last_mut().filter(|last| last.ends_with('\r')).map(String::pop);
         if number == titles {
             let named = cells.iter().rposition(|name| !is_blank(name));
             header = cells[..named.map_or(0, |last| last + 1)].into();

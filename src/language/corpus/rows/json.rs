@@ -10,13 +10,17 @@ use std::fmt;
 use std::io::{BufRead, BufReader, Read};
 use std::path::Path;
 
+const ONE_A_LINE: &str = "; put each sample on a line of its own";
+
 pub fn read_lines(path: &Path, mut text: impl BufRead, take: Take) -> Result<(), Fault> {
     for place in (1..).map(Place::Line) {
         let mut json = Vec::new();
         let read = text.by_ref().take(MAX_ROW_BYTES + 1).read_until(b'\n', &mut json);
         match read.map_err(|cause| Error::read(path, cause))? as u64 {
             0 => break,
-            len if len > MAX_ROW_BYTES => return Err(place.blame(path, too_long()).into()),
+            len if len > MAX_ROW_BYTES => {
+                return Err(place.blame(path, too_long() + ONE_A_LINE).into());
+            }
             _ if json.trim_ascii().is_empty() => {}
             _ => take(Row { place, json, is_flat: false })?,
         }
@@ -79,7 +83,7 @@ pub fn read_values(
     }
     read.map_err(|cause| {
         let place = Place::Row(rows.taken + 1);
-        let advice = if cause.is_io() { "; put each sample on a line of its own" } else { "" };
+        let advice = if cause.is_io() { ONE_A_LINE } else { "" };
         let cause = cause.to_string().replace("invalid unicode code point", crate::files::NOT_UTF8);
         rows.fault.unwrap_or_else(|| place.blame(path, format!("{cause}{advice}")).into())
     })
