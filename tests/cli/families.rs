@@ -19,7 +19,7 @@ fn for_each_family(test: impl Fn(&Folder, &str, &serde_json::Value)) {
 fn three_steps_have_its_losses_and_keep_their_bits_on_three_stages() {
     for_each_family(|folder, name, expected| {
         let job = format!(
-            "job.toml model.pretrained={name} data.path=lines.jsonl optimizer.lr=0.003 train.steps=3"
+            "job.toml model.pretrained={name} data.path=lines.jsonl optimizer.lr=0.01 train.steps=3"
         );
         let losses = column(&folder.train(&job), "step", "loss");
         for (found, expected) in losses.iter().zip(expected["losses"].as_array().unwrap()) {

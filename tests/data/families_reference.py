@@ -28,7 +28,8 @@ SIZES = {
 LATE = {"use_sliding_window": True, "sliding_window": 5, "max_window_layers": 1}
 YARN = {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 8, "beta_fast": 2}
 LONG = {"type": "su", "short_factor": [1.1, 2.0], "long_factor": [3.0, 9.0]}
-GEMMA = {"head_dim": 6, "sliding_window": 4, "query_pre_attn_scalar": 2}
+# With the usual epsilon, their norms of nearly empty results would magnify rounding.
+GEMMA = {"rms_norm_eps": 0.05, "head_dim": 6, "sliding_window": 4, "query_pre_attn_scalar": 2}
 FAMILIES: dict[str, dict[str, Any]] = {
     "qwen2": LATE | {"rope_scaling": YARN, "rope_theta": 40.0, "head_dim": 8},
     "qwen3": LATE | {"head_dim": 6, "attention_bias": True, "tie_word_embeddings": True},
@@ -81,8 +82,7 @@ def write(name: str, keys: dict[str, Any], tokenizer: PreTrainedTokenizerFast) -
 
     rows = [torch.tensor(tokenizer.encode(text + "</s>")) for text in TEXTS]
     labels = torch.nn.utils.rnn.pad_sequence(rows, batch_first=True, padding_value=-100)
-    # At a higher rate, the Gemmas magnify rounding until PyTorch's own kernels disagree.
-    optimizer, losses = torch.optim.SGD(model.parameters(), lr=0.003), []
+    optimizer, losses = torch.optim.SGD(model.parameters(), lr=0.01), []
     for _ in range(3):
         optimizer.zero_grad()
         loss = model(labels.clamp(min=0), labels=labels).loss
