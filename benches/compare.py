@@ -53,7 +53,14 @@ IN_BF16 = (
         "bf16, 2 stages": ["parallel.stages=2", "parallel.microbatches=4"],
     },
 )
-CPU_WORKLOADS = ["mlp-tiny", "mnist-cnn", "sparse-embed", "gpt-small", "distilgpt2"]
+CHAT_SETTINGS = {
+    "the defaults": [],
+    "2 stages": ["parallel.stages=2"],
+    "1 microbatch": ["parallel.microbatches=1"],
+    "bf16": ["train.precision=bf16"],
+    "nf4": ["model.quantize=nf4"],
+}
+CPU_WORKLOADS = ["mlp-tiny", "mnist-cnn", "sparse-embed", "gpt-small", "distilgpt2", "chat-lora"]
 GPU_WORKLOADS = ["mlp-tiny", "mnist-cnn", "sparse-embed", "gpt2-124m"]
 
 
@@ -87,6 +94,20 @@ def random_words(folder: Path) -> list[str]:
     return [f"data.path={path}", f"data.tokenizer={tokenizer}"]
 
 
+def uneven_chats(folder: Path) -> list[str]:
+    """Exchanges whose lengths vary as real ones do, from about 40 to 400 tokens."""
+    words, random = (HERE.parent / "LICENSE").read_text().split(), np.random.default_rng(0)
+
+    def message(role: str, median: int) -> dict[str, str]:
+        count = min(200, 2 + int(median * random.lognormal(sigma=0.7)))
+        first = random.integers(len(words) - count)
+        return {"role": role, "content": " ".join(words[first:][:count])}
+
+    rows = ({"messages": [message("user", 25), message("assistant", 35)]} for _ in range(48))
+    (folder / "chats.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    return [f"data.path={folder / 'chats.jsonl'}"]
+
+
 # Each workload has a job file in jobs/. This writes its data and returns the settings that name it.
 WORKLOADS: dict[str, Callable[[Path], list[str]]] = {
     "mlp-tiny": mlp_tiny_data,
@@ -95,6 +116,7 @@ WORKLOADS: dict[str, Callable[[Path], list[str]]] = {
     "gpt-small": random_text,
     "distilgpt2": random_text,
     "gpt2-124m": random_words,
+    "chat-lora": uneven_chats,
 }
 
 
@@ -126,6 +148,8 @@ def run_ours(binary: str, workload: str, settings: list[str], folder: Path, proc
     peak_kib = int(output_of([sys.executable, "-S", "-c", PEAK_KIB, *train]))
     lines = [json.loads(line) for line in log.read_text().splitlines()]
     steps = [line for line in lines if line["event"] == "step"]
+    if workload == "chat-lora":  # Its steps differ in size.
+        return Run(statistics.mean(step["step_ms"] for step in steps[1:]), peak_kib / 1024)
     steady = [
         s["step_ms"] for s in steps[len(steps) // 10 :] if s["samples"] == steps[0]["samples"]
     ]
@@ -165,7 +189,28 @@ def compare_python(args: argparse.Namespace, workload: str) -> None:
         print(f"  {' '.join(layout):40}{step_ms:10.2f} ms a step, {ratio:.2f}x PyTorch's pipeline")
 
 
+def compare_chats(args: argparse.Namespace, folder: Path) -> None:
+    data = [*uneven_chats(folder), CPU]
+    # Otherwise PyTorch's large tensors are paged in afresh at every step.
+    peer = ["env", "MALLOC_MMAP_MAX_=0", f"MALLOC_TRIM_THRESHOLD_={1 << 40}", sys.executable]
+    peer += [str(HERE / "chat_peer.py"), str(folder / "chats.jsonl")]
+    rounds = [
+        [Run(**json.loads(output_of(peer)))]
+        + [run_ours(args.binary, "chat-lora", data + own, folder) for own in CHAT_SETTINGS.values()]
+        for _ in range(args.rounds)
+    ]
+    best = [min(runs) for runs in zip(*rounds, strict=True)]
+    print("chat-lora")
+    for name, run in zip(["peft", *CHAT_SETTINGS], best, strict=True):
+        speed, memory = best[0].step_ms / run.step_ms, run.peak_mib / best[0].peak_mib
+        print(
+            f"  {name:14}{run.step_ms:7.0f} ms a step, {speed:.2f}x; {run.peak_mib:.0f} MiB, {memory:.0%}"
+        )
+
+
 def compare(args: argparse.Namespace, workload: str, folder: Path) -> None:
+    if workload == "chat-lora":
+        return compare_chats(args, folder)
     data = WORKLOADS[workload](folder)
     ours: dict[str, list[Run]] = {}
     peer: dict[str, list[Run]] = {}
@@ -326,7 +371,7 @@ def main() -> None:
         for workload in args.workloads or (
             CPU_WORKLOADS if args.device == "cpu" else GPU_WORKLOADS
         ):
-            on_cpu = compare_processes if args.processes else compare
+            on_cpu = compare_processes if args.processes and workload != "chat-lora" else compare
             (on_cpu if args.device == "cpu" else compare_on_gpu)(args, workload, Path(folder))
 
 

@@ -202,24 +202,41 @@ fn norms_gates_rotations_and_dropout() {
         bench.check(Kernel::Gate(gate), &inputs[..1 + round % 2], len);
         bench.check(Kernel::GateGradient(gate), &inputs[..2 + round % 2], len);
 
-        let counters: Vec<i64> = (0..rows as i64).flat_map(|row| [row % 3, 40 + row]).collect();
+        let samples = samples(&mut bench, rows, 3);
         let dropout = Dropout { share: 0.3, key: bench.rng.random() };
-        bench.check(Kernel::Dropout(dropout), &[x, vector(&counters)], len);
+        let inputs = [bench.floats(samples.total() * width), counters(&samples)];
+        bench.check(Kernel::Dropout(dropout, samples), &inputs, inputs[0].len());
 
         let (sequence, heads, pairs) =
             (bench.pick(&[1, 5, 700]), bench.pick(&[1, 3]), bench.pick(&[1, 9]));
         let frequencies = (0..pairs).map(|_| bench.rng.random_range(-1.0..1.0)).collect();
         let (width, factor) = (2 * pairs + bench.pick(&[0, 0, 3, 20]), bench.pick(&[1.0, 1.25]));
-        let mut inputs = vec![bench.floats(2 * sequence * heads * width)];
+        let samples = self::samples(&mut bench, if sequence == 5 { 70 } else { 2 }, sequence);
+        let mut inputs = vec![bench.floats(samples.total() * heads * width)];
         let positions =
-            Vec::from_iter((0..2 * sequence).map(|_| bench.rng.random_range(0..90_000i64)));
+            Vec::from_iter((0..samples.total()).map(|_| bench.rng.random_range(0..90_000i64)));
         inputs.extend(bench.rng.random_bool(0.5).then(|| vector(&positions)));
         bench.check(
-            Kernel::Rotate(Rotary { sequence, heads, width, frequencies, factor }),
+            Kernel::Rotate(Rotary { samples, heads, width, frequencies, factor }),
             &inputs,
             inputs[0].len(),
         );
     }
+}
+
+/// Of one length, or of any up to that.
+fn samples(bench: &mut Bench, count: usize, len: usize) -> Samples {
+    let mut lengths = Vec::from_iter((0..count).map(|_| bench.rng.random_range(1..=len)));
+    lengths.iter_mut().skip(1).take(1).for_each(|second| *second = len);
+    if count < 2 || bench.rng.random_ratio(1, 3) {
+        Samples::Even { count, len }
+    } else {
+        Samples::of(lengths)
+    }
+}
+
+fn counters(samples: &Samples) -> Tensor {
+    vector(&Vec::from_iter((0..samples.count() as i64).flat_map(|at| [(at + 1) % 3, 40 + at])))
 }
 
 fn scoring(bench: &mut Bench) -> Scoring {
@@ -235,8 +252,14 @@ fn cached_attention() {
             (bench.pick(&[(1, 1), (4, 2), (3, 1)]), bench.pick(&[1, 16, 70]));
         let (sequence, first, scoring) =
             (bench.pick(&[1, 3, 90]), bench.pick(&[0, 41]), scoring(&mut bench));
-        let sizes =
-            Attention { samples: 1, sequence, heads, groups, width, scoring, dropout: None };
+        let sizes = Attention {
+            samples: Samples::of([sequence]),
+            heads,
+            groups,
+            width,
+            scoring,
+            dropout: None,
+        };
         let [x, y] = sizes.pitches().map(|pitch| bench.floats(sequence * pitch));
         let positions = vector(&Vec::from_iter(first..first + sequence as i64));
         let cache = bench.floats(140 * 2 * groups * width);
@@ -245,19 +268,107 @@ fn cached_attention() {
 }
 
 #[test]
-fn products_with_a_narrower_weight() {
+fn products_with_a_weight_of_another_type() {
     let mut bench = Bench::new();
-    for (rows, depth, columns) in [(1, 1, 1), (1, 77, 300), (1, 128, 9), (5, 77, 30)] {
-        let sizes =
-            Product { right: RightLayout::Transposed, ..Product::plain(1, [rows, depth, columns]) };
-        let inputs = [
-            bench.floats(rows * depth),
-            bench.floats(columns * depth).cast(DType::BF16),
-            bench.floats(columns),
-        ];
-        let y = [bench.floats(rows * columns)];
-        bench.check_into(&Kernel::Product(sizes), &inputs[..2], &y);
-        bench.check_into(&Kernel::Product(sizes), &inputs, &y);
+    let sizes = [[1, 1, 1], [1, 77, 300], [1, 128, 9], [5, 77, 30], [7, 600, 48], [33, 515, 410]];
+    for (round, [rows, depth, columns]) in sizes.into_iter().cycle().take(72).enumerate() {
+        let right = [RightLayout::Plain, RightLayout::Transposed][round / 6 % 2];
+        let (dtype, held) = (
+            [DType::F32, DType::BF16][round / 12 % 2],
+            [DType::BF16, DType::F16, DType::I64][round / 24],
+        );
+        // These are not changed by rounding to 16 bits.
+        let weight = if dtype == DType::F32 {
+            bench.floats(depth * columns)
+        } else {
+            bench.coarse(depth * columns)
+        };
+        let weight = vector(&Vec::from_iter(
+            weight.to_f32().iter().map(|&x| if dtype == DType::F32 { x } else { x.floor() }),
+        ));
+        let weight = if held == DType::I64 {
+            nf4::quantize(weight.as_slice()).unwrap()
+        } else {
+            weight.cast(held)
+        };
+        let inputs =
+            [bench.floats(rows * depth).cast(dtype), weight, bench.floats(columns).cast(dtype)];
+        let (kernel, y) = (
+            Kernel::Product(Product { right, ..Product::plain(1, [rows, depth, columns]) }),
+            bench.floats(rows * columns),
+        );
+        let given = bench.pick(&[2, 3]);
+        bench.check_into(&kernel, &inputs[..given], &[y.cast(dtype)]);
+    }
+}
+
+#[test]
+fn fused_launches_have_the_bits_of_separate_ones() {
+    let mut bench = Bench::new();
+    for round in 0..60 {
+        let (rows, width, dtype) = (
+            bench.pick(&[1, 7, 300]),
+            bench.pick(&[5, 64, 450]),
+            [DType::F32, DType::F16, DType::BF16][round % 3],
+        );
+        let (len, shape) = (rows * width, Shape::from_slice(&[rows, width]));
+        let add = Kernel::Binary {
+            op: Binary::Add,
+            left: shape.clone(),
+            right: shape.clone(),
+            shape: shape.clone(),
+        };
+        let norm = Normalize { width, centers: bench.rng.random(), epsilon: 0.1, offset: 1.0 };
+        let product =
+            Product { right: RightLayout::Transposed, ..Product::plain(1, [rows, width, width]) };
+        let sum =
+            Kernel::Sum { from: shape, to: [width][..].into(), factor: 1.0, store: Store::Add };
+        // Three values, two vectors, a matrix, and then the two results.
+        let pair: [(Kernel, &[usize]); 2] = match round % 5 {
+            0 => [(Kernel::Product(product), &[0, 5, 3]), (add, bench.pick(&[&[6, 1], &[1, 6]]))],
+            1 => [(add, &[0, 1]), (Kernel::Normalize(norm), &[6, 3, 4])],
+            2 => [(Kernel::NormalizeGradient(norm), &[0, 1, 3]), (add, &[2, 6])],
+            3 => [
+                (Kernel::GateGradient(Gate::Silu), &[0, 1, 2]),
+                (Kernel::Gate(Gate::Silu), &[0, 1]),
+            ],
+            _ => [(Kernel::NormalizeWeightGradient(norm, Store::Add), &[0, 1]), (sum, &[1])],
+        };
+        let mut tensors = Vec::from(
+            [len, len, len, width, width, width * width].map(|len| bench.floats(len).cast(dtype)),
+        );
+        tensors.extend([(); 2].map(|()| {
+            if round % 5 == 4 { bench.floats(width) } else { bench.floats(len).cast(dtype) }
+        }));
+        let fusion =
+            Fusion::of(pair.each_ref().map(|(kernel, inputs)| (kernel, *inputs)), &6, true)
+                .unwrap();
+        let may_skip_first = matches!(fusion, Fusion::ProductAdd | Fusion::NormalizeGradientAdd);
+        for device in bench.devices() {
+            let [fused, apart] = [true, false].map(|fuses| {
+                let mut placed = Vec::from_iter(
+                    tensors.iter().map(|tensor| device.place(tensor.clone()).unwrap()),
+                );
+                let spans = Spans::new(&mut placed);
+                let launches = [0, 1].map(|at| {
+                    let inputs = Vec::from_iter(pair[at].1.iter().map(|&input| spans.get(input)));
+                    Launch::new(pair[at].0.clone(), &inputs, &[spans.get(6 + at)])
+                });
+                if fuses {
+                    device.launch_fused(fusion, &launches)
+                } else {
+                    device.launch_together(&launches)
+                }
+                .unwrap();
+                drop(launches);
+                Vec::from_iter(
+                    placed[6 + usize::from(may_skip_first)..]
+                        .iter()
+                        .map(|y| device.fetch(y).unwrap()),
+                )
+            });
+            assert!(fused == apart, "{fusion:?} of {rows} x {width} in {dtype}");
+        }
     }
 }
 
@@ -271,7 +382,9 @@ fn attention() {
         [1, 17, 64, 96, 97, 150].into_iter().flat_map(|len| [(len, Some(64)), (len, Some(128))]);
     for (sequence, usual) in odd.chain(usual) {
         let (heads, groups) = bench.pick(&[(1, 1), (3, 3), (4, 2), (3, 1)]);
-        let (samples, width) = (bench.pick(&[1, 2]), usual.unwrap_or(bench.pick(&[1, 5, 16, 33])));
+        let count = if sequence <= 2 && usual.is_none() { 70 } else { bench.pick(&[1, 2, 3]) };
+        let (samples, width) =
+            (samples(&mut bench, count, sequence), usual.unwrap_or(bench.pick(&[1, 5, 16, 33])));
         let dropout =
             Some(Dropout { share: 0.25, key: bench.rng.random() }).filter(|_| bench.rng.random());
         let scoring = if usual.is_some() && sequence != 97 {
@@ -279,12 +392,13 @@ fn attention() {
         } else {
             scoring(&mut bench)
         };
-        let sizes = Attention { samples, sequence, heads, groups, width, scoring, dropout };
-        let [x, gradient] = sizes.pitches().map(|pitch| bench.floats(samples * sequence * pitch));
-        let counters = dropout.map(|_| vector(&[3i64, 8, 0, 9][..2 * samples]));
+        let sizes = Attention { samples, heads, groups, width, scoring, dropout };
+        let [x, gradient] =
+            sizes.pitches().map(|pitch| bench.floats(sizes.samples.total() * pitch));
+        let counters = dropout.map(|_| counters(&sizes.samples));
         let inputs: Vec<_> = [x.clone()].into_iter().chain(counters.clone()).collect();
-        bench.check(Kernel::Attention(sizes), &inputs, gradient.len());
-        let kernel = Kernel::Attention(sizes);
+        let kernel = Kernel::Attention(sizes.clone());
+        bench.check(kernel.clone(), &inputs, gradient.len());
         let result =
             launch(&mut Device::cpu(1).unwrap(), &kernel, &inputs, std::slice::from_ref(&gradient))
                 .remove(0);
@@ -298,11 +412,12 @@ fn heads() {
     let mut bench = Bench::new();
     for round in 0..36 {
         let (rows, width, classes) =
-            (bench.pick(&[0, 1, 19, 330]), bench.pick(&[1, 24]), bench.pick(&[1, 7, 301]));
+            (bench.pick(&[0, 1, 19, 330]), bench.pick(&[1, 24]), bench.pick(&[1, 7, 301, 2100]));
         let (head, masked) = (
             Head {
                 width,
                 classes,
+                own: 0..classes,
                 gradients: [round % 2 == 1, round % 4 > 1],
                 cap: bench.pick(&[None, Some(1.5)]),
             },
@@ -317,12 +432,64 @@ fn heads() {
         };
         let labels = vector(&Vec::from_iter((0..rows).map(label)));
         let dtype = [DType::F32, DType::F16, DType::BF16][round % 3];
-        let [x, weight] = [rows, classes].map(|count| bench.floats(count * width).cast(dtype));
+        let held = if dtype == DType::F32 {
+            bench.pick(&[DType::F32, DType::BF16, DType::F16])
+        } else {
+            dtype
+        };
+        let [x, weight] = [(rows, dtype), (classes, held)]
+            .map(|(count, dtype)| bench.floats(count * width).cast(dtype));
         let (mut inputs, mut outputs) = (vec![x.clone(), weight, labels], vec![bench.floats(1)]);
         inputs.extend(head.gradients.contains(&true).then(|| vector(&[0.25f32])));
         outputs.extend(head.gradients[0].then_some(x));
         outputs.extend(head.gradients[1].then(|| bench.floats(classes * width)));
         bench.check_into(&Kernel::Head(head), &inputs, &outputs);
+    }
+}
+
+#[test]
+fn a_head_in_three_parts_gives_the_wholes_result() {
+    let (mut bench, rows, width, classes) = (Bench::new(), 9, 6, 3500);
+    for (dtype, cap) in [(DType::F32, None), (DType::F32, Some(2.0)), (DType::BF16, None)] {
+        let labels = vector(&[3499, 0, MASKED, 1023, 1024, 3071, 3072, 7, 2000]);
+        let [x, weight] =
+            [rows, classes].map(|count| bench.between(count * width, -2.0, 2.0).cast(dtype));
+        let zeros = |len| Tensor::zeros(DType::F32, &[len]);
+        let (seed, tally, wide, of_weight) =
+            (vector(&[0.5f32]), zeros(rows * Head::TALLY), zeros(x.len()), zeros(weight.len()));
+        let (mut oracle, device) = (Bench::new(), &mut device());
+        let mut run = |own, trains: bool, more: &[&Tensor], outputs: &[&Tensor]| {
+            let kernel = Kernel::Head(Head { width, classes, own, gradients: [trains; 2], cap });
+            let inputs =
+                Vec::from_iter([&x, &weight, &labels].iter().chain(more).copied().cloned());
+            let outputs = Vec::from_iter(outputs.iter().copied().cloned());
+            if dtype == DType::F32 {
+                oracle.check_into(&kernel, &inputs, &outputs);
+            }
+            launch(device, &kernel, &inputs, &outputs)
+        };
+        let whole = run(0..classes, true, &[&seed], &[&zeros(1), &x, &of_weight]);
+        let first = run(0..1024, false, &[], &[&tally]);
+        let second = run(1024..3072, false, &[&first[0]], &[&tally]);
+        let last =
+            run(3072..classes, true, &[&second[0], &seed], &[&zeros(1), &wide, &tally, &of_weight]);
+        let back = run(1024..3072, true, &[&last[2], &seed, &last[1]], &[&wide, &last[3]]);
+        let back = run(0..1024, true, &[&last[2], &seed, &back[0]], &[&x, &back[1]]);
+        let tolerance = if !is_on_gpu() {
+            0.0
+        } else if dtype == DType::F32 {
+            1e-5
+        } else {
+            2e-2
+        };
+        for (found, expected) in [&last[0], &back[0], &back[1]].into_iter().zip(&whole) {
+            let mut pairs = found.to_f32().into_iter().zip(expected.to_f32());
+            assert!(
+                pairs.all(|(found, expected)| (found - expected).abs()
+                    <= tolerance * (1.0 + expected.abs())),
+                "{dtype}"
+            );
+        }
     }
 }
 
@@ -334,7 +501,13 @@ fn a_heads_many_unlikely_classes_are_not_rounded_away() {
         (0..classes).flat_map(|class| [if class < 2 { 0.0 } else { logit }, f32::from(class > 0)]),
     );
     let inputs = [vector(&[1.0f32, 0.0]), vector(&weight), vector(&[0i64]), vector(&[1.0f32])];
-    let head = Kernel::Head(Head { width: 2, classes, gradients: [true, false], cap: None });
+    let head = Kernel::Head(Head {
+        width: 2,
+        classes,
+        own: 0..classes,
+        gradients: [true, false],
+        cap: None,
+    });
     let found = launch(
         &mut Device::cpu(1).unwrap(),
         &head,

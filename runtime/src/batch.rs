@@ -37,8 +37,8 @@ impl Batch {
         self
     }
 
-    /// Says how many positions of each sample are not padding, at least 1. Each microbatch is then
-    /// cut to its own longest sample, so the padding must change no score.
+    /// Says how many positions of each sample are not padding, at least 1. The padding must change no
+    /// score. A transformer's microbatches then hold none of it, and others are cut to their own longest sample.
     #[must_use]
     pub fn with_lengths(self, lengths: impl Into<Vec<usize>>) -> Self {
         Self { lengths: Some(lengths.into()), ..self }
@@ -83,7 +83,7 @@ pub(crate) struct Bound<'a> {
     pub whole: Dims,
     /// For each term, the items that it scores.
     pub counts: Vec<u64>,
-    lengths: Option<&'a [usize]>,
+    pub lengths: Option<&'a [usize]>,
 }
 
 impl<'a> Bound<'a> {

@@ -129,7 +129,7 @@ impl Value<'_> {
     /// rearrangements of inputs. Every optimizer gives the result of the equal dense gradient.
     #[track_caller]
     pub fn embedding_with(self, table: Self) -> Self {
-        table.apply(ops::Embedding, &[self])
+        table.apply(ops::Embedding::default(), &[self])
     }
 
     /// A convolution of `[batch, channels, height, width]`, with `NAME.weight` of

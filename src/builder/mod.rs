@@ -143,6 +143,18 @@ impl Builder {
         }
     }
 
+    /// A parameter that cannot be trained.
+    #[cfg(feature = "language")]
+    pub(crate) fn constant(
+        &self,
+        name: &str,
+        dtype: DType,
+        shape: &[usize],
+        init: Init,
+    ) -> Value<'_> {
+        self.value(|program| program.constant(name, Type::fixed(dtype, shape), init))
+    }
+
     #[track_caller]
     fn declare_input(
         &self,

@@ -79,6 +79,11 @@ impl<'a> Base<'a> {
         }
     }
 
+    /// The files that any frozen weights come from.
+    pub fn frozen(&self) -> Option<&Stored<'a>> {
+        if let Self::Checkpoint(_, stored) = self { stored.as_ref() } else { self.stored() }
+    }
+
     pub fn stored(&self) -> Option<&Stored<'a>> {
         if let Self::Language(stored) = self { Some(stored) } else { None }
     }

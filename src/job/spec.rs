@@ -20,6 +20,7 @@ use crate::{
     Checkpoint, DType, Dataset, Error, Listing, Op, Optimizer, Plan, Program, Result, Role,
     Strategy, Tensor, Trainer, Weights,
 };
+use std::borrow::Cow;
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
@@ -177,6 +178,15 @@ impl Spec {
         built.map_err(|error| self.explain(error))
     }
 
+    /// The program as it runs, with any frozen matrices from files of this type or else of the one that the config names.
+    fn held<'a>(&self, program: &'a Program, stored: Option<DType>) -> Result<Cow<'a, Program>> {
+        let Some(model) = self.model.language().filter(|model| model.has_lora()) else {
+            return Ok(Cow::Borrowed(program));
+        };
+        let held = model.held_program(self.train.seed, stored.unwrap_or(model.declared_dtype()));
+        held.map(Cow::Owned).map_err(|error| self.explain(error))
+    }
+
     fn optimizer(&self, program: &Program, steps: u64) -> Optimizer {
         let base = self.model.language().into_iter().flat_map(|model| model.frozen(program));
         self.optimizer
@@ -194,7 +204,7 @@ impl Spec {
     pub fn plan(&self) -> Result<Plan> {
         let data = self.shaping_data()?;
         let program = self.program(data.as_ref())?;
-        program
+        self.held(&program, None)?
             .plan(&self.optimizer(&program, 1), &self.strategy(data.as_ref()))
             .map_err(|error| self.explain(error))
     }
@@ -207,7 +217,7 @@ impl Spec {
     pub fn listing(&self, data: Option<&Dataset>) -> Result<Listing> {
         // The length of the job changes no op.
         let program = self.program(data)?;
-        program
+        self.held(&program, None)?
             .inspect(&self.optimizer(&program, 1), &self.strategy(data))
             .map_err(|error| self.explain(error))
     }
@@ -255,31 +265,39 @@ impl Spec {
         let samples = if trains { self.data.batch_size.min(data.dataset.samples()) } else { 1 };
         let (optimizer, strategy) =
             (self.optimizer(program, 1), self.strategy(Some(&data.dataset)));
-        program
+        self.held(program, None)?
             .check(&optimizer, &strategy, samples, data.usual_len)
             .map_err(|error| self.explain(error))
     }
 
-    /// Roughly the bytes of the weights, each trained one counted so many times more, and the others `frozen`.
-    fn bytes(&self, program: &Program, frozen: u64, more: u64) -> u64 {
-        let copies = |name| match self.model.language().is_some_and(|model| model.is_frozen(name)) {
+    /// Roughly the bytes of the weights, each trained one counted so many times more, and each frozen element as `frozen`.
+    fn bytes(&self, program: &Program, frozen: f64, more: u64) -> u64 {
+        let each = |name| match self.model.language().is_some_and(|model| model.is_frozen(name)) {
             true => frozen,
-            false => 1 + if self.optimizer.frozen.is_empty() { more } else { 0 },
+            false => 4.0 * (1 + if self.optimizer.frozen.is_empty() { more } else { 0 }) as f64,
         };
         program
             .parameters()
-            .map(|(name, shape)| 4 * shape.iter().product::<usize>() as u64 * copies(name))
+            .map(|(name, shape)| (shape.iter().product::<usize>() as f64 * each(name)) as u64)
             .sum()
     }
 
     /// Roughly those of the weights, the gradients and the optimizer's state.
     fn held_bytes(&self, program: &Program) -> u64 {
-        self.bytes(program, 1, 1 + self.optimizer.states() as u64)
+        let frozen = self.model.language().map_or(4.0, |model| match model.quantize {
+            Some(_) => 1.0,
+            None => model.dtype.size().min(model.declared_dtype().size()) as f64,
+        });
+        self.bytes(program, frozen, 1 + self.optimizer.states() as u64)
     }
 
     /// Roughly.
     pub fn checkpoint_bytes(&self, program: &Program) -> u64 {
-        self.bytes(program, u64::from(!self.has_adapter()), self.optimizer.states() as u64)
+        self.bytes(
+            program,
+            if self.has_adapter() { 0.0 } else { 4.0 },
+            self.optimizer.states() as u64,
+        )
     }
 
     /// Starts a trainer for samples like these. With no base it has zeros, for a checkpoint to replace.
@@ -301,7 +319,13 @@ impl Spec {
         }
         let (optimizer, strategy) =
             (self.optimizer(program, self.steps(data)), self.strategy(Some(data)));
-        let trainer = Trainer::from_weights(program, &optimizer, &strategy, read);
+        let language = self.model.language();
+        let held = self
+            .held(program, language.map(|model| model.frozen_dtype(base.and_then(Base::frozen))))?;
+        let hold = |name: &str| {
+            language.into_iter().try_fold(read(name)?, |tensor, model| model.hold(name, tensor))
+        };
+        let trainer = Trainer::from_weights(&held, &optimizer, &strategy, hold);
         let mut trainer = trainer.map_err(|error| self.explain(error))?;
         if let Some(Base::File(path, _)) = base {
             trainer.set_weights(Weights::load(path)?).map_err(|cause| Error::read(path, cause))?;

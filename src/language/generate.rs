@@ -1,8 +1,8 @@
 //! Continues a prompt, one token at a time, with each layer's earlier keys and values in a cache.
 
+use super::LanguageModel;
 use super::chat::message;
-use super::network::{CACHE, Inputs, Network};
-use super::{LanguageModel, Stored};
+use super::network::{CACHE, Held, Inputs, Network};
 use crate::error::require;
 use crate::files::export::GENERATION_CONFIG;
 use crate::{BoxError, Builder, DType, Device, Error, Predictor, Result, Tensor};
@@ -157,12 +157,19 @@ impl Reader {
     fn new(model: &LanguageModel, tokens: usize, device: Device) -> Result<Self> {
         let (stored, net) = (model.weights(None, &model.program(0)?)?, Builder::new());
         // Each token reads every weight, so those that are stored narrow stay so.
-        let is_narrow = stored.as_ref().is_some_and(Stored::is_bfloat16);
-        let (config, cached) =
-            (&model.config, Some(if is_narrow { DType::BF16 } else { DType::F32 }));
+        let dtype = stored.as_ref().map_or(DType::F32, |stored| stored.dtype_of(|_| true));
+        let (config, held) =
+            (&model.config, (dtype != DType::F32).then_some(Held { dtype, quantize: None }));
         let (longest, lora) = (tokens.min(config.context), model.lora.as_ref());
-        let network =
-            Network { config, lora, dtype: DType::F32, trains_table: false, longest, cached };
+        let network = Network {
+            config,
+            lora,
+            dtype: DType::F32,
+            trains_table: false,
+            longest,
+            is_cached: true,
+            held,
+        };
         let cache = [longest, 2 * config.key_value_heads * config.head_width];
         let read = |name: &str| match &stored {
             _ if name.ends_with(CACHE) => Ok(Some(Tensor::try_zeros(DType::F32, &cache)?)),

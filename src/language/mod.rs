@@ -29,13 +29,18 @@ pub(crate) use stored::Stored;
 
 use crate::files::export::{CONFIG, INDEX, TOKENIZER, WEIGHTS};
 use crate::files::facts::{self, Fact};
-use crate::{Checkpoint, DType, Dataset, Error, Optimizer, Program, Result, Strategy, Trainer};
+use crate::{
+    BoxError, Checkpoint, DType, Dataset, Error, Optimizer, Program, Result, Strategy, Tensor,
+    Trainer,
+};
 use adapter::Adapter;
 use corpus::{Corpus, paths};
 use folder::Folder;
+use network::{Held, Quantize};
 use pretrained::Pretrained;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use sternwheel_kernels::nf4;
 
 const LORA_SCALE: &str = "model.lora_alpha / model.lora_rank";
 
@@ -52,6 +57,7 @@ pub struct LanguageModel {
     pub(crate) seq_len: usize,
     /// Of the parameters.
     pub(crate) dtype: DType,
+    pub(crate) quantize: Option<Quantize>,
     /// Whether [`dataset`](Self::dataset) has read any, so that the saved model must stop at a turn's end.
     has_chats: AtomicBool,
 }
@@ -75,8 +81,11 @@ impl LanguageModel {
     pub fn trainer(&self, optimizer: &Optimizer, strategy: &Strategy) -> Result<Trainer> {
         let program = self.program(0)?;
         let (stored, optimizer) = (self.weights(None, &program)?, optimizer.clone());
-        let read = |name: &str| stored.as_ref().map_or(Ok(None), |stored| stored.read(name));
-        Trainer::from_weights(&program, &optimizer.freeze(self.frozen(&program)), strategy, read)
+        let read = |name: &str| {
+            self.hold(name, stored.as_ref().map_or(Ok(None), |stored| stored.read(name))?)
+        };
+        let held = self.held_program(0, self.frozen_dtype(stored.as_ref()))?;
+        Trainer::from_weights(&held, &optimizer.freeze(self.frozen(&program)), strategy, read)
     }
 
     /// Whether it can be prompted with [`Prompt::chat`].
@@ -102,11 +111,61 @@ impl LanguageModel {
 
     fn network(&self) -> network::Network<'_> {
         let &Self { ref config, ref lora, dtype, trains_table, seq_len: longest, .. } = self;
-        network::Network { config, lora: lora.as_ref(), dtype, trains_table, longest, cached: None }
+        network::Network {
+            config,
+            lora: lora.as_ref(),
+            dtype,
+            trains_table,
+            longest,
+            is_cached: false,
+            held: None,
+        }
     }
 
+    /// With every parameter as a matrix or a vector of its own shape.
     pub(crate) fn program(&self, seed: u64) -> Result<Program> {
         self.network().program(seed)
+    }
+
+    /// As it runs. LoRA's frozen matrices are held once: in the type that they are `stored` in, unless the
+    /// precision or quantization makes them narrower.
+    pub(crate) fn held_program(&self, seed: u64, stored: DType) -> Result<Program> {
+        let dtype = if self.dtype == DType::F32 { stored } else { self.dtype };
+        let held = self.has_lora().then_some(Held { dtype, quantize: self.quantize });
+        network::Network { held, ..self.network() }.program(seed)
+    }
+
+    /// The type of those matrices in these files.
+    pub(crate) fn frozen_dtype(&self, stored: Option<&Stored>) -> DType {
+        stored.map_or(DType::F32, |stored| stored.dtype_of(|name| self.is_frozen(name)))
+    }
+
+    /// What the config says that is, for a plan that reads no weights.
+    pub(crate) fn declared_dtype(&self) -> DType {
+        let said = ["dtype", "torch_dtype"]
+            .into_iter()
+            .find_map(|key| self.config.json.value(key)?.as_str());
+        match said.filter(|_| self.has_adapter()) {
+            Some("bfloat16") => DType::BF16,
+            Some("float16") => DType::F16,
+            _ => DType::F32,
+        }
+    }
+
+    /// Makes a parameter in `f32` what that program takes.
+    pub(crate) fn hold(
+        &self,
+        name: &str,
+        tensor: Option<Tensor>,
+    ) -> Result<Option<Tensor>, BoxError> {
+        let is_dense =
+            || self.config.dense_layers().any(|layer| name.strip_suffix(".weight") == Some(&layer));
+        match (tensor, self.quantize) {
+            (Some(tensor), Some(Quantize::Nf4)) if is_dense() => {
+                Ok(Some(nf4::quantize(tensor.as_slice())?))
+            }
+            (tensor, _) => Ok(tensor),
+        }
     }
 
     /// Whether it has LoRA on a base that an adapter can name.

@@ -61,6 +61,7 @@ pub struct LanguageSpec {
     /// As it was written, and as a path.
     pub(crate) chat_template: Option<(String, PathBuf)>,
     pub(crate) precision: Precision,
+    pub(crate) quantize: Option<super::network::Quantize>,
     /// Without text, a pretrained model needs no tokenizer.
     pub(crate) reads_text: bool,
 }
@@ -79,6 +80,7 @@ impl LanguageSpec {
             weights,
             chat_template,
             precision,
+            quantize: None,
             reads_text: true,
         }
     }
@@ -153,6 +155,11 @@ impl LanguageSpec {
                 new_tokens.join(" ")
             );
         }
+        if self.quantize.is_some() && (lora.is_none() || pretrained.is_none()) {
+            let cause =
+                "it is for frozen weights, so it needs `model.pretrained` and `model.lora_rank`";
+            return Err(Error::setting("quantize", cause));
+        }
         // A frozen weight has no master, so only declaring it in 16 bits keeps it so small.
         let dtype = match (self.precision, &lora) {
             (Precision::F16, Some(_)) => DType::F16,
@@ -169,6 +176,7 @@ impl LanguageSpec {
             trains_table,
             seq_len,
             dtype,
+            quantize: self.quantize,
             has_chats,
         })
     }

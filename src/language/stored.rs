@@ -233,13 +233,18 @@ impl<'a> Stored<'a> {
         self.tensors.iter().map(shape).collect()
     }
 
-    /// Whether every weight is read as a number that bfloat16 holds.
-    pub fn is_bfloat16(&self) -> bool {
-        let is_narrow =
-            |(file, name): &(usize, String)| self.files[*file].dtype(name) == Some(DType::BF16);
-        self.scale.is_none()
-            && self.config.grown_from.is_none()
-            && self.tensors.values().all(is_narrow)
+    /// The narrowest type that holds every chosen matrix as it is read.
+    pub fn dtype_of(&self, is_chosen: impl Fn(&str) -> bool) -> DType {
+        let matrices =
+            self.shapes().into_iter().filter(|(name, shape)| shape.len() == 2 && is_chosen(name));
+        let dtype = |(name, shape): (String, Vec<usize>)| {
+            let (file, own) = &self.tensors[&name];
+            self.files[*file]
+                .dtype(own)
+                .filter(|dtype| dtype.is_float() && !self.has_grown(&name, &shape))
+        };
+        let common = matrices.map(dtype).reduce(|one, other| one.filter(|_| one == other));
+        common.flatten().filter(|_| self.scale.is_none()).unwrap_or(DType::F32)
     }
 
     fn factors(&self, weight: &str) -> Option<[String; 2]> {

@@ -6,7 +6,7 @@ use super::profile::{Division, Load, Profile};
 use crate::compile::{Arrangement, Compiled};
 use crate::error::require;
 use crate::{Error, Result};
-use std::collections::{HashMap, HashSet};
+use std::collections::{BTreeSet, HashMap, HashSet};
 use std::ops::Range;
 use sternwheel_runtime::schedule::{
     Checked, Costs, Pass, Schedule, SectionCosts, StageCosts, Tie, simulate,
@@ -118,7 +118,7 @@ impl<'a> Forecaster<'a> {
             // An activation that is cut off from its product needs a launch, much like its gradient's.
             let first = self.profile.load(layers.start..layers.start + 1, 0);
             let unfused = if first.forward == 0.0 { first.input_gradient } else { 0.0 };
-            let load = self.profile.load(layers, recomputed[section]);
+            let load = self.profile.section(layers, recomputed[section]);
             // What I keeps for W has left the cache by then.
             let splitting = ACTION_SECONDS + load.carry_bytes / timer.rates.bytes_per_second;
             let costs = SectionCosts {
@@ -143,10 +143,14 @@ impl<'a> Forecaster<'a> {
             StageCosts { reduction: (whole - hidden).max(0.0), update: load.update }
         };
         let stage_of = |layer| frame.placement[starts.partition_point(|&start| start <= layer)];
-        let ties = self.profile.shared.iter().filter_map(|shared| {
-            let [owner, borrower] = shared.layers.map(stage_of);
+        let ties = self.profile.shared.iter().flat_map(|shared| {
+            let (owner, holders) = (
+                stage_of(shared.layers[0]),
+                BTreeSet::from_iter(shared.layers.iter().copied().map(stage_of)),
+            );
             let transfer = link.seconds(if *shares_memory { 0.0 } else { shared.bytes });
-            (owner != borrower).then_some(Tie { owner, borrower, transfer, update: shared.update })
+            let borrowers = holders.into_iter().filter(move |&stage| stage != owner);
+            borrowers.map(move |borrower| Tie { owner, borrower, transfer, update: shared.update })
         });
         let costs = Costs {
             sections,

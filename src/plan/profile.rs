@@ -8,7 +8,7 @@ use crate::compile::Compiled;
 use std::collections::BTreeMap;
 use std::ops::{Add, Range, Sub};
 use sternwheel_kernels::{DType, Kernel, Update, UpdateScalars};
-use sternwheel_stages::{self as stages, Dims, Role, Source, Survey, Work};
+use sternwheel_stages::{self as stages, Dims, HeadLayers, Role, Source, Survey, Work};
 
 /// The most elements on which the optimizer is timed. More than that come from memory alike.
 const UPDATE_PROBE: usize = 1 << 22;
@@ -63,8 +63,8 @@ impl Sub for Load {
 
 /// A trained weight that several layers read.
 pub struct Shared {
-    /// The first of them, and the last.
-    pub layers: [usize; 2],
+    /// In order.
+    pub layers: Vec<usize>,
     pub bytes: f64,
     pub update: f64,
 }
@@ -72,6 +72,7 @@ pub struct Shared {
 pub struct Profile {
     /// The load of all the layers before each, as they are and recomputed.
     before: [Vec<Load>; 2],
+    heads: Vec<HeadLayers>,
     /// The activations that cross just before each layer.
     pub bytes_across: Vec<f64>,
     pub shared: Vec<Shared>,
@@ -133,7 +134,13 @@ impl Profile {
                 + weights.moved_bytes(spec) / timer.rates.bytes_per_second
         };
 
-        let layers = whole.blocks().count();
+        let (layers, heads) = (whole.blocks().count(), stages::heads(&whole));
+        let spanned = |layer: usize| {
+            heads
+                .iter()
+                .find(|head| head.layers.end == layer + 1)
+                .map_or(layer..layer + 1, |head| head.layers.clone())
+        };
         // Later microbatches may be smaller than the first.
         let fill = division.samples as f64 / (division.count * dims.batch) as f64;
         let before = surveys.each_ref().map(|survey| {
@@ -154,35 +161,49 @@ impl Profile {
                 loads[work.layer + 1].weight_gradient += fill * timer.seconds(work);
             }
             for (spec, reader) in specs.iter().zip(&surveys[0].first_readers) {
-                let load = &mut loads[reader + 1];
+                let load = &mut loads[spanned(*reader).start + 1];
                 load.update += update_seconds(spec);
                 load.reduced_bytes += weights.reduced_bytes(spec);
                 load.resident_bytes += weights.held_bytes(spec) + weights.state_bytes(spec);
+            }
+            for HeadLayers { layers, shares, .. } in &heads {
+                let whole = loads[layers.end].forward;
+                layers
+                    .clone()
+                    .zip(shares)
+                    .for_each(|(layer, share)| loads[layer + 1].forward = share * whole);
             }
             (1..=layers).for_each(|layer| loads[layer] = loads[layer] + loads[layer - 1]);
             loads
         });
 
-        let forward = whole.nodes().iter().filter(|node| node.role == Role::Forward);
-        let reads = forward.flat_map(|node| node.inputs.iter().map(|&id| (id, node.anchor)));
-        let last_readers = BTreeMap::from_iter(reads.map(|(id, layer)| (&whole[id].name, layer)));
+        let mut readers = BTreeMap::<&String, Vec<usize>>::new();
+        for node in whole.nodes().iter().filter(|node| node.role == Role::Forward) {
+            for &id in
+                node.inputs.iter().filter(|&&id| matches!(whole[id].source, Source::Parameter(_)))
+            {
+                readers.entry(&whole[id].name).or_default().extend(spanned(node.anchor));
+            }
+        }
         let tied =
-            specs.iter().zip(&surveys[0].first_readers).filter(|(spec, _)| spec.uses.len() > 1);
-        let shared = tied.map(|(spec, &first)| Shared {
-            layers: [first, last_readers[&spec.name]],
+            specs.iter().filter(|spec| !spec.uses.is_empty() && readers[&spec.name].len() > 1);
+        let shared = tied.map(|spec| Shared {
+            layers: readers[&spec.name].clone(),
             bytes: weights.gradient_len(spec) as f64 * DType::F32.size() as f64,
             update: update_seconds(spec),
         });
 
         let (mut workspaces, mut times) = (vec![Vec::new(); layers], [0.0; 2]);
         for work in launches(&surveys[0]) {
-            raise_each(&mut workspaces[work.layer], &timer.workspaces(work));
+            spanned(work.layer)
+                .for_each(|layer| raise_each(&mut workspaces[layer], &timer.workspaces(work)));
             times[usize::from(timer.is_measured(work))] += timer.seconds(work);
         }
         Ok(Self {
             before,
             bytes_across: stages::bytes_across(&whole, dims, |source| source == Source::Computed),
             shared: shared.collect(),
+            heads,
             workspaces,
             measured_share: times[1] / (times[0] + times[1]),
         })
@@ -196,6 +217,17 @@ impl Profile {
     pub fn load(&self, layers: Range<usize>, recomputed: usize) -> Load {
         let ([plain, again], turn) = (&self.before, recomputed.clamp(layers.start, layers.end));
         (again[turn] - again[layers.start]) + (plain[layers.end] - plain[turn])
+    }
+
+    /// The same for a whole section. If that ends inside a head, it finds its part's gradients on the way back.
+    pub fn section(&self, layers: Range<usize>, recomputed: usize) -> Load {
+        let mut load = self.load(layers.clone(), recomputed);
+        for head in self.heads.iter().filter(|head| head.layers.contains(&layers.end)) {
+            let part = self.load(head.layers.start.max(layers.start)..layers.end, 0).forward;
+            load.forward -= part * (1.0 - head.forward_share);
+            load.input_gradient += part;
+        }
+        load
     }
 
     /// What a device's own buffers come to after these layers.

@@ -162,7 +162,7 @@ impl Timer {
             + (arithmetic as f64 / multiply_adds_per_second).max(traffic / bytes_per_second)
     }
 
-    /// The bytes that it needs in each of the device's own buffers. Unmeasured, only a head's logits count.
+    /// The bytes that it needs in each of the device's own buffers. Unmeasured, only a head's count.
     pub fn workspaces(&self, work: &Work) -> Vec<usize> {
         match (self.measured(work), &work.kernel) {
             (Some(measured), _) => measured.workspaces.clone(),
@@ -171,7 +171,13 @@ impl Timer {
                 vec![match self.is_cpu {
                     true => rows.min(Head::CPU_RUN) * head.classes * DType::F32.size(),
                     false => {
+                        let converted = if work.inputs[1].0 == dtype {
+                            0
+                        } else {
+                            work.inputs[1].1 * dtype.size()
+                        };
                         rows.saturating_mul(head.classes * dtype.size()).min(Head::GPU_LOGIT_BYTES)
+                            + converted
                     }
                 }]
             }

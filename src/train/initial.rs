@@ -17,9 +17,12 @@ pub(crate) fn with_initial_values<T>(
     let sources = HashMap::<_, _>::from_iter(sources);
     // The runtime would take the caller's fault for a failure of its own.
     let fault = Cell::new(None);
-    let started = start(&|ParameterSpec { name, shape, .. }| {
+    let started = start(&|ParameterSpec { name, dtype, shape, .. }| {
         let Source::Parameter(init) = sources[name.as_str()] else { unreachable!("it is one") };
-        let fit = |tensor| tensor_file::fitted(name, tensor, shape);
+        // A quantized constant's words are no numbers.
+        let fit = |tensor| {
+            if dtype.is_float() { tensor_file::fitted(name, tensor, shape) } else { Ok(tensor) }
+        };
         match given(name).and_then(|tensor| Ok(tensor.map(fit).transpose()?)) {
             Ok(Some(tensor)) => Ok(tensor),
             Ok(None) => Ok(stages::initial_value(init, seed, name, shape)?),

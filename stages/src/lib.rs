@@ -12,8 +12,8 @@
 //! 5. [`sections`] lowers the forward and backward ops to [`Section`]s, and [`UpdatePlan::lower`]
 //!    the updates to a plan for the gradient actors.
 //!
-//! Only the cut depends on the number of sections, and it moves no op relative to another. That is
-//! why every cut gives the same bits.
+//! Only the cut depends on the number of sections, and it moves no op relative to another. A head
+//! that it divides keeps the order of its sums. That is why every cut gives the same bits.
 //!
 //! A module may import only those to its right. The loose files are the plain types.
 //!
@@ -40,7 +40,7 @@ pub use objective::{Count, Feed, Objective, Score, Table};
 pub use optimizer::{Curve, Decay, LossScaling, Optimizer, Rate};
 pub use passes::*;
 pub use section::{
-    Acted, Context, Microbatch, OnFinished, Parameter, ParameterSpec, Parameters, Place, Ports,
-    Section, SectionError, Signature, Tally, Usage,
+    Acted, Context, Microbatch, OnFinished, Packed, Parameter, ParameterSpec, Parameters, Place,
+    Ports, Section, SectionError, Signature, Tally, Usage,
 };
 pub use types::{Dim, Dims, Type};

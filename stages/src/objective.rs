@@ -97,6 +97,8 @@ pub struct Objective {
     pub loss: Score,
     /// What is reported beside it.
     pub metrics: Vec<(String, Score)>,
+    /// Whether samples of uneven lengths can be [packed](crate::Packed).
+    pub can_pack: bool,
 }
 
 impl Objective {

@@ -7,7 +7,8 @@
 use crate::Dims;
 use std::collections::BTreeSet;
 use std::mem;
-use sternwheel_kernels::{DType, Device, DeviceError, Shape, Tensor};
+use std::sync::Arc;
+use sternwheel_kernels::{DType, Device, DeviceError, Samples, Shape, Tensor};
 
 /// Whatever went wrong inside a section. The runtime adds the step and the stage.
 pub type SectionError = Box<dyn std::error::Error + Send + Sync>;
@@ -133,6 +134,15 @@ impl Parameters {
     }
 }
 
+/// Samples that lie end to end as one sequence, with no padding.
+#[derive(Debug)]
+pub struct Packed {
+    /// Their rows.
+    pub samples: Samples,
+    /// Each one's place in the whole batch.
+    pub places: Vec<usize>,
+}
+
 /// One microbatch at one section. The runtime keeps it until the section's last action on it.
 #[derive(Debug, Default)]
 pub struct Microbatch {
@@ -142,6 +152,8 @@ pub struct Microbatch {
     pub step: u64,
     /// The place of its first sample in the whole batch.
     pub first_sample: usize,
+    /// Its samples, if `dims` shows them as one.
+    pub packed: Option<Arc<Packed>>,
     /// Where to keep what its backward pass needs. Microbatches in flight have different slots,
     /// and no more slots are used than are in flight at once.
     pub slot: usize,

@@ -268,7 +268,7 @@ fn lookups_in_a_parameter_and_in_a_computed_table() {
             let ids = case.input(Type::new(DType::I64, [Batch, Sequence]), 0.0, 5.0);
             let table = case.weight(&[5, 3]);
             let table = if is_computed { case.op(Scale(2.0), &[table]) } else { table };
-            case.op(Embedding, &[table, ids])
+            case.op(Embedding::default(), &[table, ids])
         });
     }
 }

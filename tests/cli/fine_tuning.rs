@@ -258,3 +258,56 @@ fn a_system_message_and_top_p_reach_the_model() {
     assert!(reply("--system Be~a~pilot") != reply("--chat"));
     assert!(reply("--top-p 1e-9") == reply("") && reply("--top-p 0.9") != reply(""));
 }
+
+#[test]
+fn frozen_weights_in_four_bits_have_the_values_of_bitsandbytes() {
+    let folder = Folder::with_language_models();
+    let rounded = std::fs::read(target::root().join("tests/data/llama-nf4.safetensors")).unwrap();
+    folder.write("rounded.safetensors", rounded);
+    let job = format!("{LLAMA} {LORA} train.steps=4");
+    let losses =
+        |settings: &str| column(&folder.train(&format!("{job} {settings}")), "step", "loss");
+    let expected = losses("model.weights=rounded.safetensors");
+    assert_ne!(losses(""), expected);
+    assert_eq!(
+        losses("model.quantize=nf4 checkpoint.dir=saves train.steps=2 parallel.stages=3"),
+        expected[..2]
+    );
+    assert_eq!(
+        losses(
+            "model.quantize=nf4 checkpoint.dir=saves output.model_dir=merged output.adapter_dir=adapter"
+        ),
+        expected
+    );
+    assert!((losses("model.quantize=nf4 train.precision=bf16")[0] - expected[0]).abs() < 5e-2);
+    // What is saved goes on the original weights.
+    let [merged, adapted] = ["merged", "adapter"]
+        .map(|name| held_out_loss(&folder, &format!("model.pretrained={name}")));
+    assert_eq!(merged, adapted);
+    assert_ne!(
+        held_out_loss(&folder, &format!("{LORA} model.quantize=nf4 checkpoint.dir=saves")),
+        merged
+    );
+    for settings in [String::new(), format!("{LORA} model.weights=rounded.safetensors")] {
+        assert_refused(
+            &folder.run(&format!("train {LLAMA} {settings} model.quantize=nf4")),
+            2,
+            &["`model.quantize`"],
+        );
+    }
+}
+
+#[test]
+fn frozen_weights_are_held_in_their_files_type_and_change_no_bit() {
+    let folder = Folder::with_language_models();
+    for model in ["llama", "gpt2"] {
+        let job = format!("job.toml model.pretrained=language/{model}");
+        folder.succeed(&format!("train {job} train.steps=0 output.weights={model}"));
+        let [narrow, wide] = [String::new(), format!("model.weights={model}")].map(|start| {
+            column(&folder.train(&format!("{job} {LORA} train.steps=3 {start}")), "step", "loss")
+        });
+        assert_eq!(narrow, wide, "{model}");
+    }
+    let listing = folder.succeed(&format!("inspect {LLAMA} {LORA}")).stdout;
+    assert!(listing.contains("q_proj.weight: bf16") && !listing.contains("cast"), "{listing}");
+}

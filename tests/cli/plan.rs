@@ -92,6 +92,12 @@ fn ranks_follow_one_plan_and_every_schedule_gives_the_same_bits_over_tcp() {
 }
 
 #[test]
+fn a_head_that_is_more_than_a_stages_share_is_divided() {
+    let found = plan(&Folder::new(), "$ROOT/benches/jobs/llama-1b.toml");
+    assert!(found["bubble"].as_f64().unwrap() <= 0.1, "{found}");
+}
+
+#[test]
 fn a_70b_llama_is_planned_from_its_config_alone() {
     let folder = Folder::new();
     let job = format!("$ROOT/benches/jobs/llama-70b.toml {STATED}");

@@ -6,6 +6,7 @@ mod custom_op;
 mod examples;
 mod lending;
 mod loops;
+mod packing;
 mod pitfalls;
 mod planner;
 mod precision;

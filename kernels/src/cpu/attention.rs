@@ -49,6 +49,7 @@ struct Group<'a> {
     arch: Arch,
     sizes: &'a Attention,
     sample: &'a [f32],
+    sequence: usize,
     counter: Option<[i64; 2]>,
     keys: &'a [f32],
     values: &'a [f32],
@@ -71,14 +72,15 @@ impl<'a> Group<'a> {
         packed: &'a mut Tensor,
     ) -> Self {
         let (counter, sharing) = (counters.get(sample).copied(), sizes.heads / sizes.groups);
-        let sample = &x[sample * sizes.sequence * sizes.pitches()[0]..];
+        let rows = sizes.samples.rows(sample);
+        let (sample, sequence) = (&x[rows.start * sizes.pitches()[0]..], rows.len());
         let [keys, values] = sizes.keys_and_values(group).map(|start| &sample[start..]);
         let heads = group * sharing..(group + 1) * sharing;
-        Self { arch, sizes, sample, counter, keys, values, heads, packed }
+        Self { arch, sizes, sample, sequence, counter, keys, values, heads, packed }
     }
 
     fn bands(&self) -> impl Iterator<Item = Band> + use<> {
-        let &Attention { sequence, scoring, .. } = self.sizes;
+        let (sequence, scoring) = (self.sequence, self.sizes.scoring);
         let band = move |head, start| {
             let (first, end) =
                 (scoring.first_seen(start) / PANEL * PANEL, sequence.min(start + BAND));
@@ -91,7 +93,7 @@ impl<'a> Group<'a> {
 
     /// The keys or the values, transposed.
     fn pack<'b>(&self, rows: &[f32], buffer: &'b mut Tensor) -> Right<'b> {
-        let &Attention { sequence, width, .. } = self.sizes;
+        let (sequence, width) = (self.sequence, self.sizes.width);
         let packed = floats(buffer, width * sequence.next_multiple_of(PANEL));
         pack_columns(rows, self.sizes.pitches()[0], width, sequence, packed);
         Right::Ready(Panels::packed(packed, width))
@@ -165,7 +167,7 @@ pub fn softmax(Scoring { scale, .. }: Scoring, row: &mut [f32], len: usize) {
 
 /// How many groups each thread takes.
 fn share(team: &Team, sizes: &Attention) -> usize {
-    let work = sizes.samples * sizes.sequence * sizes.sequence * sizes.pitches()[1];
+    let work = sizes.samples.total() * sizes.longest() * sizes.pitches()[1];
     sizes.groups.div_ceil(team.threads_for(work))
 }
 
@@ -176,17 +178,17 @@ pub fn forward(
     counters: &[[i64; 2]],
     y: &mut [f32],
 ) {
-    let &Attention { samples, sequence, heads, groups, width, .. } = sizes;
+    let &Attention { ref samples, heads, groups, width, .. } = sizes;
     let (arch, [_, result_pitch], share) = (team.arch(), sizes.pitches(), share(team, sizes));
-    let y = MatrixMut::new(y, samples * sequence, result_pitch, result_pitch);
+    let y = MatrixMut::new(y, samples.total(), result_pitch, result_pitch);
     let parts = blocks(groups, share).zip(y.split_columns(share * heads / groups * width));
     team.run(parts, |(groups, (columns, mut y)), workspace| {
         let Workspace { packed, images, patches, .. } = workspace;
         for index in
-            (0..samples).flat_map(|sample| groups.clone().map(move |group| [sample, group]))
+            (0..samples.count()).flat_map(|sample| groups.clone().map(move |group| [sample, group]))
         {
             let mut group = Group::new(arch, sizes, x, counters, index, packed);
-            let first = index[0] * sequence;
+            let first = samples.start(index[0]);
             let keys = group.pack(group.keys, images);
             for band in group.bands() {
                 let (weights, column) =
@@ -208,10 +210,10 @@ pub fn gradient(
     counters: &[[i64; 2]],
     y: &mut [f32],
 ) {
-    let &Attention { samples, sequence, heads, groups, width, .. } = sizes;
+    let &Attention { ref samples, heads, groups, width, .. } = sizes;
     let (arch, [pitch, result_pitch], share) = (team.arch(), sizes.pitches(), share(team, sizes));
     let (queries, rest) =
-        MatrixMut::new(y, samples * sequence, pitch, pitch).split_at_column(result_pitch);
+        MatrixMut::new(y, samples.total(), pitch, pitch).split_at_column(result_pitch);
     let (keys, values) = rest.split_at_column(groups * width);
     let shared = keys.split_columns(share * width).zip(values.split_columns(share * width));
     let parts = blocks(groups, share)
@@ -221,16 +223,16 @@ pub fn gradient(
         |(groups, ((columns, mut of_queries), ((_, mut of_keys), (_, mut of_values)))),
          workspace| {
             let Workspace { packed, images, patches, features, .. } = workspace;
-            for index in
-                (0..samples).flat_map(|sample| groups.clone().map(move |group| [sample, group]))
+            for index in (0..samples.count())
+                .flat_map(|sample| groups.clone().map(move |group| [sample, group]))
             {
                 let mut group = Group::new(arch, sizes, x, counters, index, packed);
-                let first = index[0] * sequence;
+                let first = samples.start(index[0]);
                 let (keys, values) =
                     (group.pack(group.keys, images), group.pack(group.values, features));
                 let shared =
                     (index[1] - groups.start) * width..(index[1] - groups.start + 1) * width;
-                for row in first..first + sequence {
+                for row in samples.rows(index[0]) {
                     of_keys.row(row)[shared.clone()].fill(0.0);
                     of_values.row(row)[shared.clone()].fill(0.0);
                 }

@@ -20,12 +20,13 @@ mod product;
 mod reduce;
 mod rotary;
 mod rows;
+mod rowwise;
 mod scores;
 mod threads;
 mod wire;
 
-use crate::tensor::span::{Input, Operands, Output};
-use crate::{DType, InstructionSet, Kernel, RowMove, Stray, Tensor};
+use crate::tensor::span::{Input, Operands, Output, with_host_memory};
+use crate::{DType, Fusion, InstructionSet, Kernel, Launch, RowMove, Stray, Tensor};
 use bytemuck::{cast_slice, cast_slice_mut};
 use threads::Team;
 
@@ -33,6 +34,9 @@ pub(crate) struct Cpu {
     team: Team,
     /// `f32` stand-ins for 16-bit operands, by position.
     widened: Vec<Tensor>,
+    /// For each of its threads, a device of that one alone. Those have none of their own.
+    members: Vec<Cpu>,
+    ropes: rotary::Tables,
 }
 
 fn is_narrow(dtype: DType) -> bool {
@@ -40,11 +44,60 @@ fn is_narrow(dtype: DType) -> bool {
 }
 
 impl Cpu {
-    /// The least work worth another thread, in multiply-adds: about the 50 µs of two wake-ups.
-    pub const GRAIN: usize = 2_000_000;
+    /// The least work worth another thread, in multiply-adds: about the 5 µs of handing it over and back.
+    pub const GRAIN: usize = 300_000;
 
     pub fn new(threads: usize, set: InstructionSet, grain: usize) -> std::io::Result<Self> {
-        Ok(Self { team: Team::new(threads, set.arch(), grain)?, widened: Vec::new() })
+        let with = |threads, members| {
+            Ok(Self {
+                team: Team::new(threads, set.arch(), grain)?,
+                widened: Vec::new(),
+                ropes: Default::default(),
+                members,
+            })
+        };
+        with(
+            threads,
+            (0..threads.max(1)).map(|_| with(1, Vec::new())).collect::<std::io::Result<_>>()?,
+        )
+    }
+
+    /// Does two launches in one pass.
+    pub fn run_fused(&mut self, fusion: Fusion, [first, second]: &[Launch; 2]) {
+        let (result, outputs) = (first.outputs[0], [first.outputs[0], second.outputs[0]]);
+        let others = second.inputs.iter().copied().filter(|input| !input.is(result));
+        let spans = Operands::from_iter(first.inputs.iter().copied().chain(others));
+        with_host_memory(&spans, &outputs, |inputs, outputs| {
+            let (before, after) = inputs.split_at(first.inputs.len());
+            match (fusion, &first.kernel) {
+                (Fusion::ProductAdd, Kernel::Product(sizes)) => {
+                    product::run(&mut self.team, sizes, before, Some(after[0]), &mut outputs[1]);
+                }
+                // Sums over rows run on one thread, and the second finds its terms in the cache.
+                (Fusion::NormalizeParameterGradients, _) => {
+                    for ((launch, inputs), y) in
+                        [(first, before), (second, after)].into_iter().zip(outputs.chunks_mut(1))
+                    {
+                        self.run(&launch.kernel, inputs, y).expect("it has no indices");
+                    }
+                }
+                _ => {
+                    let mut after = after.iter().copied();
+                    let after = second
+                        .inputs
+                        .iter()
+                        .map(|input| (!input.is(result)).then(|| after.next()).flatten());
+                    let (before, after) = (
+                        Operands::from_iter(before.iter().copied().map(Some)),
+                        Operands::from_iter(after),
+                    );
+                    self.run_rowwise(
+                        &[(&first.kernel, &before), (&second.kernel, &after)],
+                        outputs,
+                    );
+                }
+            }
+        });
     }
 
     pub fn workspaces(&self) -> impl Iterator<Item = &Tensor> {
@@ -59,7 +112,7 @@ impl Cpu {
     ) -> Result<(), Stray> {
         let team = &mut self.team;
         match kernel {
-            Kernel::Cast => cast::convert(team.arch(), inputs[0], &mut outputs[0]),
+            Kernel::Cast => cast::run(team, inputs[0], &mut outputs[0]),
             Kernel::Zero => outputs[0].bytes.fill(0),
             Kernel::Gather { shape, strides, offset } => {
                 layout::gather(team, shape, strides, *offset, inputs[0], &mut outputs[0]);
@@ -91,26 +144,23 @@ impl Cpu {
                     copy,
                 );
             }
-            Kernel::Product(sizes)
-                if (inputs[0].dtype, inputs[1].dtype) == (DType::F32, DType::BF16)
-                    && product::is_one_row(sizes) =>
-            {
-                let (bias, y) = (
-                    inputs.get(2).map(|bias| cast_slice(bias.bytes)),
-                    cast_slice_mut(outputs[0].bytes),
-                );
-                product::one_row(
-                    team,
-                    cast_slice(inputs[0].bytes),
-                    cast_slice(inputs[1].bytes),
-                    bias,
-                    y,
-                );
+            Kernel::Product(sizes) => product::run(team, sizes, inputs, None, &mut outputs[0]),
+            Kernel::Rotate(sizes) => {
+                rotary::run(team, &mut self.ropes, sizes, inputs, &mut outputs[0])
+            }
+            Kernel::Head(head) => {
+                return head::run(team, head, head.sort(inputs.iter().copied(), outputs));
             }
             _ if inputs.iter().any(|x| is_narrow(x.dtype))
                 || outputs.iter().any(|y| is_narrow(y.dtype)) =>
             {
-                return self.run_widened(kernel, inputs, outputs);
+                if self.members.is_empty() || rowwise::rows_of(kernel).is_none() {
+                    return self.run_widened(kernel, inputs, outputs);
+                }
+                self.run_rowwise(
+                    &[(kernel, &Operands::from_iter(inputs.iter().copied().map(Some)))],
+                    outputs,
+                );
             }
             _ => return arithmetic(team, kernel, inputs, outputs),
         }
@@ -124,7 +174,7 @@ impl Cpu {
         inputs: &[Input],
         outputs: &mut [Output],
     ) -> Result<(), Stray> {
-        let arch = self.team.arch();
+        let team = &mut self.team;
         self.widened
             .resize_with(self.widened.len().max(inputs.len() + outputs.len()), Tensor::default);
         let (results, stand_ins) = self.widened.split_at_mut(outputs.len());
@@ -132,9 +182,7 @@ impl Cpu {
             if !is_narrow(input.dtype) {
                 return input;
             }
-            let mut wide = f32_output(stand_in, input.bytes.len() / 2);
-            cast::convert(arch, input, &mut wide);
-            Input { dtype: DType::F32, bytes: wide.bytes }
+            Input { dtype: DType::F32, bytes: cast_slice(cast::widened(team, input, stand_in)) }
         });
         let inputs: Operands<_> = widen.collect();
         let wide = outputs.iter_mut().zip(&mut *results).map(|(output, result)| {
@@ -143,11 +191,11 @@ impl Cpu {
                 false => Output { dtype: output.dtype, bytes: output.bytes },
             }
         });
-        arithmetic(&mut self.team, kernel, &inputs, &mut wide.collect::<Operands<_>>())?;
+        arithmetic(team, kernel, &inputs, &mut wide.collect::<Operands<_>>())?;
         for (output, result) in
             outputs.iter_mut().zip(results).filter(|pair| is_narrow(pair.0.dtype))
         {
-            cast::convert(arch, Input { dtype: DType::F32, bytes: result.as_bytes() }, output);
+            cast::run(team, Input { dtype: DType::F32, bytes: result.as_bytes() }, output);
         }
         Ok(())
     }
@@ -174,7 +222,6 @@ fn arithmetic(
     let mut outputs = outputs.iter_mut().map(|output| cast_slice_mut::<u8, f32>(output.bytes));
     let y = outputs.next().expect("every kernel has an output");
     match *kernel {
-        Kernel::Product(ref sizes) => product::run(team, sizes, x(0), x(1), optional(2), y),
         Kernel::Pack { depth, columns } => product::pack(team, depth, columns, x(0), y),
         Kernel::Conv(ref sizes, activation) => {
             conv::forward(team, sizes, x(0), x(1), optional(2), activation, y);
@@ -204,13 +251,6 @@ fn arithmetic(
         }
         Kernel::Gate(gate) => gate::forward(team, gate, x(0), optional(1), y),
         Kernel::GateGradient(gate) => gate::gradient(team, gate, x(0), x(1), optional(2), y),
-        Kernel::Rotate(ref sizes) => rotary::run(
-            team,
-            sizes,
-            x(0),
-            inputs.get(1).map(|positions| cast_slice(positions.bytes)),
-            y,
-        ),
         Kernel::CachedAttention(ref sizes) => {
             let cache = outputs.next().expect("the cache is an output");
             cached_attention::run(team, sizes, x(0), cast_slice(inputs[1].bytes), y, cache);
@@ -219,12 +259,9 @@ fn arithmetic(
         Kernel::AttentionGradient(ref sizes) => {
             attention::gradient(team, sizes, x(0), x(1), counters(3), y)
         }
-        Kernel::Head(head) => {
-            let (labels, seed) = (cast_slice(inputs[2].bytes), optional(3).map(|seed| seed[0]));
-            y[0] =
-                head::run(team, head, [x(0), x(1)], labels, seed, head.gradients_among(outputs))?;
+        Kernel::Dropout(dropout, ref samples) => {
+            dropout::run(team, dropout, samples, x(0), counters(1), y)
         }
-        Kernel::Dropout(dropout) => dropout::run(team, dropout, x(0), counters(1), y),
         Kernel::Largest => y[0] = wire::largest(team.arch(), x(0)),
         Kernel::Norm => y[0] = reduce::norm(team.arch(), x(0)),
         Kernel::Softmax { classes } => scores::softmax(team, classes, x(0), y),
@@ -253,6 +290,9 @@ fn arithmetic(
             optimizer::update(team, update, scalars, rows, y, outputs);
         }
         Kernel::Rows(_)
+        | Kernel::Product(_)
+        | Kernel::Head(_)
+        | Kernel::Rotate(_)
         | Kernel::Host(_)
         | Kernel::Compress
         | Kernel::Decompress(_)

@@ -26,33 +26,34 @@ pub fn describe(Scoring { scale, cap, window }: Scoring) -> Words {
 }
 
 fn bands(sizes: &Attention, sample: usize) -> impl Iterator<Item = Band<'_>> {
+    let sequence = sizes.samples.rows(sample).len();
     let band = move |head, first| Band {
         sizes,
         sample,
         head,
-        queries: first..sizes.sequence.min(first + BAND),
-        keys: sizes.scoring.first_seen(first) / 8 * 8..sizes.sequence.min(first + BAND),
+        queries: first..sequence.min(first + BAND),
+        keys: sizes.scoring.first_seen(first) / 8 * 8..sequence.min(first + BAND),
     };
-    let of_head = move |head| (0..sizes.sequence).step_by(BAND).map(move |first| band(head, first));
+    let of_head = move |head| (0..sequence).step_by(BAND).map(move |first| band(head, first));
     (0..sizes.heads / sizes.groups).flat_map(of_head)
 }
 
 /// One sample of an operand that has this many elements at each position.
 fn sample_of(sizes: &Attention, whole: Buffer, pitch: usize, sample: usize) -> Buffer {
-    let len = sizes.sequence * pitch;
-    whole.floats(sizes.samples * len).slice(sample * len..(sample + 1) * len)
+    let rows = sizes.samples.rows(sample);
+    whole.floats(sizes.samples.total() * pitch).slice(rows.start * pitch..rows.end * pitch)
 }
 
 /// The elements of a stack of the widest band's scores.
 fn scores_len(sizes: &Attention) -> usize {
-    sizes.groups * sizes.sequence.min(BAND) * sizes.sequence.next_multiple_of(8)
+    sizes.groups * sizes.longest().min(BAND) * sizes.longest().next_multiple_of(8)
 }
 
 impl Band<'_> {
     /// Its heads' columns of a sample: of the queries, the result, or either's gradient.
     fn own(&self, sample: Buffer) -> Stack {
-        let &Attention { sequence, heads, groups, width, .. } = self.sizes;
-        let pitch = sample.len / sequence;
+        let &Attention { heads, groups, width, .. } = self.sizes;
+        let pitch = sample.len / self.sizes.samples.rows(self.sample).len();
         let buffer = sample.slice(self.queries.start * pitch + self.head * width..sample.len);
         Stack { buffer, pitch, stride: heads / groups * width }
     }
@@ -133,10 +134,10 @@ pub fn forward(
         return fused_attention::forward(cuda, sizes, x, counters, y);
     }
     let (dropout, [pitch, result_pitch]) =
-        (dropout::describe(sizes.dropout.zip(counters), sizes.samples), sizes.pitches());
+        (dropout::describe(sizes.dropout.zip(counters), sizes.samples.count()), sizes.pitches());
     let [scores, weights] =
         cuda.workspace([DType::F32, x.dtype].map(|dtype| (dtype, scores_len(sizes))))?;
-    for band in (0..sizes.samples).flat_map(|sample| bands(sizes, sample)) {
+    for band in (0..sizes.samples.count()).flat_map(|sample| bands(sizes, sample)) {
         let [x, y] = [(x, pitch), (y, result_pitch)]
             .map(|(whole, pitch)| sample_of(sizes, whole, pitch, band.sample));
         let [keys, values] = band.shared(x);
@@ -159,13 +160,14 @@ pub fn gradient(
         return fused_attention::gradient(cuda, sizes, [x, gradient, result], counters, y);
     }
     let (dropout, [pitch, result_pitch]) =
-        (dropout::describe(sizes.dropout.zip(counters), sizes.samples), sizes.pitches());
+        (dropout::describe(sizes.dropout.zip(counters), sizes.samples.count()), sizes.pitches());
     let [wide, narrow] = [DType::F32, x.dtype].map(|dtype| (dtype, scores_len(sizes)));
     let [scores, pulls, weights, slopes, sums] =
-        cuda.workspace([wide, wide, narrow, narrow, (DType::F32, sizes.sequence * pitch)])?;
-    for sample in 0..sizes.samples {
+        cuda.workspace([wide, wide, narrow, narrow, (DType::F32, sizes.longest() * pitch)])?;
+    for sample in 0..sizes.samples.count() {
         let [x, gradient, y] = [(x, pitch), (gradient, result_pitch), (y, pitch)]
             .map(|(whole, pitch)| sample_of(sizes, whole, pitch, sample));
+        let sums = sums.slice(0..x.len);
         cast::zero(cuda, sums)?;
         for band in bands(sizes, sample) {
             let ([keys, values], [of_keys, of_values]) = (band.shared(x), band.shared(sums));

@@ -14,8 +14,8 @@ pub fn run(
     [x, positions]: [Buffer; 2],
     [y, cache]: [Buffer; 2],
 ) -> Result {
-    let (&Attention { sequence: rows, heads, groups, width, .. }, [pitch, queries]) =
-        (sizes, sizes.pitches());
+    let (&Attention { heads, groups, width, .. }, rows, [pitch, queries]) =
+        (sizes, sizes.samples.total(), sizes.pitches());
     let (capacity, blocks) = (cache.len / (pitch - queries), MOST_BLOCKS.min(rows * heads));
     let operands = [
         x.pointer(DType::F32, rows * pitch),

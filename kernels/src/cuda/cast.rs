@@ -2,6 +2,7 @@
 
 use super::{Buffer, Cuda, Result};
 use crate::DType::I64;
+use crate::nf4;
 
 pub fn convert(cuda: &mut Cuda, x: Buffer, y: Buffer) -> Result {
     assert_eq!(x.len, y.len);
@@ -13,6 +14,20 @@ pub fn convert(cuda: &mut Cuda, x: Buffer, y: Buffer) -> Result {
         (_, I64) => cuda.run(c"cast_to_integers", singly, &[&x, &y.address, &len]),
         _ => cuda.run(c"cast_floats", cuda.thread_per_quad(len), &[&x, &y, &len]),
     }
+}
+
+/// Converts a weight, whose words are four-bit codes if they are no floats.
+pub fn widen(cuda: &mut Cuda, x: Buffer, y: Buffer) -> Result {
+    if x.dtype != I64 {
+        return convert(cuda, x, y);
+    }
+    let codes = x.pointer(I64, nf4::words(y.len));
+    let scales = codes + nf4::scales_start(x.bytes()) as u64;
+    cuda.run(
+        c"decode_nf4",
+        cuda.thread_per_quad(y.len),
+        &[&codes, &scales, &y, &y.len, &nf4::LEVELS],
+    )
 }
 
 pub fn zero(cuda: &mut Cuda, y: Buffer) -> Result {

@@ -193,6 +193,15 @@ __device__ inline Offsets locate(const Walk& walk, Word at) {
     return offsets;
 }
 
+// Some of a microbatch's samples, from number `first` on. Kernels count them from 0, and step through each
+// as if it were the longest.
+struct Samples {
+    Word first, count, longest, is_even, starts[65];
+
+    __device__ Word start(Word sample) const { return is_even ? (first + sample) * longest : starts[sample]; }
+    __device__ Word len(Word sample) const { return start(sample + 1) - start(sample); }
+};
+
 // A window sliding along one axis of an image.
 struct Slide {
     Word size, window, stride, padding, places;

@@ -32,11 +32,12 @@ struct Dropout {
     }
 };
 
-KERNEL drop_out(Buffer x, Buffer y, Word samples, Word len, Dropout dropout) {
-    Word quads = (len + 3) / 4;
-    FOR_EACH(job, samples * quads) {
-        Word sample = job / quads, at = sample * len + job % quads * 4, end = (sample + 1) * len;
-        Quad quad = load_quad(x, at, end), kept = dropout.factors(sample, 0, job % quads);
+KERNEL drop_out(Buffer x, Buffer y, const __grid_constant__ Samples samples, Word width, Dropout dropout) {
+    Word quads = (samples.longest * width + 3) / 4;
+    FOR_EACH(job, samples.count * quads) {
+        Word sample = job / quads, at = samples.start(sample) * width + job % quads * 4, end = samples.start(sample + 1) * width;
+        if (at >= end) continue;
+        Quad quad = load_quad(x, at, end), kept = dropout.factors(samples.first + sample, 0, job % quads);
         FOR_LANES(lane) quad.lanes[lane] *= kept.lanes[lane];
         store_quad(y, at, end, quad);
     }

@@ -1,8 +1,8 @@
 //! Dropout.
 
-use super::stream::launch::{Words, packed};
+use super::stream::launch::{Words, groups, packed};
 use super::{Buffer, Cuda, Result};
-use crate::{DType, Dropout};
+use crate::{DType, Dropout, Samples};
 
 /// A `Dropout`, for this many samples.
 pub fn describe(dropout: Option<(Dropout, Buffer)>, samples: usize) -> Words {
@@ -11,13 +11,19 @@ pub fn describe(dropout: Option<(Dropout, Buffer)>, samples: usize) -> Words {
     packed(&[&counters, &dropout.key, &u64::from(dropout.threshold()), &dropout.factor()])
 }
 
-pub fn run(cuda: &mut Cuda, dropout: Dropout, x: Buffer, counters: Buffer, y: Buffer) -> Result {
-    let samples = counters.len / 2;
-    let (len, dropout) = (y.len / samples.max(1), describe(Some((dropout, counters)), samples));
-    let operands = [x, y].map(|buffer| buffer.floats(samples * len));
-    cuda.run(
-        c"drop_out",
-        cuda.thread_each(samples * len.div_ceil(4)),
-        &[&operands, &samples, &len, &dropout],
-    )
+pub fn run(
+    cuda: &mut Cuda,
+    dropout: Dropout,
+    samples: &Samples,
+    x: Buffer,
+    counters: Buffer,
+    y: Buffer,
+) -> Result {
+    let (width, dropout) =
+        (y.len / samples.total().max(1), describe(Some((dropout, counters)), samples.count()));
+    let operands = [x, y].map(|buffer| buffer.floats(samples.total() * width));
+    groups(samples).try_for_each(|group| {
+        let grid = cuda.thread_each(group.count * (group.longest * width).div_ceil(4));
+        cuda.run(c"drop_out", grid, &[&operands, &group.words, &width, &dropout])
+    })
 }

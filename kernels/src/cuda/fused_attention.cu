@@ -13,11 +13,12 @@ struct Fused {
     Buffer x;
     const Narrow *gradient, *result;
     Narrow* y;
-    // [samples, heads, 2, padded]: each query's log2 of its total, and its result times that's gradient.
+    // [heads, 2, noted]: each query's log2 of its total, and its result times that's gradient.
     float* notes;
-    Word sequence, padded, heads, groups;
+    Word noted, heads, groups;
     Float scale;
     Dropout dropout;
+    Samples samples;
 };
 
 // Two matrices of streamed positions, twice, so that one pair loads while the other is used.
@@ -49,29 +50,33 @@ template <int LEN> struct Warp {
 
     const Fused& call;
     Tiles<LEN>& tiles;
-    // Of the block: its sample, its head or group, and its positions. Then the warp's first.
-    int sample, unit, start, end, first;
+    // Of the block: its sample with its length, its head or group, and its positions. Then the warp's first.
+    int sample, sequence, unit, start, end, first;
+    // The sample's first row.
+    Word origin;
 
     // The blocks with the most work start first: those of the last queries, or of the first keys.
     __device__ Warp(const Fused& call, Tiles<LEN>& tiles, bool owns_keys) : call(call), tiles(tiles) {
-        int size = blockDim.x / 2, count = int(call.padded) / size, units = owns_keys ? call.groups : call.heads;
-        sample = blockIdx.x / count / units, unit = blockIdx.x / count % units;
+        int size = blockDim.x / 2, count = (int(call.samples.longest) + size - 1) / size, units = owns_keys ? call.groups : call.heads;
+        int own = blockIdx.x / count / units;
+        sample = call.samples.first + own, sequence = call.samples.len(own), origin = call.samples.start(own);
+        unit = blockIdx.x / count % units;
         start = size * (owns_keys ? blockIdx.x % count : count - 1 - blockIdx.x % count);
-        end = start + size < call.sequence ? start + size : call.sequence, first = start + threadIdx.x / 32 * 16;
+        end = start + size < sequence ? start + size : sequence, first = start + threadIdx.x / 32 * 16;
     }
 
     __device__ Strip strip(const void* data, Word heads, Word head) const {
-        return {(const Narrow*)data + (sample * call.sequence * heads + head) * WIDTH, heads * WIDTH};
+        return {(const Narrow*)data + (origin * heads + head) * WIDTH, heads * WIDTH};
     }
 
     __device__ Strip packed(const void* data, Word head) const { return strip(data, call.heads + 2 * call.groups, head); }
-    __device__ float* notes(int head) const { return call.notes + (sample * call.heads + head) * 2 * call.padded; }
+    __device__ float* notes(int head) const { return call.notes + head * 2 * call.noted + (origin / 64 + sample) * 64; }
 
     __device__ void own(Owned& owned, Strip from) const {
         UNROLLED(step, WIDTH / 16) FOR_LANES(part) {
             int row = first + row_at(2 * (part % 2));
             const Narrow* pair = from.start + row * from.pitch + column_at(2 * step + part / 2, 0);
-            owned[step][part] = row < call.sequence ? *(const unsigned*)pair : 0;
+            owned[step][part] = row < sequence ? *(const unsigned*)pair : 0;
         }
     }
 
@@ -80,14 +85,14 @@ template <int LEN> struct Warp {
             int row = first + row_at(2 * half);
             float factor = half ? lower : upper;
             unsigned pair = narrow_pair(TYPE, sums[block][2 * half] * factor, sums[block][2 * half + 1] * factor);
-            if (row < call.sequence) *(unsigned*)(to.start + row * to.pitch + column_at(block, 0)) = pair;
+            if (row < sequence) *(unsigned*)(to.start + row * to.pitch + column_at(block, 0)) = pair;
         }
     }
 
     __device__ void fetch(int stage, Strip one, Strip other, int position) const {
         int column = threadIdx.x % (WIDTH / 8) * 8;
         for (int row = threadIdx.x / (WIDTH / 8); row < LEN; row += blockDim.x / (WIDTH / 8)) {
-            bool exists = position + row < call.sequence;
+            bool exists = position + row < sequence;
             int source = exists ? position + row : 0;
             copy_soon(&tiles.rows[stage][0][row][column], one.start + source * one.pitch + column, exists);
             copy_soon(&tiles.rows[stage][1][row][column], other.start + source * other.pitch + column, exists);
@@ -166,6 +171,7 @@ template <int LEN> struct Warp {
 
     // The attended values, or the queries' gradient.
     template <bool IS_GRADIENT> __device__ void for_queries() const {
+        if (start >= sequence) return;
         Word group = unit / int(call.heads / call.groups);
         Strip keys = packed(call.x.data, call.heads + group), values = packed(call.x.data, call.heads + call.groups + group);
         fetch(0, keys, values, 0);
@@ -204,18 +210,19 @@ template <int LEN> struct Warp {
         write(sums, IS_GRADIENT ? packed(call.y, unit) : strip(call.y, call.heads, unit), scale / totals[0], scale / totals[1]);
         if (IS_GRADIENT && threadIdx.x % 4 == 0) UNROLLED(half, 2) {
             float* own = notes(unit) + first + row_at(2 * half);
-            own[0] = tops[half] + log2f(totals[half]), own[call.padded] = means[half];
+            own[0] = tops[half] + log2f(totals[half]), own[call.noted] = means[half];
         }
     }
 
     __device__ void fetch_queries(int stage, int head, int position) const {
         fetch(stage, packed(call.x.data, head), strip(call.gradient, call.heads, head), position);
         int kind = threadIdx.x / (LEN / 4), at = threadIdx.x % (LEN / 4) * 4;
-        if (kind < 2) copy_soon(&tiles.notes[stage][kind][at], notes(head) + kind * call.padded + position + at, true);
+        if (kind < 2) copy_soon(&tiles.notes[stage][kind][at], notes(head) + kind * call.noted + position + at, true);
     }
 
     // The gradients of the keys and the values, from every head that shares them.
     __device__ void for_keys() const {
+        if (start >= sequence) return;
         int sharing = int(call.heads) / int(call.groups), head = unit * sharing, last = head + sharing - 1;
         fetch_queries(0, head, start);
         Owned keys, values;
@@ -224,7 +231,7 @@ template <int LEN> struct Warp {
         bool drops = call.dropout.drops(sample);
         float scale = call.scale * LOG2_E;
         for (int position = start, stage = 0; head <= last; stage ^= 1) {
-            bool wraps = position + LEN >= call.sequence;
+            bool wraps = position + LEN >= sequence;
             int next_head = head + wraps, next = wraps ? start : position + LEN;
             await_copies();
             __syncthreads();

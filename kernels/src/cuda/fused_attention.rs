@@ -1,6 +1,6 @@
 //! Causal attention in one launch, and its gradient in two, for the usual heads in 16 bits.
 
-use super::stream::launch::Grid;
+use super::stream::launch::{Grid, groups};
 use super::{Buffer, Cuda, Result, Unit, dropout};
 use crate::{Attention, DType};
 use std::ffi::CStr;
@@ -15,13 +15,14 @@ pub fn takes(cuda: &Cuda, sizes: &Attention, operands: &[Buffer]) -> bool {
     cuda.gpu.model().architecture >= 80
         && matches!(sizes.width, 64 | 128)
         && sizes.scoring.cap.is_none()
-        && sizes.scoring.window.is_none_or(|window| window >= sizes.sequence)
+        && sizes.scoring.window.is_none_or(|window| window >= sizes.longest())
         && operands[0].dtype != DType::F32
         && operands.iter().all(fits)
 }
 
-fn padded(sizes: &Attention) -> usize {
-    sizes.sequence.next_multiple_of(POSITIONS)
+/// The rows that the notes have. Each sample's start at a whole block, and may take one more than it fills.
+fn noted(sizes: &Attention) -> usize {
+    (sizes.samples.total() / POSITIONS + sizes.samples.count()) * POSITIONS
 }
 
 /// A block takes one of `units` heads. The operands are those of a `Fused`.
@@ -33,21 +34,35 @@ fn run(
     [x, operands @ ..]: [Buffer; 5],
     counters: Option<Buffer>,
 ) -> Result {
-    let &Attention { samples, sequence, heads, groups, width, scoring, dropout } = sizes;
-    let grid = Grid { blocks: samples * units * padded(sizes) / POSITIONS, threads: 2 * POSITIONS };
-    let (addresses, numbers) =
-        (operands.map(|buffer| buffer.address), [sequence, padded(sizes), heads, groups]);
-    let dropout = dropout::describe(dropout.zip(counters), samples);
-    cuda.run_from(
-        (Unit::FusedAttention(x.dtype, width), name),
-        grid,
-        &[&x, &addresses, &numbers, &scoring.scale, &dropout],
-    )
+    let &Attention { ref samples, heads, width, scoring, dropout, .. } = sizes;
+    let (addresses, dropout) = (
+        operands.map(|buffer| buffer.address),
+        dropout::describe(dropout.zip(counters), samples.count()),
+    );
+    groups(samples).try_for_each(|group| {
+        let grid = Grid {
+            blocks: group.count * units * group.longest.div_ceil(POSITIONS),
+            threads: 2 * POSITIONS,
+        };
+        let unit = (Unit::FusedAttention(x.dtype, width), name);
+        cuda.run_from(
+            unit,
+            grid,
+            &[
+                &x,
+                &addresses,
+                &[noted(sizes), heads, sizes.groups],
+                &scoring.scale,
+                &dropout,
+                &group.words,
+            ],
+        )
+    })
 }
 
 /// The elements of the input, and of the result.
 fn lens(sizes: &Attention) -> [usize; 2] {
-    sizes.pitches().map(|pitch| sizes.samples * sizes.sequence * pitch)
+    sizes.pitches().map(|pitch| sizes.samples.total() * pitch)
 }
 
 pub fn forward(
@@ -70,8 +85,7 @@ pub fn gradient(
     y: Buffer,
 ) -> Result {
     let [long, short] = lens(sizes);
-    let [notes] =
-        cuda.workspace([(DType::F32, sizes.samples * sizes.heads * 2 * padded(sizes))])?;
+    let [notes] = cuda.workspace([(DType::F32, sizes.heads * 2 * noted(sizes))])?;
     let operands =
         [x.floats(long), gradient.floats(short), result.floats(short), y.floats(long), notes];
     run(cuda, c"queries_gradient", sizes.heads, sizes, operands, counters)?;

@@ -15,10 +15,15 @@ __device__ inline float gated(Gate gate, Word is_slope, float x) {
 }
 
 // The gate, or its slope, times whichever factors there are.
-KERNEL gate(Buffer x, Buffer first, Buffer second, Buffer y, Word len, Gate kind, Word is_slope) {
+KERNEL gate(Buffer x, Buffer first, Buffer second, Buffer y, Buffer of_factor, Word len, Gate kind, Word is_slope) {
     FOR_QUADS(at, len) {
         Quad quad = load_quad(x, at, len), ones = {{1.0f, 1.0f, 1.0f, 1.0f}};
         Quad a = first.data ? load_quad(first, at, len) : ones, b = second.data ? load_quad(second, at, len) : ones;
+        if (of_factor.data) {
+            Quad other;
+            FOR_LANES(lane) other.lanes[lane] = gated(kind, false, quad.lanes[lane]) * a.lanes[lane];
+            store_quad(of_factor, at, len, other);
+        }
         FOR_LANES(lane) quad.lanes[lane] = gated(kind, is_slope, quad.lanes[lane]) * a.lanes[lane] * b.lanes[lane];
         store_quad(y, at, len, quad);
     }

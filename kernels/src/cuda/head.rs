@@ -1,61 +1,95 @@
 //! A language model's last layer with its loss and both gradients, a run of rows at a time.
 
 use super::product::multiply;
-use super::stream::launch::Grid;
-use super::{Buffer, Cuda, Result};
-use crate::{DType, Head, Product, RightLayout, Store};
+use super::stream::launch::{Grid, packed};
+use super::{Buffer, Cuda, Result, cast};
+use crate::{DType, Head, HeadOperands, Product, RightLayout, Store};
 
-pub fn run(
-    cuda: &mut Cuda,
-    Head { width, classes, cap, .. }: Head,
-    [x, weight, labels]: [Buffer; 3],
-    seed: Option<Buffer>,
-    sum: Buffer,
-    [of_x, of_weight]: [Option<Buffer>; 2],
-) -> Result {
+pub fn run(cuda: &mut Cuda, head: &Head, operands: HeadOperands<Buffer, Buffer>) -> Result {
+    let HeadOperands { x, weight, labels, tally, seed, so_far, sum, of_x, new_tally, of_weight } =
+        operands;
+    let (&Head { width, classes, cap, .. }, own) = (head, head.own.len());
+    let own_rows = |all: Buffer| {
+        all.floats(classes * width).slice(head.own.start * width..head.own.end * width)
+    };
     // Tensor cores want aligned rows, and vocabularies such as GPT-2's are odd.
-    let (rows, pitch) = (labels.len, classes.next_multiple_of(64));
+    let (rows, pitch) = (labels.len, own.next_multiple_of(64));
     let runs = (rows * pitch * x.dtype.size()).div_ceil(Head::GPU_LOGIT_BYTES).max(1);
     let run = rows.div_ceil(runs).next_multiple_of(128).min(rows).max(1);
-    let [logits, losses] = cuda.workspace([(x.dtype, run * pitch), (DType::F32, rows)])?;
+    // The library takes factors of one type, and adds only to what is `f32` without rounding it first.
+    let (differs, narrows) =
+        (weight.dtype != x.dtype, so_far.is_some() && of_x.is_some_and(|y| y.dtype != DType::F32));
+    let [logits, losses, alike, wide] = cuda.workspace([
+        (x.dtype, run * pitch),
+        (DType::F32, rows),
+        (x.dtype, usize::from(differs) * own * width),
+        (DType::F32, usize::from(narrows) * x.len),
+    ])?;
+    let weight = if differs {
+        cast::convert(cuda, own_rows(weight), alike).map(|()| alike)?
+    } else {
+        own_rows(weight)
+    };
+    let sums = of_x.map(|of_x| if narrows { wide } else { of_x });
+    so_far.zip(sums).map_or(Ok(()), |(so_far, sums)| cast::convert(cuda, so_far, sums))?;
+
     let (labels, alarm) = (labels.pointer(DType::I64, rows), cuda.alarm(Some(classes))?);
     let seed = seed.map_or(0, |seed| seed.pointer(DType::F32, 1));
-    let (weight, matrix) = ((weight.floats(classes * width), width), (logits, pitch));
+    let tallies = [tally, new_tally]
+        .map(|all| all.map_or(0, |all| all.pointer(DType::F32, rows * Head::TALLY)));
+    let share = packed(&[&[head.own.start, own, classes, pitch], &head.goes_back(), &tallies]);
+    let (weight, matrix) = ((weight, width), (logits, pitch));
     for first in (0..rows).step_by(run) {
         let count = run.min(rows - first);
         let part = |whole: Buffer| {
             (whole.floats(rows * width).slice(first * width..(first + count) * width), width)
         };
-        let sizes = Product {
-            right: RightLayout::Transposed,
-            ..Product::plain(1, [count, width, classes])
-        };
+        let sizes =
+            Product { right: RightLayout::Transposed, ..Product::plain(1, [count, width, own]) };
         multiply(cuda, &sizes, [part(x), weight, matrix])?;
 
-        let threads = classes.div_ceil(32).next_power_of_two().clamp(32, 1024);
-        let (grid, sizes) =
-            (Grid { threads, ..cuda.block_each(count) }, [first, count, classes, pitch]);
+        let grid = Grid {
+            threads: own.div_ceil(32).next_power_of_two().clamp(32, 1024),
+            ..cuda.block_each(count)
+        };
         cuda.run(
             c"head_losses",
             grid,
-            &[&logits, &labels, &seed, &losses.address, &sizes, &cap.unwrap_or(0.0), &alarm],
+            &[
+                &logits,
+                &labels,
+                &seed,
+                &losses.address,
+                &[first, count],
+                &share,
+                &cap.unwrap_or(0.0),
+                &alarm,
+            ],
         )?;
 
-        if let Some(of_x) = of_x {
+        if let Some(sums) = sums {
+            let store = if so_far.is_some() { Store::Add } else { Store::Set };
             multiply(
                 cuda,
-                &Product::plain(1, [count, classes, width]),
-                [matrix, weight, part(of_x)],
+                &Product { store, ..Product::plain(1, [count, own, width]) },
+                [matrix, weight, part(sums)],
             )?;
         }
         if let Some(of_weight) = of_weight {
             let sizes = Product {
                 left_transposed: true,
                 store: Store::Add,
-                ..Product::plain(1, [classes, count, width])
+                ..Product::plain(1, [own, count, width])
             };
-            multiply(cuda, &sizes, [matrix, part(x), (of_weight.floats(classes * width), width)])?;
+            multiply(cuda, &sizes, [matrix, part(x), (own_rows(of_weight), width)])?;
         }
     }
-    cuda.run(c"head_sum", Grid::blocks(1), &[&losses.address, &rows, &sum.pointer(DType::F32, 1)])
+    of_x.filter(|_| narrows).map_or(Ok(()), |of_x| cast::convert(cuda, wide, of_x))?;
+    sum.map_or(Ok(()), |sum| {
+        cuda.run(
+            c"head_sum",
+            Grid::blocks(1),
+            &[&losses.address, &rows, &sum.pointer(DType::F32, 1)],
+        )
+    })
 }

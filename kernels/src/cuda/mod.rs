@@ -11,6 +11,7 @@ mod conv;
 mod dropout;
 mod elementwise;
 mod fused_attention;
+mod fusion;
 mod gate;
 mod head;
 mod layout;
@@ -126,16 +127,16 @@ impl Cuda {
                 reduce::sum(self, from, to, factor, store, x[0], y)
             }
             Kernel::Normalize(sizes) => {
-                normalize::forward(self, sizes, x[0], [1, 2].map(optional), y)
+                normalize::forward(self, sizes, None, x[0], [1, 2].map(optional), y)
             }
             Kernel::NormalizeGradient(sizes) => {
-                normalize::gradient(self, sizes, [x[0], x[1]], optional(2), y)
+                normalize::gradient(self, sizes, [x[0], x[1]], [optional(2), None], y)
             }
             Kernel::NormalizeWeightGradient(sizes, store) => {
-                normalize::weight_gradient(self, sizes, [x[0], x[1]], store, y)
+                normalize::weight_gradient(self, sizes, [x[0], x[1]], store, y, None)
             }
-            Kernel::Gate(gate) => gate::run(self, gate, false, x, y),
-            Kernel::GateGradient(gate) => gate::run(self, gate, true, x, y),
+            Kernel::Gate(gate) => gate::run(self, gate, false, x, y, None),
+            Kernel::GateGradient(gate) => gate::run(self, gate, true, x, y, None),
             Kernel::Rotate(ref sizes) => rotary::run(self, sizes, x[0], optional(1), y),
             Kernel::CachedAttention(ref sizes) => {
                 cached_attention::run(self, sizes, [x[0], x[1]], [y, self.buffer(outputs[1])])
@@ -144,11 +145,13 @@ impl Cuda {
             Kernel::AttentionGradient(ref sizes) => {
                 attention::gradient(self, sizes, [x[0], x[1], x[2]], optional(3), y)
             }
-            Kernel::Head(head) => {
-                let gradients = head.gradients_among(self.buffers(&outputs[1..]));
-                head::run(self, head, [x[0], x[1], x[2]], optional(3), y, gradients)
+            Kernel::Head(ref head) => {
+                let operands = head.sort(x.iter().copied(), self.buffers(outputs));
+                head::run(self, head, operands)
             }
-            Kernel::Dropout(dropout) => dropout::run(self, dropout, x[0], x[1], y),
+            Kernel::Dropout(dropout, ref samples) => {
+                dropout::run(self, dropout, samples, x[0], x[1], y)
+            }
             Kernel::Norm => reduce::norm(self, x[0], y),
             Kernel::Gather { ref shape, ref strides, offset } => {
                 layout::gather(self, shape, strides, offset, x[0], y)

@@ -33,9 +33,11 @@ KERNEL row_moments(Buffer x, Moments* y, Word rows, Normalize sizes) {
     }
 }
 
-KERNEL normalize(Buffer x, Buffer weight, Buffer bias, Buffer y, Word rows, Normalize sizes) {
+// With two terms, x is made their sum first. A thread reads only what it has written itself.
+KERNEL normalize(Buffer left, Buffer right, Buffer x, Buffer weight, Buffer bias, Buffer y, Word rows, Normalize sizes) {
     FOR_BLOCKS(row, rows) {
         Word start = row * sizes.width, end = start + sizes.width;
+        if (left.data) FOR_ROW(at, start, end) store_quad(x, at, end, plus(load_quad(left, at, end), load_quad(right, at, end)));
         Moments own = moments(x, start, sizes);
         FOR_ROW(at, start, end) {
             Quad quad = own.applied(load_quad(x, at, end));
@@ -46,7 +48,7 @@ KERNEL normalize(Buffer x, Buffer weight, Buffer bias, Buffer y, Word rows, Norm
     }
 }
 
-KERNEL normalize_gradient(Buffer x, Buffer weight, Buffer gradient, Buffer y, Word rows, Normalize sizes) {
+KERNEL normalize_gradient(Buffer x, Buffer weight, Buffer gradient, Buffer addend, Buffer y, Word rows, Normalize sizes) {
     FOR_BLOCKS(row, rows) {
         Word start = row * sizes.width, end = start + sizes.width;
         Moments own = moments(x, start, sizes);
@@ -63,7 +65,8 @@ KERNEL normalize_gradient(Buffer x, Buffer weight, Buffer gradient, Buffer y, Wo
         FOR_ROW(at, start, end) {
             Quad pull = pulls(at), unit = own.applied(load_quad(x, at, end));
             FOR_LANES(lane) pull.lanes[lane] = own.factor * (pull.lanes[lane] - shift - unit.lanes[lane] * stretch);
-            store_quad(y, at, end, pull);
+            if (addend.data && y.type != F32) FOR_LANES(lane) pull.lanes[lane] = widen(y.type, narrow(y.type, pull.lanes[lane]));
+            store_quad(y, at, end, addend.data ? plus(pull, load_quad(addend, at, end)) : pull);
         }
     }
 }

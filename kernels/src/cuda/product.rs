@@ -58,8 +58,8 @@ pub fn run(
     let &Product { count, rows, depth, columns, .. } = product;
     if right.dtype != left.dtype {
         // The library takes factors of one type.
-        let [alike] = cuda.workspace([(left.dtype, right.len)])?;
-        cast::convert(cuda, right, alike)?;
+        let [alike] = cuda.workspace([(left.dtype, count * depth * columns)])?;
+        cast::widen(cuda, right, alike)?;
         return run(cuda, product, [left, alike], bias, y);
     }
     let sizes = [rows * depth, depth * columns, rows * columns];

@@ -40,23 +40,29 @@ struct alignas(8) Moments {
 };
 
 // [rows, width] -> [parts, width], for the gradient of a bias. For that of a norm's weight, each term
-// is multiplied by the norm's input, normalized. A block of 256 takes 128 columns of one part.
-KERNEL sum_columns(Buffer x, Buffer input, const Moments* moments, Buffer y, Word rows, Word width, Word parts, Word adds) {
-    __shared__ Quad totals[256];
+// is multiplied by the norm's input, normalized, and `of_bias` may take the plain sums too. A block of 256
+// takes 128 columns of one part.
+KERNEL sum_columns(Buffer x, Buffer input, const Moments* moments, Buffer y, Buffer of_bias, Word rows, Word width, Word parts, Word adds) {
+    __shared__ Quad totals[2][256];
     unsigned tiles = (width + 127) / 128, part = blockIdx.x / tiles;
     Word column = blockIdx.x % tiles * 128 + threadIdx.x % 32 * 4;
-    Quad total = {};
+    Quad total = {}, plain = {};
     if (column < width) for (Word row = 8 * part + threadIdx.x / 32; row < rows; row += 8 * parts) {
         Word at = row * width + column, end = (row + 1) * width;
         Quad term = load_quad(x, at, end);
+        plain = plus(plain, term);
         total = plus(total, moments ? times(term, moments[row].applied(load_quad(input, at, end))) : term);
     }
-    totals[threadIdx.x] = total;
+    totals[0][threadIdx.x] = total, totals[1][threadIdx.x] = plain;
     __syncthreads();
     if (threadIdx.x >= 32 || column >= width) return;
-    UNROLLED(warp, 7) total = plus(total, totals[threadIdx.x + 32 * (warp + 1)]);
+    UNROLLED(warp, 7) {
+        total = plus(total, totals[0][threadIdx.x + 32 * (warp + 1)]);
+        plain = plus(plain, totals[1][threadIdx.x + 32 * (warp + 1)]);
+    }
     Word at = part * width + column, end = (part + 1) * width;
     store_quad(y, at, end, adds ? plus(total, load_quad(y, at, end)) : total);
+    if (of_bias.data) store_quad(of_bias, at, end, adds ? plus(plain, load_quad(of_bias, at, end)) : plain);
 }
 
 // In double, where the square of no float overflows or vanishes. A lone block finishes the job.

@@ -37,7 +37,14 @@ pub fn sum(
     let kept = to.iter().skip_while(|&&len| len == 1).copied();
     if factor == 1.0 && y.len >= 64 && from.ends_with(&kept.collect::<Shape>()) {
         let [totals] = cuda.workspace([column_totals(x.len / y.len, y.len)])?;
-        return sum_columns(cuda, [x, Buffer::NULL, Buffer::NULL], totals, store, y);
+        return sum_columns(
+            cuda,
+            [x, Buffer::NULL, Buffer::NULL],
+            [totals, Buffer::NULL],
+            store,
+            y,
+            None,
+        );
     }
     let (strides, targets) =
         (broadcast_strides(from, from.len()), broadcast_strides(to, from.len()));
@@ -72,25 +79,35 @@ pub fn column_totals(rows: usize, width: usize) -> (DType, usize) {
     (DType::F32, parts * width)
 }
 
-/// Takes the terms and, for a norm's weight, that norm's input and its rows' moments.
+/// Takes the terms and, for a norm's weight, that norm's input and its rows' moments. `of_bias` then gets the
+/// plain sums in the same pass, and needs totals of its own.
 pub fn sum_columns(
     cuda: &mut Cuda,
     [x, input, moments]: [Buffer; 3],
-    totals: Buffer,
+    [totals, plain]: [Buffer; 2],
     store: Store,
     y: Buffer,
+    of_bias: Option<Buffer>,
 ) -> Result {
-    let (width, parts) = (y.len, totals.len / y.len);
-    let mut pass = |terms: [Buffer; 2], moments: u64, y: Buffer, parts: usize, store: Store| {
-        let (grid, sizes) =
-            (Grid::blocks(parts * width.div_ceil(128)), [terms[0].len / width, width, parts]);
-        cuda.run(c"sum_columns", grid, &[&terms, &moments, &y, &sizes, &store])
-    };
+    let (width, parts, none) = (y.len, totals.len / y.len, Buffer::NULL);
+    let mut pass =
+        |terms: [Buffer; 2], moments: u64, y: [Buffer; 2], parts: usize, store: Store| {
+            let (grid, sizes) =
+                (Grid::blocks(parts * width.div_ceil(128)), [terms[0].len / width, width, parts]);
+            cuda.run(c"sum_columns", grid, &[&terms, &moments, &y, &sizes, &store])
+        };
     if parts == 1 {
-        return pass([x, input], moments.address, y, 1, store);
+        return pass([x, input], moments.address, [y, of_bias.unwrap_or(none)], 1, store);
     }
-    pass([x, input], moments.address, totals, parts, Store::Set)?;
-    pass([totals, Buffer::NULL], 0, y, 1, store)
+    pass(
+        [x, input],
+        moments.address,
+        [totals, of_bias.map_or(none, |_| plain)],
+        parts,
+        Store::Set,
+    )?;
+    pass([totals, none], 0, [y, none], 1, store)?;
+    of_bias.map_or(Ok(()), |y| pass([plain, none], 0, [y, none], 1, store))
 }
 
 pub fn norm(cuda: &mut Cuda, x: Buffer, y: Buffer) -> Result {

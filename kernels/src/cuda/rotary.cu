@@ -6,12 +6,14 @@ struct Turns {
 };
 
 // A thread takes one pair of a position in every head, and a share of the elements that stay.
-KERNEL rotate(Buffer x, Buffer y, const Word* positions, Word rows, Word sequence, Word heads, Word width, Word pairs, Float factor,
-              const __grid_constant__ Turns turns) {
-    FOR_EACH(job, rows * pairs) {
-        Word row = job / pairs, pair = job % pairs;
+KERNEL rotate(Buffer x, Buffer y, const Word* positions, const __grid_constant__ Samples samples, Word heads, Word width, Word pairs,
+              Float factor, const __grid_constant__ Turns turns) {
+    FOR_EACH(job, samples.count * samples.longest * pairs) {
+        Word pair = job % pairs, position = job / pairs % samples.longest, sample = job / pairs / samples.longest;
+        if (position >= samples.len(sample)) continue;
+        Word row = samples.start(sample) + position;
         // Whole turns are taken off in double, since a float angle loses a digit as the position gains one.
-        double turned = double(positions ? positions[row] : row % sequence) * turns.of_pair[pair];
+        double turned = double(positions ? positions[row] : position) * turns.of_pair[pair];
         float sine, cosine;
         sincospif(float(2.0 * (turned - rint(turned))), &sine, &cosine);
         sine *= factor, cosine *= factor;

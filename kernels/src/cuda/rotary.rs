@@ -1,5 +1,6 @@
 //! Rotary position embeddings.
 
+use super::stream::launch::groups;
 use super::{Buffer, Cuda, Result};
 use crate::{DType, Rotary};
 use std::f64::consts::TAU;
@@ -18,11 +19,15 @@ pub fn run(
         .for_each(|(turns, radians)| *turns = radians / TAU);
     let (rows, operands) =
         (y.len / (rotary.heads * rotary.width), [x, y].map(|buffer| buffer.floats(y.len)));
-    let sizes = [rows, rotary.sequence, rotary.heads, rotary.width, pairs];
+    let sizes = [rotary.heads, rotary.width, pairs];
     let positions = positions.map_or(0, |positions| positions.pointer(DType::I64, rows));
-    cuda.run(
-        c"rotate",
-        cuda.thread_each(rows * pairs),
-        &[&operands, &positions, &sizes, &rotary.factor, &turns],
-    )
+    assert_eq!(rows, rotary.samples.total());
+    groups(&rotary.samples).try_for_each(|group| {
+        let grid = cuda.thread_each(group.count * group.longest * pairs);
+        cuda.run(
+            c"rotate",
+            grid,
+            &[&operands, &positions, &group.words, &sizes, &rotary.factor, &turns],
+        )
+    })
 }

@@ -10,7 +10,7 @@ use crate::cpu::Cpu;
 use crate::cuda::{Cuda, Event, Timing};
 use crate::tensor::meter::{Charge, Meter};
 use crate::tensor::span::{check_overlaps, with_host_memory};
-use crate::{Communicator, InstructionSet, Launch, Transfer};
+use crate::{Communicator, Fusion, InstructionSet, Launch, Transfer};
 use crate::{DType, DeviceError, Gpu, Kernel, OnHost, Span, Stray, Tensor};
 use smallvec::{SmallVec, smallvec};
 use std::sync::Arc;
@@ -170,6 +170,19 @@ impl Device {
             return cuda.launch_together(launches);
         }
         launches.iter().try_for_each(|next| self.launch(&next.kernel, &next.inputs, &next.outputs))
+    }
+
+    /// Runs two launches that have this fusion, in one pass over memory if it can.
+    pub fn launch_fused(&mut self, fusion: Fusion, pair: &[Launch; 2]) -> Result {
+        match &mut self.backend {
+            Backend::Cpu(cpu, _) => cpu.run_fused(fusion, pair),
+            Backend::Cuda(cuda) => {
+                check_overlaps(&pair[0].inputs, &[pair[0].outputs[0], pair[1].outputs[0]]);
+                check_overlaps(&pair[1].inputs, &pair[1].outputs);
+                cuda.launch_fused(fusion, pair)?;
+            }
+        }
+        Ok(())
     }
 
     /// Counts the time that the device spends on this work.

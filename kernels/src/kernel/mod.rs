@@ -2,17 +2,25 @@
 //!
 //! It may import `tensor`.
 
+mod fusion;
+mod head;
 mod host;
+pub mod nf4;
 mod random;
 pub(crate) mod rule;
+mod samples;
 mod transfer;
 mod transformer;
 
+pub use fusion::Fusion;
+pub(crate) use head::HeadOperands;
+pub use head::{Head, MASKED};
 pub use host::{HostFunction, OnHost};
 pub use random::Dropout;
 pub use rule::Rule;
+pub use samples::Samples;
 pub use transfer::Transfer;
-pub use transformer::{Attention, Gate, Head, MASKED, Normalize, Rotary, Scoring};
+pub use transformer::{Attention, Gate, Normalize, Rotary, Scoring};
 
 use crate::tensor::span::Operands;
 use crate::{Shape, Span};
@@ -25,7 +33,8 @@ use serde::Serialize;
 #[derive(Clone, Debug, PartialEq, Serialize)]
 #[allow(missing_docs, reason = "each variant describes its fields")]
 pub enum Kernel {
-    /// `left, right, [bias] → product`
+    /// `left, right, [bias] → product`. `right` may be held in another type than `left`, or in the words
+    /// of [`nf4`], which a device may round to `left`'s type.
     Product(Product),
     /// `weight [columns, depth] → packed`, for [`RightLayout::Packed`]. Only a CPU has it.
     Pack { depth: usize, columns: usize },
@@ -90,12 +99,10 @@ pub enum Kernel {
     /// The cache has a position's keys and values in each row. It gains these, and is what the queries see.
     /// A position past its end counts as its last.
     CachedAttention(Attention),
-    /// `x, weight, labels, [sum's gradient] → sum, [x's gradient], [weight's gradient]`. The sum is
-    /// `f32`, and so is the weight's gradient, which is added to. A GPU rounds the logits, and their
-    /// gradient, to the operands' type.
+    /// [`Head`] lists its operands. A device may round the logits, and their gradient, to `x`'s type.
     Head(Head),
     /// `x, counters → x, thinned`. A sample is one line. It is its own gradient.
-    Dropout(Dropout),
+    Dropout(Dropout, Samples),
     /// `x → its Euclidean norm`
     Norm,
     /// `source, ids, [listed ids] → target`: one row for each id, converted to the target's type.
@@ -167,7 +174,7 @@ pub enum RightLayout {
     Plain,
     /// `[columns, depth]`
     Transposed,
-    /// `[columns / PANEL rounded up, depth, PANEL]`, as [`Kernel::Pack`] writes it.
+    /// `[columns / PANEL rounded up, depth, PANEL]` in `f32`, as [`Kernel::Pack`] writes it.
     Packed,
 }
 

@@ -1,6 +1,6 @@
 //! The attributes of a transformer's kernels.
 
-use crate::Dropout;
+use crate::{Dropout, Samples};
 use serde::Serialize;
 use std::sync::Arc;
 
@@ -28,12 +28,12 @@ pub enum Gate {
     Silu,
 }
 
-/// Turns the start of each head of `[samples, sequence, heads, width]` by its position, and leaves the
+/// Turns the start of each head of `[rows, heads, width]` by its row's position, and leaves the
 /// rest. As in Llama, element `i` pairs with element `i + pairs`.
 #[derive(Clone, Debug, PartialEq, Serialize)]
 #[allow(missing_docs, reason = "the sizes are described above")]
 pub struct Rotary {
-    pub sequence: usize,
+    pub samples: Samples,
     pub heads: usize,
     pub width: usize,
     /// For each pair, the radians from one position to the next.
@@ -70,13 +70,12 @@ impl Scoring {
     }
 }
 
-/// Causal attention over `[samples, sequence, heads + 2 · groups, width]`: each position has its
+/// Causal attention within each sample of `[rows, heads + 2 · groups, width]`: each position has its
 /// queries, then its keys, then its values. Neighbouring heads share a group's keys and values.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
+#[derive(Clone, Debug, PartialEq, Serialize)]
 #[allow(missing_docs, reason = "the sizes are described above")]
 pub struct Attention {
-    pub samples: usize,
-    pub sequence: usize,
+    pub samples: Samples,
     pub heads: usize,
     pub groups: usize,
     pub width: usize,
@@ -86,6 +85,10 @@ pub struct Attention {
 }
 
 impl Attention {
+    pub(crate) fn longest(&self) -> usize {
+        self.samples.longest(0..self.samples.count())
+    }
+
     /// The elements at one position: of the input, and of the result.
     pub fn pitches(&self) -> [usize; 2] {
         [(self.heads + 2 * self.groups) * self.width, self.heads * self.width]
@@ -96,36 +99,3 @@ impl Attention {
         [self.heads, self.heads + self.groups].map(|before| (before + group) * self.width)
     }
 }
-
-/// A dense layer with no bias, and the summed softmax cross-entropy of its results. It finds its
-/// gradients in the same pass, so that a few rows' logits at a time are enough.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
-pub struct Head {
-    /// The elements of an input row.
-    pub width: usize,
-    /// The rows of the weight.
-    pub classes: usize,
-    /// Whether it finds the input's gradient, and the weight's.
-    pub gradients: [bool; 2],
-    /// A logit `z` becomes `cap · tanh(z / cap)`.
-    pub cap: Option<f32>,
-}
-
-impl Head {
-    /// The most rows whose logits a CPU holds at once. Each run of rows reads the whole weight three
-    /// times, so it must not be short.
-    pub const CPU_RUN: usize = 256;
-
-    /// The most logits that a GPU holds at once. Each run reads and writes the weight's whole gradient.
-    pub const GPU_LOGIT_BYTES: usize = 512 << 20;
-
-    /// The input's gradient and the weight's, from the outputs after the first.
-    pub(crate) fn gradients_among<T>(self, outputs: impl IntoIterator<Item = T>) -> [Option<T>; 2] {
-        let mut outputs = outputs.into_iter();
-        self.gradients
-            .map(|is_found| is_found.then(|| outputs.next().expect("an output is missing")))
-    }
-}
-
-/// The label of a row that is not scored, as in PyTorch.
-pub const MASKED: i64 = -100;

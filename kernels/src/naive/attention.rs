@@ -1,6 +1,5 @@
 use super::dropout::kept;
 use super::scores::{capped, softmax};
-use super::unravel;
 use crate::Attention;
 
 /// The result or, given its gradient, the input's.
@@ -11,14 +10,13 @@ pub fn attend(
     counters: Option<&[f64]>,
     y: &mut [f64],
 ) {
-    let &Attention { samples, sequence, heads, groups, width, scoring, dropout } = sizes;
+    let &Attention { ref samples, heads, groups, width, scoring, dropout } = sizes;
     let (pitch, scale) = (sizes.pitches()[0], f64::from(scoring.scale));
     let dot = |a: &[f64], b: &[f64]| (0..width).map(|at| a[at] * b[at]).sum::<f64>();
-    for job in 0..samples * sequence * heads {
-        let [sample, position, head] = unravel(job, &[samples, sequence, heads])[..] else {
-            unreachable!()
-        };
-        let at = |position: usize, column: usize| (sample * sequence + position) * pitch + column;
+    for job in 0..samples.total() * heads {
+        let ([sample, position], head) = (samples.locate(job / heads), job % heads);
+        let at =
+            |position: usize, column: usize| (samples.start(sample) + position) * pitch + column;
         let (query, [keys, values]) =
             (at(position, head * width), sizes.keys_and_values(head / (heads / groups)));
         let score = |seen| match seen < scoring.first_seen(position) {

@@ -1,5 +1,5 @@
 use super::attention::attend;
-use crate::Attention;
+use crate::{Attention, Samples};
 
 /// Attends over the whole of the cache, with each new query in its place.
 pub fn attend_cached(sizes: &Attention, inputs: &[&[f64]], outputs: &mut [Vec<f64>]) {
@@ -15,7 +15,13 @@ pub fn attend_cached(sizes: &Attention, inputs: &[&[f64]], outputs: &mut [Vec<f6
     for (whole, cached) in whole.chunks_mut(pitch).zip(cache.chunks(cached)) {
         whole[queries..].copy_from_slice(cached);
     }
-    attend(&Attention { sequence, ..*sizes }, &whole, None, None, &mut attended);
+    attend(
+        &Attention { samples: Samples::of([sequence]), ..*sizes },
+        &whole,
+        None,
+        None,
+        &mut attended,
+    );
     for (y, &at) in y.chunks_mut(queries).zip(&positions) {
         y.copy_from_slice(&attended[at * queries..][..queries]);
     }

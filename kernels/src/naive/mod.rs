@@ -27,7 +27,7 @@ use crate::{Kernel, Store};
 pub fn run(kernel: &Kernel, inputs: &[&[f64]], outputs: &mut [Vec<f64>]) {
     match kernel {
         Kernel::Update(update) => return optimizer::update(update, inputs, outputs),
-        Kernel::Head(head) => return head::head(*head, inputs, outputs),
+        Kernel::Head(head) => return head::head(head, inputs, outputs),
         Kernel::CachedAttention(sizes) => {
             return cached_attention::attend_cached(sizes, inputs, outputs);
         }
@@ -112,7 +112,7 @@ pub fn run(kernel: &Kernel, inputs: &[&[f64]], outputs: &mut [Vec<f64>]) {
         Kernel::AttentionGradient(ref sizes) => {
             attention::attend(sizes, inputs[0], Some(inputs[1]), inputs.get(3).copied(), y)
         }
-        Kernel::Dropout(dropout) => dropout::drop_out(dropout, inputs, y),
+        Kernel::Dropout(dropout, ref samples) => dropout::drop_out(dropout, samples, inputs, y),
         Kernel::Largest => y[0] = wire::largest(inputs[0]),
         Kernel::Norm => y[0] = reduce::norm(inputs[0]),
         Kernel::GradientFactor { clip_norm } => {

@@ -111,10 +111,28 @@ pub(crate) struct Input<'a> {
     pub bytes: &'a [u8],
 }
 
+impl Input<'_> {
+    /// Some of its elements.
+    pub fn part(self, own: Range<usize>) -> Self {
+        Self {
+            bytes: &self.bytes[own.start * self.dtype.size()..own.end * self.dtype.size()],
+            ..self
+        }
+    }
+}
+
 /// An operand that a CPU kernel writes.
 pub(crate) struct Output<'a> {
     pub dtype: DType,
     pub bytes: &'a mut [u8],
+}
+
+impl Output<'_> {
+    /// Splits its first elements off.
+    pub fn take(&mut self, len: usize) -> Self {
+        let bytes = self.bytes.split_off_mut(..len * self.dtype.size()).expect("it has so many");
+        Self { dtype: self.dtype, bytes }
+    }
 }
 
 pub(crate) type Operands<T> = smallvec::SmallVec<[T; 4]>;

@@ -94,6 +94,10 @@ impl Bench {
         Self { rng: ChaCha8Rng::seed_from_u64(7), devices }
     }
 
+    pub fn devices(&mut self) -> impl Iterator<Item = &mut Device> {
+        self.devices.iter_mut().flat_map(|group| &mut group.1)
+    }
+
     pub fn pick<T: Copy>(&mut self, choices: &[T]) -> T {
         choices[self.rng.random_range(0..choices.len())]
     }
@@ -139,11 +143,22 @@ impl Bench {
             | Kernel::Rows(RowMove { store: Store::Add, .. }) => output,
             _ => narrow(&output),
         };
-        self.check_into(&kernel, &Vec::from_iter(inputs.iter().map(narrow)), &[output]);
+        let mut narrowed = Vec::from_iter(inputs.iter().map(narrow));
+        if let Kernel::Product(Product { right: RightLayout::Packed, .. }) = kernel {
+            narrowed[1] = inputs[1].clone();
+        }
+        self.check_into(&kernel, &narrowed, &[output]);
     }
 
     pub fn check_into(&mut self, kernel: &Kernel, inputs: &[Tensor], outputs: &[Tensor]) {
-        let (given, mut expected) = (exact(inputs), exact(outputs));
+        let (mut given, mut expected) = (exact(inputs), exact(outputs));
+        if let Kernel::Product(sizes) = kernel
+            && inputs[1].dtype() == DType::I64
+        {
+            let mut values = vec![0.0; sizes.depth * sizes.columns];
+            nf4::decode(inputs[1].as_bytes(), 0, &mut values);
+            given[1] = exact(&[vector(&values)]).remove(0);
+        }
         naive::run(kernel, &given.iter().map(Vec::as_slice).collect::<Vec<_>>(), &mut expected);
         let has_terms =
             matches!(kernel, Kernel::Attention(_) | Kernel::AttentionGradient(_) | Kernel::Head(_));

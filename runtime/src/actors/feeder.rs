@@ -1,9 +1,9 @@
 //! Turns a batch into each stage's order for one step: its table, its microbatches' inputs, and
 //! the seeds that make the gradient that of the whole batch's mean.
 
+use super::pieces::{Piece, divide};
 use crate::batch::Bound;
 use crate::cluster::agreement::Intent;
-use crate::layout::even_piece;
 use crate::link::Tag;
 use crate::schedule::{self, Checked, Schedule};
 use crate::topology::{Direction, Origin, Topology};
@@ -61,8 +61,7 @@ impl Header {
 /// The memory of an order, which comes back with the report and is filled again.
 #[derive(Debug, Default)]
 pub struct Buffers {
-    /// Each microbatch's first sample, and its axes.
-    pub microbatches: Vec<(usize, Dims)>,
+    pub microbatches: Vec<Piece>,
     /// By the stage's feeds in order of section and port, then by microbatch.
     pub feeds: Vec<Vec<Tensor>>,
     pub seeds: Tensor,
@@ -93,7 +92,7 @@ pub struct Feeder {
     tables: HashMap<(Purpose, usize), Arc<Checked>>,
     rows: Vec<Tensor>,
     counters: Tensor,
-    /// A microbatch without the padding that all its samples have.
+    /// A microbatch without its padding.
     trimmed: Vec<u8>,
     round: u64,
     pub steps: u64,
@@ -196,20 +195,17 @@ impl Feeder {
             write_counters(&header, &mut self.counters)?;
         }
         let (mut orders, mut spare) = (Vec::new(), spare.into_iter());
-        for replica in 0..self.layout.replicas {
-            let share = even_piece(&(0..whole.batch), self.layout.replicas, replica);
-            let table = self.table(purpose, self.layout.microbatches.count(share.len()))?;
-            let pieces = self.layout.microbatches.split(share);
+        // A fetched value must keep its samples apart.
+        let shares = divide(self.layout, &bound, objective.can_pack && fetch.is_none());
+        for (replica, pieces) in shares.into_iter().enumerate() {
+            let table = self.table(purpose, pieces.len())?;
             let stages = self.layout.stages;
             for (number, device) in
                 self.devices.iter_mut().filter(|(number, _)| number / stages == replica)
             {
                 let feeds = &self.readers[*number % stages];
                 let mut buffers = spare.next().unwrap_or_default();
-                buffers.microbatches.clear();
-                buffers
-                    .microbatches
-                    .extend(pieces.clone().map(|rows| (rows.start, bound.dims(rows))));
+                buffers.microbatches.clone_from(&pieces);
                 buffers.feeds.resize_with(feeds.len(), Vec::new);
                 for (microbatches, &feed) in buffers.feeds.iter_mut().zip(feeds) {
                     let whole = tensors[feed].unwrap_or(&self.counters);
@@ -327,21 +323,30 @@ fn upload_pieces(
     device: &mut Device,
     whole: &Tensor,
     Feed { ty, is_free, .. }: &Feed,
-    pieces: &[(usize, Dims)],
+    pieces: &[Piece],
     trimmed: &mut Vec<u8>,
     microbatches: &mut Vec<Tensor>,
 ) -> Result<(), DeviceError> {
     // Never shortened, so that a short batch frees nothing that the next one needs.
     microbatches.resize_with(microbatches.len().max(pieces.len()), Tensor::default);
-    for (&(first, dims), microbatch) in pieces.iter().zip(microbatches) {
+    for (Piece { first_sample, dims, packed }, microbatch) in pieces.iter().zip(microbatches) {
+        let (row, all) = (whole.as_bytes().len() / whole.shape()[0], whole.as_bytes());
+        let bytes_for = |sequence| Dims { batch: 1, sequence }.count(&ty.dims) * ty.dtype.size();
         let mut shape = dims.shape(&ty.dims);
         shape.extend(whole.shape()[1..].iter().copied().filter(|_| *is_free));
-        let row = whole.as_bytes().len() / whole.shape()[0];
-        let kept = shape[1..].iter().product::<usize>() * ty.dtype.size();
-        let mut bytes = &whole.as_bytes()[first * row..][..dims.batch * row];
-        if kept < row {
-            trimmed.clear();
-            bytes.chunks(row).for_each(|sample| trimmed.extend(&sample[..kept]));
+        let mut bytes = &all[first_sample * row..][..dims.batch * row];
+        trimmed.clear();
+        if let Some(packed) = packed {
+            for (sample, place) in packed.places.iter().enumerate() {
+                trimmed.extend(&all[place * row..][..bytes_for(packed.samples.rows(sample).len())]);
+            }
+            // The counters still have a row for each sample.
+            shape[0] = trimmed.len() / bytes_for(dims.sequence);
+            bytes = trimmed;
+        } else if !is_free && bytes_for(dims.sequence) < row {
+            bytes
+                .chunks(row)
+                .for_each(|sample| trimmed.extend(&sample[..bytes_for(dims.sequence)]));
             bytes = trimmed;
         }
         device.upload(bytes, microbatch, ty.dtype, &shape)?;

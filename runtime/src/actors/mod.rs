@@ -11,5 +11,6 @@
 
 pub mod feeder;
 pub mod gradient;
+mod pieces;
 pub mod stage;
 pub mod supervisor;

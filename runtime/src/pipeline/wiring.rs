@@ -219,7 +219,7 @@ impl Wiring<'_> {
 
     fn initial(&self, spec: &ParameterSpec) -> Result<Tensor, Error> {
         let value = (self.model.initial)(spec).map_err(Error::start)?;
-        if (value.dtype(), value.shape()) != (DType::F32, &spec.shape[..]) {
+        if ![DType::F32, spec.dtype].contains(&value.dtype()) || value.shape() != &spec.shape[..] {
             let (name, wanted, given) = (&spec.name, &spec.shape, value.form());
             return Err(Error::Sections(format!(
                 "`{name}` must start as f32{wanted:?}, not {given}"

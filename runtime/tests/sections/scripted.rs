@@ -156,6 +156,7 @@ pub fn start_among(
         limit: None,
     };
     let objective = Objective {
+        can_pack: false,
         feeds: vec![feed("h0"), feed("target")],
         terms: vec![Count::Elements(vec![Dim::Batch])],
         loss: Score::term(0),

@@ -160,6 +160,10 @@ pub fn train(job: &Spec, observer: &dyn Observer) -> Result<Outcome> {
             .settings
             .blame(key, "there is no held-out data; set `data.eval_path` or `data.eval_share`"));
     }
+    if job.settings.has("model.quantize") && !job.has_adapter() {
+        let cause = "checkpoints cannot hold quantized weights, so the job must train an adapter of `model.pretrained` itself";
+        return Err(job.settings.blame("model.quantize", cause));
+    }
     let program = job.program(Some(&training.dataset))?;
     let (has_room, total) = (has_room(job, &program, &training)?, job.steps(&training.dataset));
     let resumes = job.checkpoint.dir.as_ref().is_some_and(|dir| !Checkpoints::new(dir).is_empty());

@@ -10,7 +10,7 @@ use std::num::NonZeroUsize;
 
 pub const KEYS: &str = "
     model.width model.pretrained model.layers model.heads model.dropout model.lora_rank
-    model.lora_alpha model.lora_targets model.lora_dropout data.seq_len data.tokenizer data.chat_template";
+    model.lora_alpha model.lora_targets model.lora_dropout model.quantize data.seq_len data.tokenizer data.chat_template";
 
 pub fn read(settings: &mut Settings, kind: Kind) -> Result<LanguageSpec> {
     let family = if kind == Kind::Llama { config::Kind::Llama } else { config::Kind::Gpt2 };
@@ -30,6 +30,7 @@ pub fn read(settings: &mut Settings, kind: Kind) -> Result<LanguageSpec> {
     spec.dropout = settings.get("model.dropout")?;
     spec.seq_len = settings.get("data.seq_len")?.map(NonZeroUsize::get);
     spec.lora = read_lora(settings)?;
+    spec.quantize = settings.get("model.quantize")?;
     spec.weights = settings.path("model.weights")?;
     spec.adapters = if settings.has("output.adapter_dir") {
         Adapters::Continue

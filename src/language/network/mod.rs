@@ -11,7 +11,7 @@ pub use inputs::Inputs;
 use super::config::{Body, Config, Kind};
 use super::lora::Lora;
 use crate::{Attention, Builder, DType, Init, Program, Result, Value};
-use sternwheel_kernels::Scoring;
+use sternwheel_kernels::{Scoring, nf4};
 use sternwheel_stages::ops;
 
 pub const HEAD: &str = "lm_head.weight";
@@ -27,8 +27,23 @@ pub struct Network<'a> {
     pub trains_table: bool,
     /// The most tokens in a sample.
     pub longest: usize,
-    /// If it goes on from the positions that it has seen, and so is not trained: the type of its matrices.
-    pub cached: Option<DType>,
+    /// Whether it goes on from the positions that it has seen, and so is not trained.
+    pub is_cached: bool,
+    /// How its matrices are held, if they are constants. A table that is trained is none.
+    pub held: Option<Held>,
+}
+
+#[derive(Clone, Copy, PartialEq, serde::Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Quantize {
+    Nf4,
+}
+
+#[derive(Clone, Copy)]
+pub struct Held {
+    pub dtype: DType,
+    /// For the dense layers, in place of that.
+    pub quantize: Option<Quantize>,
 }
 
 /// A network as it is being built, with the inputs that its layers share.
@@ -55,7 +70,8 @@ impl<'a> Network<'a> {
     pub fn logits(&'a self, net: &'a Builder) -> Value<'a> {
         let (hidden, head) = self.parts(net).hidden();
         let chosen = net.sequence("chosen", self.dtype, &[1]).transpose(1, 2).matmul(hidden);
-        let logits = chosen.apply(ops::WideningLinear, &[head]);
+        let logits = chosen
+            .apply(ops::HeldLinear::new([self.config.vocabulary, self.config.width]), &[head]);
         self.logit_cap().map_or(logits, |cap| (logits * cap.recip()).tanh() * cap)
     }
 
@@ -67,7 +83,7 @@ impl<'a> Network<'a> {
             }
         };
         Inputs {
-            has_positions: self.config.kind() == Kind::Gpt2 || self.cached.is_some(),
+            has_positions: self.config.kind() == Kind::Gpt2 || self.is_cached,
             padding: self.config.padding.filter(|_| self.trains_table),
             short_tokens,
         }
@@ -85,11 +101,8 @@ impl<'a> Network<'a> {
 impl<'a> Parts<'a> {
     /// What the head is given, and its weight.
     fn hidden(mut self) -> (Value<'a>, Value<'a>) {
-        let (&Config { width, vocabulary, deviation, .. }, net) = (self.config, self.net);
-        let (table, inputs) = (
-            self.matrix(self.config.table(), [vocabulary, width], deviation),
-            self.network.inputs(),
-        );
+        let net = self.net;
+        let (table, inputs) = (self.table(self.config.table()), self.network.inputs());
         let mut x = self.look_up(net.sequence("ids", DType::I64, &[]), table);
         if inputs.padding.is_some() {
             // The same values, with a gradient only where `learns` is 1.
@@ -103,19 +116,30 @@ impl<'a> Parts<'a> {
             }
             Body::Decoder(ref decoder) => decoder::body(&self, x, decoder),
         };
-        (
-            x,
-            if self.config.is_tied {
-                table
-            } else {
-                self.matrix(HEAD, [vocabulary, width], deviation)
-            },
-        )
+        (x, if self.config.is_tied { table } else { self.table(HEAD) })
     }
 
     fn matrix(&self, name: &str, shape: [usize; 2], deviation: f32) -> Value<'a> {
-        let Network { cached, dtype, .. } = *self.network;
-        self.net.parameter_of(name, cached.unwrap_or(dtype), &shape, Init::Normal(deviation))
+        match self.network.held {
+            Some(held) => self.net.constant(name, held.dtype, &shape, Init::Normal(deviation)),
+            None => {
+                self.net.parameter_of(name, self.network.dtype, &shape, Init::Normal(deviation))
+            }
+        }
+    }
+
+    /// The tokens' own, or the head.
+    fn table(&self, name: &str) -> Value<'a> {
+        let &Config { width, vocabulary, deviation, .. } = self.config;
+        match self.network.trains_table {
+            true => self.net.parameter_of(
+                name,
+                self.network.dtype,
+                &[vocabulary, width],
+                Init::Normal(deviation),
+            ),
+            false => self.matrix(name, [vocabulary, width], deviation),
+        }
     }
 
     /// An input of 0 or 1 at each position.
@@ -125,8 +149,7 @@ impl<'a> Parts<'a> {
     }
 
     fn look_up(&self, ids: Value<'a>, table: Value<'a>) -> Value<'a> {
-        let rows = ids.embedding_with(table);
-        if self.network.cached.is_some() { rows.cast(self.network.dtype) } else { rows }
+        table.apply(ops::Embedding { dtype: Some(self.network.dtype) }, &[ids])
     }
 
     fn dense(
@@ -145,11 +168,20 @@ impl<'a> Parts<'a> {
                 Init::Constant(0.0),
             )
         };
-        let mut parameters =
-            vec![self.matrix(&format!("{name}.weight"), [outputs, inputs], deviation)];
+        let (weight, shape, held) =
+            (format!("{name}.weight"), [outputs, inputs], self.network.held);
+        let mut parameters = vec![match held.and_then(|held| held.quantize) {
+            Some(Quantize::Nf4) => self.net.constant(
+                &weight,
+                DType::I64,
+                &[nf4::words(outputs * inputs)],
+                Init::Constant(0.0),
+            ),
+            None => self.matrix(&weight, shape, deviation),
+        }];
         parameters.extend(has_bias.then(bias));
-        let y = match self.network.cached {
-            Some(_) => x.apply(ops::WideningLinear, &parameters).named(name),
+        let y = match held {
+            Some(_) => x.apply(ops::HeldLinear::new(shape), &parameters).named(name),
             None => x.apply(ops::Linear, &parameters).named(name),
         };
         match self.network.lora {
@@ -162,7 +194,7 @@ impl<'a> Parts<'a> {
     fn attend(&self, joined: Value<'a>, layer: usize, scoring: Option<Scoring>) -> Value<'a> {
         let &Config { heads, key_value_heads: groups, head_width, attention_dropout, .. } =
             self.config;
-        let Some(positions) = self.network.cached.and(self.positions) else {
+        let Some(positions) = self.positions.filter(|_| self.network.is_cached) else {
             return joined.attend(
                 Attention::new(heads).key_value_heads(groups).dropout(attention_dropout),
                 scoring,

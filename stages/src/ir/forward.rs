@@ -37,6 +37,12 @@ impl Program {
         self.declare(name, ty, Source::Parameter(init))
     }
 
+    /// Declares a parameter that cannot be trained. It is held once, as it is, and so may be of a type that
+    /// only its readers know.
+    pub fn constant(&mut self, name: &str, ty: Type, init: Init) -> Result<ValueId, ProgramError> {
+        self.declare(name, ty, Source::Parameter(init)).inspect(|&id| _ = self.constants.insert(id))
+    }
+
     /// Adds a forward op, after checking its operands.
     pub fn push(
         &mut self,

@@ -13,7 +13,7 @@ mod update;
 pub use listing::{Listed, list};
 pub(crate) use update::{UpdateNode, UpdateOp};
 
-use crate::{Count, Feed, Init, Objective, Score, Table, Type};
+use crate::{Count, Dim, Feed, Init, Objective, Score, Table, Type};
 use ops::Op;
 use smallvec::SmallVec;
 use std::collections::{BTreeMap, BTreeSet, HashMap};
@@ -115,6 +115,11 @@ pub struct Node {
 }
 
 impl Node {
+    /// Its op, if that is of this type.
+    pub(crate) fn op_as<T: Op>(&self) -> Option<&T> {
+        (&*self.op as &dyn std::any::Any).downcast_ref()
+    }
+
     /// The first of its outputs.
     pub fn result(&self) -> ValueId {
         self.outputs[0]
@@ -138,6 +143,8 @@ pub struct Program {
     pub(crate) terms: Vec<Term>,
     /// Each parameter with sparse gradients: the value of its rows, and the inputs of its ids.
     pub(crate) tables: BTreeMap<ValueId, (ValueId, BTreeSet<ValueId>)>,
+    /// The parameters that cannot be trained.
+    constants: BTreeSet<ValueId>,
     pub(crate) loss: Score,
     metrics: Vec<(String, Score)>,
     /// What the last section sends to the caller, if the program only predicts.
@@ -167,6 +174,20 @@ impl Program {
             }
         }
         needed
+    }
+
+    pub(crate) fn is_constant(&self, value: ValueId) -> bool {
+        self.constants.contains(&value)
+    }
+
+    /// Whether samples can lie end to end as one sequence: all that differs among them has a row for each position.
+    fn can_pack(&self) -> bool {
+        let is_fixed = |dims: &[Dim]| dims.iter().all(|dim| matches!(dim, Dim::Fixed(_)));
+        let fits = |value: &Value| {
+            let rest = value.ty.dims.strip_prefix(&[Dim::Batch, Dim::Sequence]);
+            is_fixed(rest.unwrap_or(&value.ty.dims)) || value.name == Feed::COUNTERS
+        };
+        self.values.iter().all(fits) && !self.nodes.iter().any(|node| node.op.may_mix_positions())
     }
 
     /// Whether any op is in a block.
@@ -245,6 +266,7 @@ impl Program {
             terms: self.terms.iter().map(|term| term.counted.clone()).collect(),
             loss: self.loss.clone(),
             metrics: self.metrics.clone(),
+            can_pack: self.can_pack(),
         }
     }
 

@@ -38,15 +38,18 @@ pub fn borders(program: &Program) -> Vec<Border> {
             }
         }
     }
-    // Accumulators were made last use first, and are numbered in program order.
-    for (id, value) in program.values.iter().enumerate().rev() {
-        if let Source::Accumulator(parameter) = value.source {
-            let node = producers[&ValueId(id)];
-            let is_sparse =
-                node.inputs.iter().any(|&input| matches!(program[input].source, Source::Rows(_)));
-            let usage = if is_sparse { Usage::Sparse } else { Usage::Dense };
-            borders[node.section].add_accumulator(parameter, ValueId(id), usage);
-        }
+    // Accumulators are numbered in program order. Those of one op were made last use first.
+    let accumulators = program.values().filter_map(|(id, value)| match value.source {
+        Source::Accumulator(parameter) => Some((producers[&id], id, parameter)),
+        _ => None,
+    });
+    let mut accumulators = Vec::from_iter(accumulators);
+    accumulators.sort_by_key(|&(node, id, _)| (node.anchor, std::cmp::Reverse(id)));
+    for (node, id, parameter) in accumulators {
+        let is_sparse =
+            node.inputs.iter().any(|&input| matches!(program[input].source, Source::Rows(_)));
+        let usage = if is_sparse { Usage::Sparse } else { Usage::Dense };
+        borders[node.section].add_accumulator(parameter, id, usage);
     }
     if let Some(result) = program.result {
         borders[producers[&result].section].send(program, result, true);

@@ -1,6 +1,6 @@
 //! From a cut program to sections that run.
 //!
-//! `border` finds what crosses each section's edge. For each shape of microbatch, `steps` picks and
+//! `border` finds what crosses each section's edge. For each size of microbatch, `steps` picks and
 //! fuses kernels, `plan` gives every value its place, with `arena` laying out the scratch memory,
 //! and `run` launches the result. `survey` says what it would launch, and keep. `update` turns the update
 //! ops into the plan that gradient actors follow.

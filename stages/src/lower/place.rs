@@ -1,6 +1,7 @@
 //! Where an operand lives.
 
 use super::arena::Arena;
+use crate::ValueId;
 use sternwheel_kernels::DType;
 
 /// A part of an arena.
@@ -9,11 +10,13 @@ pub struct Region {
     pub offset: usize,
     pub dtype: DType,
     pub len: usize,
+    /// What it holds, which a shorter sequence makes shorter.
+    pub value: ValueId,
 }
 
 impl Region {
-    pub fn allocate(arena: &mut Arena, dtype: DType, len: usize) -> Self {
-        Self { offset: arena.allocate(len * dtype.size()), dtype, len }
+    pub fn allocate(arena: &mut Arena, value: ValueId, dtype: DType, len: usize) -> Self {
+        Self { offset: arena.allocate(len * dtype.size()), dtype, len, value }
     }
 }
 

@@ -1,4 +1,4 @@
-//! For one shape of microbatch: the launches of each action, and where every operand lives.
+//! For one size of microbatch, and any shorter sequence: the launches of each action, and where every operand lives.
 //!
 //! A value lives in scratch memory unless a later action needs it. What the backward pass needs
 //! goes to the microbatch's stash, what W needs from I to its carry, and what is only sent is
@@ -8,11 +8,12 @@ use super::arena::Arena;
 use super::border::Border;
 use super::place::{Place, Region};
 use super::steps::{Step, Steps};
-use crate::{Dims, Program, Role, ValueId};
+use crate::ops::Operands;
+use crate::{Dims, Node, Program, Role, ValueId};
 use foldhash::{HashMap, HashMapExt, HashSet, HashSetExt};
 use smallvec::{SmallVec, smallvec};
 
-use sternwheel_kernels::{DType, Kernel, PANEL, Product, RightLayout, Shape};
+use sternwheel_kernels::{DType, Fusion, Kernel, PANEL, Product, RightLayout, Samples};
 
 pub struct Launch {
     pub kernel: Kernel,
@@ -22,6 +23,10 @@ pub struct Launch {
     pub value: ValueId,
     /// The parameters that no later launch of the action touches.
     pub finishes: Vec<usize>,
+    /// How it runs together with the next launch, if it does.
+    pub fusion: Option<Fusion>,
+    /// The op, unless this only copies.
+    node: Option<Node>,
 }
 
 impl Launch {
@@ -32,6 +37,31 @@ impl Launch {
             outputs: smallvec![output],
             value,
             finishes: Vec::new(),
+            fusion: None,
+            node: None,
+        }
+    }
+
+    /// The parameter and the use that it adds to. Only the last output can be an accumulator.
+    pub fn accumulator(&self) -> Option<(usize, usize)> {
+        if let Some(&Place::Accumulator(index, usage)) = self.outputs.last() {
+            Some((index, usage))
+        } else {
+            None
+        }
+    }
+
+    /// Its kernel for other samples than the planned ones.
+    pub fn kernel_for(&self, program: &Program, dims: Dims, packed: Option<Samples>) -> Kernel {
+        let lower =
+            |node: &Node| node.op.lower(&Operands { packed, ..Operands::of(program, node, dims) });
+        match (self.node.as_ref().map(lower), &self.kernel) {
+            (Some(Kernel::Product(sizes)), &Kernel::Product(Product { right, activation, .. })) => {
+                Kernel::Product(Product { right, activation, ..sizes })
+            }
+            // An image is no sequence.
+            (None | Some(Kernel::Conv(..)), planned) => planned.clone(),
+            (Some(kernel), _) => kernel,
         }
     }
 }
@@ -39,12 +69,11 @@ impl Launch {
 #[derive(Default)]
 pub struct Routine {
     pub launches: Vec<Launch>,
-    pub sends: Vec<(DType, Shape)>,
+    pub sends: Vec<ValueId>,
     pub scratch_bytes: usize,
 }
 
-/// The routines that a plan has beside `prepare`. Where every microbatch has a length of its own,
-/// planning the others would take longer than a GPU's launches.
+/// The routines that a plan has beside `prepare`.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub enum Passes {
     /// A `forward` that keeps nothing.
@@ -95,7 +124,7 @@ impl Plan {
         }
         let steps = &Steps::new(program, border, dims, passes != Passes::Evaluate);
         let (mut forward, backward): (Vec<_>, Vec<_>) =
-            steps.steps.iter().partition(|step| step.role == Role::Forward);
+            steps.steps.iter().partition(|step| step.node.role == Role::Forward);
 
         let places = border.places.clone();
         let mut planner = Planner { program, dims, steps, places, packed: HashMap::new() };
@@ -144,7 +173,7 @@ fn split_backward<'a>(
 ) -> (Vec<&'a Step>, Vec<&'a Step>) {
     let mut awaited: HashSet<_> = sends.iter().map(|&value| steps.storage(value)).collect();
     for step in backward.iter().rev() {
-        if step.role == Role::InputGradient || awaited.contains(&step.outputs[0]) {
+        if step.node.role == Role::InputGradient || awaited.contains(&step.outputs[0]) {
             awaited.extend(step.inputs.iter().chain([&step.outputs[0]]));
         }
     }
@@ -168,12 +197,13 @@ fn with_finishes(mut routine: Routine) -> Routine {
 impl Planner<'_> {
     fn allocate(&self, arena: &mut Arena, value: ValueId) -> Region {
         let ty = &self.program[value].ty;
-        Region::allocate(arena, ty.dtype, self.dims.count(&ty.dims))
+        Region::allocate(arena, value, ty.dtype, self.dims.count(&ty.dims))
     }
 
-    /// Whether a product's weight is narrower than its other factor, and is to be read as it is.
-    fn widens(&self, product: &Step) -> bool {
-        self.program[product.inputs[0]].ty.dtype != self.program[product.inputs[1]].ty.dtype
+    /// Whether a weight gains from a second copy. A narrow one is as quick to widen a block at a time, and a
+    /// constant is too large for one.
+    fn is_worth_packing(&self, weight: ValueId) -> bool {
+        self.program[weight].ty.dtype == DType::F32 && !self.program.is_constant(weight)
     }
 
     /// Takes the casts of weights out of the forward pass, and if asked packs each weight that a
@@ -201,9 +231,10 @@ impl Planner<'_> {
                     depth,
                     columns,
                     ..
-                }) if packs && !self.widens(step) => {
+                }) if packs && self.is_worth_packing(step.inputs[1]) => {
                     let region = Region::allocate(
                         &mut arena,
+                        step.inputs[1],
                         DType::F32,
                         depth * columns.next_multiple_of(PANEL),
                     );
@@ -250,10 +281,11 @@ impl Planner<'_> {
             }
         }
 
-        let mut last_uses = HashMap::new();
+        let (fusions, mut last_uses) = (self.steps.fusions(steps), HashMap::new());
         for (index, step) in steps.iter().enumerate() {
             last_uses.extend(step.inputs.iter().chain(&step.outputs).map(|&value| (value, index)));
         }
+        let mut dead = Vec::new();
         let (mut launches, mut arena) = (Vec::new(), Arena::default());
         for (index, step) in steps.iter().enumerate() {
             let place = |&value: &ValueId| {
@@ -265,8 +297,10 @@ impl Planner<'_> {
                 kernel: step.kernel.clone(),
                 outputs: step.outputs.iter().map(place).collect(),
                 inputs: step.inputs.iter().map(|input| places[input]).collect(),
-                value: step.origin,
+                value: step.node.result(),
                 finishes: Vec::new(),
+                fusion: fusions[index],
+                node: Some(step.node.clone()),
             };
             if let (Kernel::Product(product), Some(&region)) =
                 (&mut launch.kernel, self.packed.get(&step.outputs[0]))
@@ -274,7 +308,9 @@ impl Planner<'_> {
                 (product.right, launch.inputs[1]) = (RightLayout::Packed, Place::Prepared(region));
             }
             launches.push(launch);
-            for value in step.inputs.iter().chain(&step.outputs).filter(|v| last_uses[v] == index) {
+            dead.extend(step.inputs.iter().chain(&step.outputs).filter(|v| last_uses[v] == index));
+            // A fused pair needs all of its operands at once.
+            for value in dead.extract_if(.., |_| fusions[index].is_none()) {
                 if let Some(&Place::Scratch(region)) = places.get(value) {
                     places.remove(value);
                     arena.free(region.offset, region.len * region.dtype.size());
@@ -282,8 +318,6 @@ impl Planner<'_> {
             }
         }
         launches.extend(copies);
-        let types = self.program.types(sends);
-        let sends = types.iter().map(|ty| (ty.dtype, self.dims.shape(&ty.dims))).collect();
-        Routine { launches, sends, scratch_bytes: arena.size() }
+        Routine { launches, sends: sends.into(), scratch_bytes: arena.size() }
     }
 }

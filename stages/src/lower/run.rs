@@ -2,13 +2,14 @@
 
 use super::border::Border;
 use super::place::{Place, Region};
-use super::plan::{Passes, Plan, Routine};
+use super::plan::{Launch, Passes, Plan, Routine};
 use crate::{Acted, Context, Dims, Microbatch, Parameters, Program, Section, Signature, ValueId};
 use smallvec::SmallVec;
+use std::borrow::Cow;
 use std::collections::{HashMap, VecDeque};
 use std::mem;
 use std::sync::Arc;
-use sternwheel_kernels::{Device, Span, Spans, Stray, Tensor};
+use sternwheel_kernels::{self as kernels, Device, Span, Spans, Stray, Tensor};
 
 /// Plans are small and quick to make; this only bounds their memory under ever-changing shapes.
 const MAX_PLANS: usize = 64;
@@ -17,8 +18,10 @@ pub struct Lowered {
     program: Arc<Program>,
     border: Border,
     plans: HashMap<(Dims, Passes), Arc<Plan>>,
-    /// For each slot, what F keeps for the backward pass.
-    stashes: Vec<Tensor>,
+    /// The longest sequence so far, for each number of samples, in training and else. Its plan serves shorter ones too.
+    longest: HashMap<(usize, bool), usize>,
+    /// For each slot, what F keeps for the backward pass, and the size that that is laid out for.
+    stashes: Vec<(Tensor, Dims)>,
     /// What I keeps for W: first those in use, oldest first, and then the spare ones.
     carries: VecDeque<Tensor>,
     postponed: usize,
@@ -29,11 +32,12 @@ pub struct Lowered {
 
 impl Lowered {
     pub fn new(program: Arc<Program>, border: Border) -> Self {
-        let (plans, stashes, carries, prepared) = Default::default();
+        let (plans, longest, stashes, carries, prepared) = Default::default();
         Self {
             program,
             border,
             plans,
+            longest,
             stashes,
             carries,
             postponed: 0,
@@ -43,12 +47,9 @@ impl Lowered {
     }
 
     fn plan(&mut self, device: &Device, microbatch: &Microbatch, passes: Passes) -> Arc<Plan> {
-        let dims = microbatch.dims;
+        let dims = self.stashes[microbatch.slot].1;
         if self.plans.len() == MAX_PLANS && !self.plans.contains_key(&(dims, passes)) {
             self.plans.clear();
-        }
-        if self.stashes.len() <= microbatch.slot {
-            self.stashes.resize_with(microbatch.slot + 1, Tensor::default);
         }
         let plan =
             || Arc::new(Plan::new(&self.program, &self.border, dims, passes, device.is_cpu()));
@@ -64,17 +65,27 @@ impl Lowered {
         carry: &mut Tensor,
         is_last: bool,
     ) -> Acted {
+        let (program, dims) = (&self.program, microbatch.dims);
         context.device.make_room(context.scratch, routine.scratch_bytes)?;
-        for (tensor, (dtype, shape)) in context.sends.iter_mut().zip(&routine.sends) {
-            context.device.resize(tensor, *dtype, shape)?;
+        for (tensor, &value) in context.sends.iter_mut().zip(&routine.sends) {
+            context.device.resize(
+                tensor,
+                program[value].ty.dtype,
+                &dims.shape(&program[value].ty.dims),
+            )?;
         }
-        let (stash, carry) = (Span::write(&mut self.stashes[microbatch.slot]), Span::write(carry));
-        let prepared = Span::write(&mut self.prepared);
-        for launch in &routine.launches {
+        let (stash, planned) = &mut self.stashes[microbatch.slot];
+        let is_as_planned = *planned == dims && microbatch.packed.is_none();
+        let (stash, carry, prepared) =
+            (Span::write(stash), Span::write(carry), Span::write(&mut self.prepared));
+        for group in routine.launches.chunk_by(|first, _| first.fusion.is_some()) {
             let (scratch, sums) = (Span::write(context.scratch), Span::write(context.sums));
             let sends = Spans::new(context.sends);
             let Parameters { values, gradients, rows, .. } = &mut *context.weights;
             let values = Spans::new(values);
+            let len = |own: Region| {
+                if is_as_planned { own.len } else { dims.count(&program[own.value].ty.dims) }
+            };
             let span = |place: Place| match place {
                 Place::Input(port) => Span::read(&microbatch.inputs[port]),
                 Place::Gradient(port) => Span::read(&microbatch.gradients[port]),
@@ -83,35 +94,58 @@ impl Lowered {
                 Place::Rows(index) => Span::read(&rows[index]),
                 Place::Seed(term) => Span::read(context.seeds).slice(term..term + 1),
                 Place::Sum(term) => sums.slice(term..term + 1),
-                Place::Scratch(region) => within(scratch, region),
-                Place::Stash(region) => within(stash, region),
-                Place::Carry(region) => within(carry, region),
-                Place::Prepared(region) => within(prepared, region),
+                Place::Scratch(own) => scratch.region(own.offset, own.dtype, len(own)),
+                Place::Stash(own) => stash.region(own.offset, own.dtype, len(own)),
+                Place::Carry(own) => carry.region(own.offset, own.dtype, len(own)),
+                Place::Prepared(own) => prepared.region(own.offset, own.dtype, own.len),
                 Place::Accumulator(..) => unreachable!("accumulators are only written"),
             };
-            let inputs: SmallVec<[Span; 4]> = launch.inputs.iter().copied().map(span).collect();
-            // Only the last output can be an accumulator.
-            let (&last, others) = launch.outputs.split_last().expect("a launch has an output");
-            let mut outputs: SmallVec<[Span; 4]> = others.iter().copied().map(span).collect();
-            outputs.push(match last {
-                Place::Accumulator(index, usage) => Span::write(&mut gradients[index][usage]),
-                place => span(place),
-            });
-            if let Some(at) = launch.kernel.indices() {
-                let (program, value, indices) =
-                    (self.program.clone(), launch.value, inputs[at].count());
-                let (first, samples) = (microbatch.first_sample, microbatch.dims.batch);
-                let explain = move |stray| {
-                    let (Stray::Label { position, .. } | Stray::Row { position, .. }) = stray;
-                    let sample = first + position * samples / indices;
-                    format!("`{}` of sample {sample}: {stray}", program[value].name)
+            // They are taken out for the while, since a pair may add to two.
+            let accumulators = || group.iter().filter_map(Launch::accumulator);
+            let mut taken = SmallVec::<[Tensor; 2]>::from_iter(
+                accumulators().map(|(index, usage)| mem::take(&mut gradients[index][usage])),
+            );
+            let mut lent = taken.iter_mut();
+            let mut operands = |launch: &Launch| {
+                let output = |&place: &Place| match place {
+                    Place::Accumulator(..) => Span::write(lent.next().expect("it was taken")),
+                    place => span(place),
                 };
-                context.device.launch_explaining(&launch.kernel, &inputs, &outputs, explain)?;
+                let inputs =
+                    SmallVec::<[Span; 4]>::from_iter(launch.inputs.iter().copied().map(span));
+                (inputs, SmallVec::<[Span; 4]>::from_iter(launch.outputs.iter().map(output)))
+            };
+            let samples = || microbatch.packed.as_ref().map(|packed| packed.samples.clone());
+            let kernel = |at: usize| match is_as_planned {
+                true => Cow::Borrowed(&group[at].kernel),
+                false => Cow::Owned(group[at].kernel_for(program, dims, samples())),
+            };
+            let done = if let Some(fusion) = group[0].fusion {
+                let launch = |at: usize| {
+                    let (inputs, outputs) = operands(&group[at]);
+                    kernels::Launch::new(kernel(at).into_owned(), &inputs, &outputs)
+                };
+                context.device.launch_fused(fusion, &[0, 1].map(launch))
             } else {
-                context.device.launch(&launch.kernel, &inputs, &outputs)?;
-            }
-            drop((inputs, outputs));
-            for &parameter in launch.finishes.iter().filter(|_| is_last) {
+                let (kernel, (inputs, outputs)) = (kernel(0), operands(&group[0]));
+                match kernel.indices() {
+                    Some(at) => {
+                        let explain = explainer(
+                            program.clone(),
+                            group[0].value,
+                            microbatch,
+                            inputs[at].count(),
+                        );
+                        context.device.launch_explaining(&kernel, &inputs, &outputs, explain)
+                    }
+                    None => context.device.launch(&kernel, &inputs, &outputs),
+                }
+            };
+            accumulators()
+                .zip(taken)
+                .for_each(|((index, usage), own)| gradients[index][usage] = own);
+            done?;
+            for &parameter in group.iter().flat_map(|launch| &launch.finishes).filter(|_| is_last) {
                 context.finished_with(parameter)?;
             }
         }
@@ -119,8 +153,22 @@ impl Lowered {
     }
 }
 
-fn within(arena: Span, region: Region) -> Span {
-    arena.region(region.offset, region.dtype, region.len)
+/// Names the sample that has a stray among a launch's indices.
+fn explainer(
+    program: Arc<Program>,
+    value: ValueId,
+    microbatch: &Microbatch,
+    indices: usize,
+) -> impl FnOnce(Stray) -> String + use<> {
+    let (first, dims, packed) =
+        (microbatch.first_sample, microbatch.dims, microbatch.packed.clone());
+    move |stray| {
+        let (Stray::Label { position, .. } | Stray::Row { position, .. }) = stray;
+        let sample = packed.map_or(first + position * dims.batch / indices, |packed| {
+            packed.places[packed.samples.locate(position * dims.sequence / indices)[0]]
+        });
+        format!("`{}` of sample {sample}: {stray}", program[value].name)
+    }
 }
 
 impl Section for Lowered {
@@ -137,6 +185,13 @@ impl Section for Lowered {
             None if context.training => Passes::Whole,
             None => Passes::Evaluate,
         };
+        if self.stashes.len() <= microbatch.slot {
+            self.stashes.resize_with(microbatch.slot + 1, Default::default);
+        }
+        let Dims { batch, sequence } = microbatch.dims;
+        let longest = self.longest.entry((batch, context.training)).or_default();
+        *longest = sequence.max(*longest);
+        self.stashes[microbatch.slot].1 = Dims { batch, sequence: *longest };
         let plan = self.plan(context.device, microbatch, passes);
         let carry = &mut Tensor::default();
         let purpose = Some((context.version, fetch.as_ref().map(|pair| pair.0)));
@@ -145,7 +200,7 @@ impl Section for Lowered {
             self.run(context, microbatch, &plan.prepare, carry, false)?;
             self.prepared_for = purpose;
         }
-        context.device.make_room(&mut self.stashes[microbatch.slot], plan.stash_bytes)?;
+        context.device.make_room(&mut self.stashes[microbatch.slot].0, plan.stash_bytes)?;
         let Some((_, fetched)) = fetch else {
             return self.run(context, microbatch, &plan.forward, carry, true);
         };

@@ -109,7 +109,7 @@ impl Surveyor<'_> {
             Place::Scratch(own) | Place::Stash(own) | Place::Carry(own) | Place::Prepared(own) => {
                 (own.dtype, own.len)
             }
-            Place::Send(port) => (routine.sends[port].0, routine.sends[port].1.iter().product()),
+            Place::Send(port) => self.operand(routine.sends[port]),
             _ => self.operand(outside[place]),
         };
         let kept = launch.outputs.iter().map(|place| match place {

@@ -14,7 +14,9 @@ pub fn differentiate(
     frozen: &HashSet<String>,
 ) -> Result<Program, ProgramError> {
     let forward = program.nodes.clone();
-    let trained = program.parameters().filter(|(_, value)| !frozen.contains(&value.name));
+    let trained = program
+        .parameters()
+        .filter(|&(id, value)| !frozen.contains(&value.name) && !program.is_constant(id));
     let trained: Vec<_> = trained.map(|(id, _)| id).collect();
     let mut parameters: HashMap<_, _> = trained.iter().map(|&id| (id, id)).collect();
     let mut needs_gradient = vec![false; program.values.len()];

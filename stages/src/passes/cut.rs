@@ -4,13 +4,16 @@
 //! parameters that it reads first. The automatic cut makes the costliest section as cheap as it can
 //! be, and among cuts nearly as good takes the one that sends the fewest bytes.
 
-use crate::ops::Operands;
+use super::head::{HeadLayers, divide_heads, heads};
+use crate::ops::{HeadBlock, Operands};
 use crate::{Dims, Node, Program, Role, Source};
 use std::cmp::Ordering;
 use std::collections::VecDeque;
 
 /// How much costlier the slowest section may become for the sake of less traffic.
 const SLACK: f64 = 1.03;
+/// How much costlier than an even section a head must be for a cut to divide it.
+const DIVIDING_GAIN: f64 = 1.15;
 
 /// Where sections start.
 #[derive(Clone, Copy, Debug)]
@@ -46,12 +49,13 @@ pub fn starts(program: &Program, cut: Cut) -> Result<Vec<usize>, CutError> {
 
 /// Gives each op its section.
 pub fn cut(mut program: Program, starts: &[usize]) -> Program {
-    let mut first_readers = vec![0; program.values.len()];
-    for node in program.nodes.iter_mut().rev() {
+    for node in &mut program.nodes {
         node.section = starts.partition_point(|&start| start <= node.anchor);
-        if node.role == Role::Forward {
-            node.inputs.iter().for_each(|input| first_readers[input.0] = node.section);
-        }
+    }
+    divide_heads(&mut program);
+    let mut first_readers = vec![0; program.values.len()];
+    for node in program.nodes.iter().rev().filter(|node| node.role == Role::Forward) {
+        node.inputs.iter().for_each(|input| first_readers[input.0] = node.section);
     }
     for node in &mut program.updates {
         node.section = node.parameter.map_or(0, |parameter| first_readers[parameter.0]);
@@ -100,6 +104,10 @@ fn costs(program: &Program) -> Vec<f64> {
     for node in &program.nodes {
         costs[node.anchor] += node.op.cost(&Operands::of(program, node, Dims::TYPICAL)) as f64;
     }
+    for HeadLayers { layers, shares, .. } in heads(program) {
+        let whole = costs[layers.end - 1];
+        layers.zip(shares).for_each(|(layer, share)| costs[layer] = share * whole);
+    }
     costs
 }
 
@@ -135,7 +143,9 @@ pub fn borders(program: &Program, sections: usize) -> Vec<Border> {
         // A reshape or a score's final sum is too slight to start a section.
         let is_sum =
             |node: &Node| node.inputs.len() == 1 && program[node.result()].ty.dims.is_empty();
-        let substantial = next.is_some_and(|next| !next.op.is_alias() && !is_sum(next));
+        let substantial = next.is_some_and(|next| {
+            !next.op.is_alias() && !is_sum(next) || next.op_as::<HeadBlock>().is_some()
+        });
         if guarded || (substantial && against_guards == Ordering::Greater) {
             let required = next.is_none() || (guarded && against_guards != Ordering::Less);
             borders.push(Border { layer: op, required });
@@ -145,7 +155,20 @@ pub fn borders(program: &Program, sections: usize) -> Vec<Border> {
 }
 
 fn balanced(program: &Program, sections: usize, costs: &[f64]) -> Result<Vec<usize>, CutError> {
-    let borders = borders(program, sections);
+    let (mut borders, mut costs) = (borders(program, sections), costs.to_vec());
+    let even = costs.iter().sum::<f64>() / sections as f64;
+    for HeadLayers { layers, forward_share, .. } in heads(program) {
+        // What one section cannot take of a head costs more in another. Dividing it must make up for that,
+        // and for a second copy of its weight.
+        let mut left = even * DIVIDING_GAIN;
+        for cost in costs[layers.clone()].iter_mut().rev() {
+            left -= *cost;
+            *cost *= if left < 0.0 { 1.0 + forward_share } else { 1.0 };
+        }
+        borders.retain(|border| {
+            left < 0.0 || !layers.contains(&border.layer) || border.layer == layers.start
+        });
+    }
     if sections >= borders.len() {
         return Err(CutError::TooMany { asked: sections, most: borders.len() - 1 });
     }

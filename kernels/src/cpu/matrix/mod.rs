@@ -2,17 +2,21 @@
 //!
 //! It may import `threads`, and the activations that it fuses.
 
+mod narrow;
 mod tile;
 pub mod transpose;
+mod view;
+
+pub use narrow::{Narrow, has_pair_products, pair_up};
+pub use view::MatrixMut;
 
 use super::elementwise::activate_in_place;
 use super::threads::lookahead::{Lookahead, Runs};
-use super::threads::{blocks, even_blocks, floats};
-use crate::{Activation, PANEL, Tensor};
+use super::threads::{blocks, floats};
+use crate::tensor::span::Input;
+use crate::{Activation, DType, PANEL, RightLayout, Tensor};
 use pulp::{Arch, Simd, WithSimd};
-use std::marker::PhantomData;
 use std::mem::MaybeUninit;
-use std::ops::Range;
 use tile::{COPIED_DEPTHS, COPIED_ROWS, MAX_ROWS, Seed, Tile};
 use transpose::transpose;
 
@@ -22,65 +26,6 @@ const BLOCK_DEPTH: usize = 256;
 const BLOCK_COLUMNS: usize = 384;
 /// Operands with fewer elements are in the cache already.
 const CACHED_FLOATS: usize = 1 << 17;
-
-/// A rectangle of an output, which can be split among threads by rows or by columns.
-pub struct MatrixMut<'a> {
-    start: *mut f32,
-    rows: usize,
-    columns: usize,
-    stride: usize,
-    borrow: PhantomData<&'a mut [f32]>,
-}
-
-// SAFETY: it is an exclusive borrow of its elements, like the `&mut [f32]` that it came from.
-unsafe impl Send for MatrixMut<'_> {}
-
-impl<'a> MatrixMut<'a> {
-    pub fn new(data: &'a mut [f32], rows: usize, columns: usize, stride: usize) -> Self {
-        assert!(columns <= stride && rows.checked_mul(stride).is_some_and(|n| n <= data.len()));
-        Self { start: data.as_mut_ptr(), rows, columns, stride, borrow: PhantomData }
-    }
-
-    /// Disjoint pieces of `size` rows, each with the numbers of its rows.
-    pub fn split_rows(self, size: usize) -> impl Iterator<Item = (Range<usize>, Self)> {
-        blocks(self.rows, size).map(move |rows| {
-            let start = self.start.wrapping_add(rows.start * self.stride);
-            (rows.clone(), Self { start, rows: rows.len(), ..self })
-        })
-    }
-
-    /// Disjoint pieces of `size` columns, each with the numbers of its columns.
-    pub fn split_columns(self, size: usize) -> impl Iterator<Item = (Range<usize>, Self)> {
-        blocks(self.columns, size).map(move |columns| {
-            let start = self.start.wrapping_add(columns.start);
-            (columns.clone(), Self { start, columns: columns.len(), ..self })
-        })
-    }
-
-    /// The columns before this one, and the rest.
-    pub fn split_at_column(self, column: usize) -> (Self, Self) {
-        assert!(column <= self.columns);
-        let (start, columns) = (self.start.wrapping_add(column), self.columns - column);
-        (Self { columns: column, ..self }, Self { start, columns, ..self })
-    }
-
-    pub fn part(&mut self, rows: Range<usize>, columns: Range<usize>) -> MatrixMut<'_> {
-        assert!(rows.end <= self.rows && columns.end <= self.columns);
-        let start = self.start.wrapping_add(rows.start * self.stride + columns.start);
-        MatrixMut { start, rows: rows.len(), columns: columns.len(), ..*self }
-    }
-
-    pub fn reborrow(&mut self) -> MatrixMut<'_> {
-        MatrixMut { ..*self }
-    }
-
-    #[inline(always)]
-    pub fn row(&mut self, row: usize) -> &mut [f32] {
-        assert!(row < self.rows);
-        // SAFETY: the row lies in the rectangle, which is borrowed exclusively.
-        unsafe { std::slice::from_raw_parts_mut(self.start.add(row * self.stride), self.columns) }
-    }
-}
 
 /// The left factor, with any strides.
 #[derive(Clone, Copy)]
@@ -99,6 +44,8 @@ pub enum Right<'a> {
     Columns(&'a [f32], usize),
     /// Used as it lies.
     Ready(Panels<'a>),
+    /// Widened or paired as it is packed here.
+    Narrow(Narrow<'a>),
 }
 
 /// Groups of [`PANEL`] columns, readable to the end of the last group.
@@ -131,12 +78,39 @@ impl<'a> Panels<'a> {
 }
 
 impl<'a> Right<'a> {
+    /// A matrix of `[depth, columns]` in any type, from element `first` on. If it `is_paired`, depths count pairs.
+    pub fn of(
+        all: Input<'a>,
+        first: usize,
+        layout: RightLayout,
+        [depth, columns]: [usize; 2],
+        is_paired: bool,
+    ) -> Self {
+        let data = || &bytemuck::cast_slice(all.bytes)[first..];
+        match (layout, all.dtype) {
+            (RightLayout::Plain, DType::F32) => Self::Rows(data(), columns),
+            (RightLayout::Transposed, DType::F32) => Self::Columns(data(), depth),
+            (RightLayout::Packed, _) => Self::Ready(Panels::packed(data(), depth)),
+            (RightLayout::Plain, _) => {
+                Self::Narrow(Narrow { all, first, strides: [columns, 1], depth, is_paired })
+            }
+            (RightLayout::Transposed, _) => {
+                Self::Narrow(Narrow { all, first, strides: [1, depth], depth, is_paired })
+            }
+        }
+    }
+
+    fn is_paired(self) -> bool {
+        matches!(self, Self::Narrow(narrow) if narrow.is_paired)
+    }
+
     /// The part from this depth and column on. The column must start a panel.
     pub fn from(self, depth: usize, column: usize) -> Self {
         assert!(column.is_multiple_of(PANEL));
         match self {
             Self::Rows(data, stride) => Self::Rows(&data[depth * stride + column..], stride),
             Self::Columns(data, stride) => Self::Columns(&data[column * stride + depth..], stride),
+            Self::Narrow(narrow) => Self::Narrow(narrow.from(depth, column)),
             Self::Ready(panels) => {
                 Self::Ready(Panels { data: &panels.data[panels.offset(depth, column)..], ..panels })
             }
@@ -146,6 +120,7 @@ impl<'a> Right<'a> {
     /// Where its first `depth` by `columns` elements lie.
     fn runs(self, depth: usize, columns: usize) -> Runs {
         let (data, count, stride, len) = match self {
+            Self::Narrow(narrow) => return narrow.runs(depth, columns),
             Self::Rows(data, stride) => (data, depth, stride, columns),
             Self::Columns(data, stride) => (data, columns, stride, depth),
             Self::Ready(Panels { data, depth_stride: PANEL, panel_stride }) => {
@@ -162,6 +137,11 @@ impl<'a> Right<'a> {
         let len = depth * columns.next_multiple_of(PANEL);
         match self {
             Self::Ready(panels) => panels,
+            Self::Narrow(narrow) => {
+                let packed = floats(buffer, len);
+                narrow.pack(depth, columns, packed);
+                Panels::packed(packed, depth)
+            }
             Self::Rows(data, stride) => {
                 let in_place = Panels::rows(data, stride);
                 // Packing pays when rows are far apart and are read many times.
@@ -231,23 +211,36 @@ pub struct Multiply<'a> {
     pub activation: Option<Activation>,
 }
 
+/// Is given each piece of a row of the output, with its row and its first column, while that is in the cache.
+pub type Finish<'a, 'b> = Option<&'a mut (dyn FnMut(usize, usize, &mut [f32]) + 'b)>;
+
 impl Multiply<'_> {
     pub fn run(self, arch: Arch, output: MatrixMut, buffer: &mut Tensor) {
-        struct Job<'a>(Multiply<'a>, MatrixMut<'a>, &'a mut Tensor);
-        impl WithSimd for Job<'_> {
+        self.run_then(arch, output, buffer, None);
+    }
+
+    pub fn run_then(self, arch: Arch, output: MatrixMut, buffer: &mut Tensor, finish: Finish) {
+        struct Job<'a, 'b>(Multiply<'a>, MatrixMut<'a>, &'a mut Tensor, Finish<'a, 'b>);
+        impl WithSimd for Job<'_, '_> {
             type Output = ();
             #[inline(always)]
             fn with_simd<S: Simd>(self, simd: S) {
-                self.0.by_blocks(simd, self.1, self.2);
+                self.0.by_blocks(simd, self.1, self.2, self.3);
             }
         }
         if output.rows > 0 && output.columns > 0 {
-            arch.dispatch(Job(self, output, buffer));
+            arch.dispatch(Job(self, output, buffer, finish));
         }
     }
 
     #[inline(always)]
-    fn by_blocks<S: Simd>(self, simd: S, output: MatrixMut, buffer: &mut Tensor) {
+    fn by_blocks<S: Simd>(
+        self,
+        simd: S,
+        output: MatrixMut,
+        buffer: &mut Tensor,
+        mut finish: Finish,
+    ) {
         let (width, depth) = (output.columns, self.depth);
         let share = width
             .div_ceil(width.div_ceil(BLOCK_COLUMNS))
@@ -256,7 +249,10 @@ impl Multiply<'_> {
         let is_large = depth * (output.rows + width) + output.rows * width >= CACHED_FLOATS;
         let mut lookahead = is_large.then(Lookahead::new);
         for (columns, mut output) in output.split_columns(share) {
-            for depths in even_blocks(self.depth, BLOCK_DEPTH) {
+            // Of an even depth, so that no block starts inside a pair of narrow elements.
+            for depths in
+                blocks(depth, depth.div_ceil(depth.div_ceil(BLOCK_DEPTH)).next_multiple_of(2))
+            {
                 let next =
                     if depths.end < depth { (depths.end, columns.start) } else { (0, columns.end) };
                 let ahead = lookahead.as_mut().map(|lookahead| match next.1 < width {
@@ -276,9 +272,13 @@ impl Multiply<'_> {
                     Start::ColumnBias(bias) => Start::ColumnBias(&bias[columns.clone()]),
                     start => start,
                 };
-                let activation = self.activation.filter(|_| depths.end == self.depth);
-                let left = Left { data, ..self.left };
-                by_tiles(simd, (left, right), depths.len(), start, activation, &mut output, ahead);
+                let ending = (depths.end == depth).then_some((
+                    self.activation,
+                    finish.as_deref_mut(),
+                    columns.start,
+                ));
+                let factors = (Left { data, ..self.left }, right, self.right.is_paired());
+                by_tiles(simd, factors, depths.len(), start, ending, &mut output, ahead);
             }
         }
     }
@@ -288,14 +288,14 @@ impl Multiply<'_> {
 #[repr(align(64))]
 struct Copied([MaybeUninit<f32>; 8 * BLOCK_DEPTH]);
 
-/// `ahead` has the next block of the right factor.
+/// `ahead` has the next block of the right factor. The last block of depth has an `ending`, with its first column.
 #[inline(always)]
 fn by_tiles<S: Simd>(
     simd: S,
-    (left, right): (Left, Panels),
+    (left, right, is_paired): (Left, Panels, bool),
     depth: usize,
     start: Start,
-    activation: Option<Activation>,
+    mut ending: Option<(Option<Activation>, Finish, usize)>,
     output: &mut MatrixMut,
     mut ahead: Option<(&mut Lookahead, Runs)>,
 ) {
@@ -366,11 +366,17 @@ fn by_tiles<S: Simd>(
             };
             // SAFETY: the assertions above cover both factors, a packed left one is written to
             // its depth, the biases were just sliced, and the tile lies in the exclusively borrowed output.
-            unsafe { tile.run(simd) };
+            // Factors are paired only on a processor that can multiply them.
+            unsafe { if is_paired { tile.run_paired() } else { tile.run(simd) } };
         }
-        if let Some(activation) = activation {
+        if let Some((activation, finish, column)) = &mut ending {
             for row in rows {
-                activate_in_place(activation, output.row(row));
+                if let Some(activation) = *activation {
+                    activate_in_place(activation, output.row(row));
+                }
+                if let Some(finish) = finish {
+                    finish(row, *column, output.row(row));
+                }
             }
         }
     }

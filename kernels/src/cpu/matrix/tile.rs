@@ -1,7 +1,8 @@
 //! The innermost matrix product: a few rows by a few vectors, held in registers.
 //!
 //! Each element is one chain of multiply-adds in order of depth. Its bits therefore depend on
-//! neither the tile that it falls in nor the width of the vectors.
+//! neither the tile that it falls in nor the width of the vectors. Only the step of that chain differs
+//! for pairs of bfloat16.
 
 use crate::PANEL;
 use crate::cpu::threads::lookahead::prefetch;
@@ -48,6 +49,69 @@ pub enum Seed {
     Column(*const f32),
 }
 
+/// One step of a chain of sums.
+trait Step<S: Simd> {
+    /// # Safety
+    /// As for [`Tile::run`].
+    unsafe fn run<const ROWS: usize, const VECTORS: usize, const STRIDE: usize>(
+        tile: &Tile,
+        simd: S,
+    );
+}
+
+struct Floats;
+
+impl<S: Simd> Step<S> for Floats {
+    /// Not inlined, so that each shape gets its registers allocated alone.
+    #[inline(never)]
+    unsafe fn run<const ROWS: usize, const VECTORS: usize, const STRIDE: usize>(
+        tile: &Tile,
+        simd: S,
+    ) {
+        simd.vectorize(once(
+            #[inline(always)]
+            // SAFETY: the caller's promise is passed on.
+            || unsafe {
+                tile.multiply::<S, ROWS, VECTORS, STRIDE>(
+                    simd,
+                    #[inline(always)]
+                    |a, b, sum| simd.mul_add_e_f32s(a, b, sum),
+                )
+            },
+        ));
+    }
+}
+
+#[cfg(target_arch = "x86_64")]
+struct Pairs;
+
+#[cfg(target_arch = "x86_64")]
+impl Step<pulp::x86::V4> for Pairs {
+    #[inline(never)]
+    #[target_feature(
+        enable = "avx512f,avx512bw,avx512cd,avx512dq,avx512vl,avx512bf16,bmi1,bmi2,lzcnt,popcnt"
+    )]
+    unsafe fn run<const ROWS: usize, const VECTORS: usize, const STRIDE: usize>(
+        tile: &Tile,
+        simd: pulp::x86::V4,
+    ) {
+        use pulp::f32x16;
+        use std::arch::x86_64::{__m512, __m512bh, _mm512_dpbf16_ps};
+        use std::mem::transmute;
+        // SAFETY: the caller's promise is passed on, and all three types are any 512 bits.
+        unsafe {
+            tile.multiply::<_, ROWS, VECTORS, STRIDE>(simd, |a, b, sum| {
+                let (a, b) = (transmute::<f32x16, __m512bh>(a), transmute::<f32x16, __m512bh>(b));
+                transmute::<__m512, f32x16>(_mm512_dpbf16_ps(
+                    transmute::<f32x16, __m512>(sum),
+                    a,
+                    b,
+                ))
+            });
+        }
+    }
+}
+
 /// Strides are in elements.
 pub struct Tile<'a> {
     pub rows: usize,
@@ -75,14 +139,32 @@ impl Tile<'_> {
     /// so. `right` must also be readable up to the end of each row's last vector.
     #[inline(always)]
     pub unsafe fn run<S: Simd>(&self, simd: S) {
+        // SAFETY: the caller's promise is passed on.
+        unsafe { self.run_by::<S, Floats>(simd) }
+    }
+
+    /// The same where each element of the factors is two depths in bfloat16.
+    ///
+    /// # Safety
+    /// As for `run`, and the processor must have pair products.
+    pub unsafe fn run_paired(&self) {
+        #[cfg(target_arch = "x86_64")]
+        // SAFETY: the caller's promise is passed on.
+        unsafe {
+            self.run_by::<_, Pairs>(pulp::x86::V4::new_unchecked())
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn run_by<S: Simd, T: Step<S>>(&self, simd: S) {
         macro_rules! by_shape {
             ($($rows:literal)*) => {
                 match (self.rows, self.columns.div_ceil(S::F32_LANES)) {
                     $(
-                        ($rows, 1) => self.run_as::<S, $rows, 1, 0>(simd),
-                        ($rows, 2) => self.run_as::<S, $rows, 2, 0>(simd),
-                        ($rows, 3) if S::REGISTER_COUNT >= 32 => self.run_as::<S, $rows, 3, 0>(simd),
-                        ($rows, 4) if S::REGISTER_COUNT >= 32 => self.run_as::<S, $rows, 4, 0>(simd),
+                        ($rows, 1) => T::run::<$rows, 1, 0>(self, simd),
+                        ($rows, 2) => T::run::<$rows, 2, 0>(self, simd),
+                        ($rows, 3) if S::REGISTER_COUNT >= 32 => T::run::<$rows, 3, 0>(self, simd),
+                        ($rows, 4) if S::REGISTER_COUNT >= 32 => T::run::<$rows, 4, 0>(self, simd),
                     )*
                     shape => unreachable!("no tile of {shape:?} rows and vectors"),
                 }
@@ -93,34 +175,22 @@ impl Tile<'_> {
             let is_whole = (self.rows, self.columns, self.right_depth_stride)
                 == (MAX_ROWS, max_columns::<S>(), PANEL);
             match ([self.left_row_stride, self.left_depth_stride], S::REGISTER_COUNT >= 32) {
-                (COPIED_ROWS, true) if is_whole => self.run_as::<S, MAX_ROWS, 4, 1>(simd),
-                (COPIED_ROWS, false) if is_whole => self.run_as::<S, MAX_ROWS, 2, 1>(simd),
-                (COPIED_DEPTHS, true) if is_whole => self.run_as::<S, MAX_ROWS, 4, 8>(simd),
-                (COPIED_DEPTHS, false) if is_whole => self.run_as::<S, MAX_ROWS, 2, 8>(simd),
+                (COPIED_ROWS, true) if is_whole => T::run::<MAX_ROWS, 4, 1>(self, simd),
+                (COPIED_ROWS, false) if is_whole => T::run::<MAX_ROWS, 2, 1>(self, simd),
+                (COPIED_DEPTHS, true) if is_whole => T::run::<MAX_ROWS, 4, 8>(self, simd),
+                (COPIED_DEPTHS, false) if is_whole => T::run::<MAX_ROWS, 2, 8>(self, simd),
                 _ => by_shape!(1 2 3 4 5 6),
             }
         }
     }
 
-    /// Not inlined, so that each shape gets its registers allocated alone. `STRIDE` is the left
-    /// factor's along the depth if that is a copy, or else 0.
-    #[inline(never)]
-    unsafe fn run_as<S: Simd, const ROWS: usize, const VECTORS: usize, const STRIDE: usize>(
-        &self,
-        simd: S,
-    ) {
-        simd.vectorize(once(
-            #[inline(always)]
-            // SAFETY: the caller's promise is passed on.
-            || unsafe { self.multiply::<S, ROWS, VECTORS, STRIDE>(simd) },
-        ));
-    }
-
+    /// `STRIDE` is the left factor's along the depth if that is a copy, or else 0.
     #[inline(always)]
     #[allow(clippy::needless_range_loop, reason = "constant ranges unroll into registers")]
     unsafe fn multiply<S: Simd, const ROWS: usize, const VECTORS: usize, const STRIDE: usize>(
         &self,
         simd: S,
+        step: impl Fn(S::f32s, S::f32s, S::f32s) -> S::f32s,
     ) {
         let lanes = S::F32_LANES;
         let last_lanes = self.columns - (VECTORS - 1) * lanes;
@@ -175,8 +245,7 @@ impl Tile<'_> {
                     for row in 0..ROWS {
                         let factor = simd.splat_f32s(*rows[row].add(along));
                         for vector in 0..VECTORS {
-                            sums[row][vector] =
-                                simd.mul_add_e_f32s(factor, factors[vector], sums[row][vector]);
+                            sums[row][vector] = step(factor, factors[vector], sums[row][vector]);
                         }
                     }
                     along += left_stride;

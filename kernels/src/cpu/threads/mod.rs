@@ -3,6 +3,7 @@
 //! It may import only the plain types, and no kernel.
 
 pub mod lookahead;
+mod vigil;
 
 use crate::{DType, Tensor};
 use pulp::Arch;
@@ -10,6 +11,7 @@ use rayon_core::{ThreadPool, ThreadPoolBuilder};
 use std::io;
 use std::ops::Range;
 use std::thread::{self, JoinHandle};
+use vigil::Vigil;
 
 /// What touching one element costs, in the vectorised multiply-adds that work is counted in.
 pub const ELEMENT_COST: usize = 16;
@@ -31,8 +33,7 @@ pub fn even_blocks(len: usize, limit: usize) -> impl Iterator<Item = Range<usize
     blocks(len, len.div_ceil(len.div_ceil(limit.max(1)).max(1)))
 }
 
-/// What a convolution with a sparse gradient keeps.
-/// What lasts from one launch to the next, so that none allocates.
+/// What a convolution with a sparse gradient keeps from one launch to the next, so that none allocates.
 #[derive(Default)]
 pub struct Lists {
     /// For each output pixel, where its window starts in an image.
@@ -56,9 +57,20 @@ pub struct Workspace {
 #[derive(Default)]
 pub struct HeadBuffers {
     pub scored: Vec<usize>,
+    pub blocks: Vec<BlockScore>,
     pub rows: Tensor,
-    pub packed: Tensor,
+    pub sums: Tensor,
     pub logits: Tensor,
+}
+
+/// What some of the head's classes make of one row.
+#[derive(Clone, Copy, Default)]
+pub struct BlockScore {
+    /// The highest logit, and the sum of the powers below that.
+    pub top: f32,
+    pub total: f64,
+    /// The label's logit, or 0 if it is among other classes.
+    pub chosen: f32,
 }
 
 pub struct Team {
@@ -68,7 +80,10 @@ pub struct Team {
     /// The threads other than the caller's.
     pool: Option<ThreadPool>,
     workers: Vec<JoinHandle<()>>,
+    vigil: Vigil,
     pub head: HeadBuffers,
+    /// A 16-bit product's left factor and its bias, as its tiles read them.
+    pub factors: [Tensor; 2],
 }
 
 impl Team {
@@ -85,7 +100,8 @@ impl Team {
         };
         let pool = (threads > 1).then(start).transpose()?;
         let workspaces = (0..threads.max(1)).map(|_| Workspace::default()).collect();
-        Ok(Self { arch, grain, workspaces, pool, workers, head: Default::default() })
+        let (vigil, head, factors) = Default::default();
+        Ok(Self { arch, grain, workspaces, pool, workers, vigil, head, factors })
     }
 
     pub fn arch(&self) -> Arch {
@@ -96,7 +112,10 @@ impl Team {
         let each = self.workspaces.iter();
         let each =
             each.flat_map(|space| [&space.packed, &space.images, &space.patches, &space.features]);
-        [&self.head.logits, &self.head.rows, &self.head.packed].into_iter().chain(each)
+        [&self.head.logits, &self.head.rows, &self.head.sums]
+            .into_iter()
+            .chain(&self.factors)
+            .chain(each)
     }
 
     /// How many threads this many multiply-adds deserve.
@@ -117,12 +136,19 @@ impl Team {
             return task(first, own);
         }
         let (task, mut others) = (&task, others.iter_mut());
-        self.pool.as_ref().expect("more parts than threads").in_place_scope(|scope| {
+        let pool = self.pool.as_ref().expect("more parts than threads");
+        let round = self.vigil.start_round(pool);
+        pool.in_place_scope(|scope| {
             for part in parts {
-                let workspace = others.next().expect("more parts than threads");
-                scope.spawn(move |_| task(part, workspace));
+                let (workspace, share) =
+                    (others.next().expect("more parts than threads"), round.share());
+                scope.spawn(move |_| {
+                    task(part, workspace);
+                    drop(share);
+                });
             }
             task(first, own);
+            round.wait();
         });
     }
 

@@ -2,7 +2,7 @@
 
 use super::{Cuda, Result, Unit};
 use crate::tensor::walk::Walk;
-use crate::{Activation, DType, DeviceError, Span, Store};
+use crate::{Activation, DType, DeviceError, Samples, Span, Store};
 use smallvec::SmallVec;
 use std::ffi::CStr;
 use std::ops::Range;
@@ -120,6 +120,27 @@ pub fn walk<const N: usize>(shape: &[usize], strides: [&[usize]; N]) -> Result<W
         words.iter_mut().zip(numbers).for_each(|(word, number)| *word = number as u64);
     }
     Ok(words)
+}
+
+/// Some samples, with their `Samples`.
+pub struct Group {
+    pub count: usize,
+    pub longest: usize,
+    pub words: Words,
+}
+
+/// Uneven samples' starts travel among a launch's parameters, so one launch takes only so many.
+pub fn groups(samples: &Samples) -> impl Iterator<Item = Group> {
+    const MOST: usize = 64;
+    let is_even = matches!(samples, Samples::Even { .. });
+    let size = if is_even { samples.count().max(1) } else { MOST };
+    (0..samples.count()).step_by(size).map(move |first| {
+        let count = size.min(samples.count() - first);
+        let longest = samples.longest(first..first + count);
+        let starts: [usize; MOST + 1] =
+            std::array::from_fn(|at| samples.start(first + at.min(count)));
+        Group { count, longest, words: packed(&[&[first, count, longest], &is_even, &starts]) }
+    })
 }
 
 /// A `Slide` for each of an image's two axes.

@@ -4,6 +4,7 @@ use super::sums::Sums;
 use super::{Hosted, Report, Stage, Totals};
 use crate::Purpose;
 use crate::actors::feeder::Order;
+use crate::actors::pieces::Piece;
 use crate::error::Halt;
 use crate::journal::{Activity, Sent};
 use crate::link::{Call, Tag};
@@ -142,13 +143,15 @@ impl Stage {
 
         let position = match pass {
             Pass::Forward => {
-                let (first_sample, dims) = order.buffers.microbatches[microbatch];
+                let Piece { first_sample, dims, packed } =
+                    order.buffers.microbatches[microbatch].clone();
                 let slot = microbatch % order.table.in_flight(index);
                 let step = order.header.step;
                 let mut started = Microbatch {
                     dims,
                     step,
                     first_sample,
+                    packed,
                     slot,
                     ..spare.pop().unwrap_or_default()
                 };

@@ -55,8 +55,9 @@ impl Op for Rotate {
 
     fn lower(&self, operands: &Operands) -> Kernel {
         let Self { frequencies, width, factor } = self.clone();
-        let (sequence, heads) = (operands.output[1], operands.output[2] / width);
-        Kernel::Rotate(Rotary { sequence, heads, width, frequencies, factor })
+        let (samples, heads) =
+            (operands.samples(operands.output[0], operands.output[1]), operands.output[2] / width);
+        Kernel::Rotate(Rotary { samples, heads, width, frequencies, factor })
     }
 
     fn gradient(&self, site: &mut Site) -> ValueId {
@@ -99,9 +100,9 @@ impl Attention {
     fn sizes(self, operands: &Operands) -> kernels::Attention {
         let (Self { heads, groups, scoring, dropout }, shape) = (self, &operands.inputs[0]);
         let width = shape[2] / (heads + 2 * groups);
-        let (samples, sequence, scoring) =
-            (shape[0], shape[1], scoring.unwrap_or(Scoring::plain(width)));
-        kernels::Attention { samples, sequence, heads, groups, width, scoring, dropout }
+        let (samples, scoring) =
+            (operands.samples(shape[0], shape[1]), scoring.unwrap_or(Scoring::plain(width)));
+        kernels::Attention { samples, heads, groups, width, scoring, dropout }
     }
 }
 

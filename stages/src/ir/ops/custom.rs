@@ -100,6 +100,10 @@ impl Custom {
 }
 
 impl Op for Custom {
+    fn may_mix_positions(&self) -> bool {
+        true
+    }
+
     fn name(&self) -> &str {
         self.0.name()
     }

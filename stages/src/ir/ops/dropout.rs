@@ -27,8 +27,8 @@ impl Op for Dropout {
         check_share(self.0).map(|()| inputs[0].clone())
     }
 
-    fn lower(&self, _: &Operands) -> Kernel {
-        Kernel::Dropout(self.0)
+    fn lower(&self, operands: &Operands) -> Kernel {
+        Kernel::Dropout(self.0, operands.samples(operands.output[0], 1))
     }
 
     fn gradient(&self, site: &mut Site) -> ValueId {

@@ -11,8 +11,11 @@ const ROW_ELEMENT_COST: usize = 4 * ELEMENT_COST;
 ///
 /// The table's gradient is sparse, which the feeder can arrange whenever the table is a parameter
 /// and the ids are inputs or rearrangements of inputs.
-#[derive(Debug)]
-pub struct Embedding;
+#[derive(Debug, Default)]
+pub struct Embedding {
+    /// Of the result, if the table is a constant that is held in another.
+    pub dtype: Option<DType>,
+}
 
 impl Op for Embedding {
     fn name(&self) -> &'static str {
@@ -27,7 +30,7 @@ impl Op for Embedding {
             return Err("the table must be floats of [rows, width]".into());
         };
         require(ids.dtype == DType::I64, "the ids must be integers")?;
-        Ok(Type::new(table.dtype, ids.dims.iter().chain([width]).copied()))
+        Ok(Type::new(self.dtype.unwrap_or(table.dtype), ids.dims.iter().chain([width]).copied()))
     }
 
     fn lower(&self, operands: &Operands) -> Kernel {

@@ -26,19 +26,21 @@ pub use dropout::Dropout;
 pub use elementwise::{Activate, Binary, Cast, Detach, Scale};
 pub use embedding::Embedding;
 pub use gate::Gate;
+pub(crate) use head::HeadBlock;
 pub use head::LinearCrossEntropy;
 pub use layout::{Concat, Expand, Reshape, Slice, Transpose};
 pub use normalize::Normalize;
 pub use pool::Pool2d;
-pub use product::{Linear, Matmul, WideningLinear, broadcast_stacks};
+pub use product::{HeldLinear, Linear, Matmul, broadcast_stacks};
 pub use reduce::{MeanOver, SumTo};
 pub use scores::{Accuracy, CrossEntropy, Softmax};
 pub use site::Site;
 
 use crate::{Dim, Dims, Type, ValueId};
 use backward::Backward;
+use std::any::Any;
 use std::fmt::Debug;
-use sternwheel_kernels::{Kernel, Shape, Store};
+use sternwheel_kernels::{Kernel, Samples, Shape, Store};
 
 /// What touching one element costs, in the vectorised multiply-adds that costs are counted in.
 const ELEMENT_COST: usize = 16;
@@ -53,6 +55,8 @@ pub struct Operands {
     pub output: Shape,
     /// [`Store::Add`] if the result is an accumulator.
     pub store: Store,
+    /// The samples, if they lie end to end and the shapes show them as one.
+    pub packed: Option<Samples>,
 }
 
 impl Operands {
@@ -65,7 +69,13 @@ impl Operands {
             inputs: node.inputs.iter().map(shape).collect(),
             output: shape(&node.outputs[0]),
             store: if accumulates { Store::Add } else { Store::Set },
+            packed: None,
         }
+    }
+
+    /// Those of an operand that has `count` of `len` positions.
+    fn samples(&self, count: usize, len: usize) -> Samples {
+        self.packed.clone().unwrap_or(Samples::Even { count, len })
     }
 }
 
@@ -83,7 +93,7 @@ pub enum Autocast {
 }
 
 /// One kind of operation, with its attributes.
-pub trait Op: Debug + Send + Sync {
+pub trait Op: Any + Debug + Send + Sync {
     /// The name in listings.
     fn name(&self) -> &str;
 
@@ -132,6 +142,11 @@ pub trait Op: Debug + Send + Sync {
     /// If its first operand must be probabilities, what a user who gives it logits should do.
     fn advice_for_logits(&self) -> Option<&'static str> {
         None
+    }
+
+    /// Whether it may mix a sequence's positions, with no regard for where a sample ends.
+    fn may_mix_positions(&self) -> bool {
+        false
     }
 
     /// Whether the kernel can add to its last output, as [`Store::Add`] asks.

@@ -2,7 +2,7 @@
 
 use super::{Autocast, Op, Operands, Site, broadcast, count, require, require_same_floats};
 use crate::{Dim, Type, ValueId};
-use sternwheel_kernels::{DType, Kernel, Product, RightLayout};
+use sternwheel_kernels::{Kernel, Product, RightLayout};
 
 /// `x [..., in] · weightᵀ [out, in] + bias [out]`, with the bias optional.
 #[derive(Debug)]
@@ -49,26 +49,60 @@ impl Op for Linear {
     }
 }
 
-/// A [`Linear`] in `f32` whose weight may be held in 16 bits. It has no gradient.
-#[derive(Debug)]
-pub struct WideningLinear;
+/// A [`Linear`] whose weight is a constant. That may be held in another type than the input's, or in the
+/// words of [`nf4`](sternwheel_kernels::nf4).
+#[derive(Clone, Copy, Debug)]
+pub struct HeldLinear {
+    /// The weight's `[outputs, inputs]`.
+    shape: [usize; 2],
+    /// The layer itself, or its input's gradient.
+    form: Matmul,
+}
 
-impl Op for WideningLinear {
+impl HeldLinear {
+    /// For a weight of `[outputs, inputs]`.
+    pub fn new(shape: [usize; 2]) -> Self {
+        Self { shape, form: Matmul::RIGHT_TRANSPOSED }
+    }
+
+    /// With the weight as the product sees it.
+    fn plain(&self, operands: &Operands) -> Operands {
+        let inputs = vec![operands.inputs[0].clone(), self.shape[..].into()];
+        Operands { inputs, output: operands.output.clone(), packed: None, ..*operands }
+    }
+}
+
+impl Op for HeldLinear {
     fn name(&self) -> &'static str {
-        Linear.name()
+        if self.form == Matmul::PLAIN { "matmul" } else { "linear" }
     }
 
     fn infer(&self, inputs: &[&Type]) -> Result<Type, String> {
-        let widened = Type { dtype: DType::F32, ..inputs[1].clone() };
-        Linear.infer(&[&[inputs[0], &widened], &inputs[2..]].concat())
+        let weight = Type::fixed(inputs[0].dtype, &self.shape);
+        match self.form {
+            Matmul::PLAIN => self.form.infer(&[inputs[0], &weight]),
+            _ => Linear.infer(&[&[inputs[0], &weight], &inputs[2..]].concat()),
+        }
+    }
+
+    fn autocast(&self) -> Autocast {
+        Autocast::Narrow
     }
 
     fn lower(&self, operands: &Operands) -> Kernel {
-        Linear.lower(operands)
+        self.form.lower(&self.plain(operands))
     }
 
-    fn is_differentiable(&self) -> bool {
-        false
+    fn gradient(&self, site: &mut Site) -> ValueId {
+        match site.wrt {
+            0 => site.emit(Self { form: Matmul::PLAIN, ..*self }, &[site.upstream, site.input(1)]),
+            2 => site.unbroadcast(site.upstream),
+            _ => unreachable!("a constant has no gradient"),
+        }
+    }
+
+    fn cost(&self, operands: &Operands) -> usize {
+        self.form.cost(&self.plain(operands))
     }
 }
 
