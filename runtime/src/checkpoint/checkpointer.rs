@@ -9,7 +9,6 @@ use crate::cluster::{Cluster, Topic};
 use crate::error::{CallError, Halt};
 use crate::watch::Watch;
 use crossbeam_channel::{Receiver, bounded};
-use same_file::Handle;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use std::collections::{BTreeMap, BTreeSet};
@@ -136,7 +135,7 @@ impl Ranks {
     fn write(
         &self,
         store: &Store,
-        lock: Option<&Handle>,
+        lock: Option<&folder::Lock>,
         mut manifest: Manifest,
         snapshots: &[Snapshot],
     ) -> Result<(), CallError> {
@@ -169,7 +168,7 @@ impl Ranks {
 struct Claim {
     folder: PathBuf,
     /// On rank 0.
-    lock: Option<Arc<Handle>>,
+    lock: Option<Arc<folder::Lock>>,
     /// The step of its newest checkpoint, written or under way, while that is what the trainer still has at that step.
     current: Option<u64>,
 }

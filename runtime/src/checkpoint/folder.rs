@@ -59,8 +59,17 @@ fn sync(folder: &Path) -> io::Result<()> {
     if cfg!(unix) { File::open(folder)?.sync_all() } else { Ok(()) }
 }
 
-/// Keeps other jobs out while the file is open, and clears away the drafts of those that crashed.
-pub fn lock(folder: &Path) -> Result<Handle, Fault> {
+pub struct Lock(Handle);
+
+impl Drop for Lock {
+    /// Closing the file would not do, while a process that was forked meanwhile still has it open.
+    fn drop(&mut self) {
+        let _ = self.0.as_file().unlock();
+    }
+}
+
+/// Keeps other jobs out until it is dropped, and clears away the drafts of those that crashed.
+pub fn lock(folder: &Path) -> Result<Lock, Fault> {
     if step_of(folder).is_some() && folder.join(MANIFEST).exists() {
         let cause = "it is one checkpoint, and not a folder of them; name the folder above it";
         return Err(FaultKind::Unwritable.at(folder, cause));
@@ -80,15 +89,15 @@ pub fn lock(folder: &Path) -> Result<Handle, Fault> {
             .iter()
             .filter(|name| is_draft(name))
             .for_each(|name| discard(&folder.join(name)));
-        Handle::from_file(lock)
+        Handle::from_file(lock).map(Lock)
     };
     attempt().map_err(write_fault(folder))
 }
 
 /// A folder that was deleted and made again may be another job's by now.
-pub fn check_lock(folder: &Path, lock: &Handle) -> Result<(), Fault> {
+pub fn check_lock(folder: &Path, lock: &Lock) -> Result<(), Fault> {
     match Handle::from_path(folder.join(LOCK)) {
-        Ok(found) if found == *lock => Ok(()),
+        Ok(found) if found == lock.0 => Ok(()),
         _ => Err(FaultKind::Unwritable
             .at(folder, format!("its {LOCK} is no longer the one that this job took"))),
     }
