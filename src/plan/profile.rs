@@ -67,6 +67,8 @@ pub struct Shared {
     pub layers: Vec<usize>,
     pub bytes: f64,
     pub update: f64,
+    /// What one more section's copy costs: adding its gradient, clearing that, and copying the weight back.
+    borrowing: f64,
 }
 
 pub struct Profile {
@@ -191,6 +193,8 @@ impl Profile {
             layers: readers[&spec.name].clone(),
             bytes: weights.gradient_len(spec) as f64 * DType::F32.size() as f64,
             update: update_seconds(spec),
+            borrowing: 6.0 * (weights.gradient_len(spec) * DType::F32.size()) as f64
+                / timer.rates.bytes_per_second,
         });
 
         let (mut workspaces, mut times) = (vec![Vec::new(); layers], [0.0; 2]);
@@ -226,6 +230,8 @@ impl Profile {
             let part = self.load(head.layers.start.max(layers.start)..layers.end, 0).forward;
             load.forward -= part * (1.0 - head.forward_share);
             load.input_gradient += part;
+            let tie = self.shared.iter().find(|shared| shared.layers.contains(&layers.end));
+            load.update += tie.map_or(0.0, |shared| shared.borrowing);
         }
         load
     }
