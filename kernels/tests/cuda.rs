@@ -16,7 +16,7 @@ fn compiled_for_turing_ampere_and_hopper_no_kernel_warns_or_spills() {
         folder.read_dir().unwrap().flat_map(|file| std::fs::read_to_string(file.unwrap().path()));
     let kernels: usize = files.map(|text| text.matches("\nKERNEL ").count()).sum();
     for architecture in [75, 80, 90] {
-        let fused = [(DType::F16, 64), (DType::BF16, 128)]
+        let fused = [(DType::F16, 64), (DType::BF16, 64), (DType::BF16, 128)]
             .map(|(dtype, width)| Unit::FusedAttention(dtype, width));
         let mut found = HashSet::new();
         for unit in

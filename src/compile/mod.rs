@@ -76,12 +76,19 @@ impl<'a> Compiled<'a> {
         Ok(Self { source, optimizer, strategy, program, update, layout, world, schedules })
     }
 
+    /// The stages that a large head may be divided among. That takes memory, which only the planner can weigh
+    /// against a limit.
+    pub fn head_sharers(&self) -> usize {
+        let is_unweighed = self.strategy.planning.limit_gib.is_some() && !self.strategy.is_auto();
+        if is_unweighed { 1 } else { self.layout.stages }
+    }
+
     /// The first schedule, with the given cut or else with sections of even cost.
     pub fn even_arrangement(&self) -> Result<Arrangement> {
         let (schedule, stages) = (self.schedules[0].clone(), self.layout.stages);
         let sections = schedule.placement(stages).len();
         let cut = self.strategy.cut.as_deref().map_or(Cut::Balanced(sections), Cut::At);
-        let starts = stages::starts(&self.program, cut).map_err(|cause| match cause {
+        let starts = stages::starts(&self.program, cut, self.head_sharers()).map_err(|cause| match cause {
             CutError::TooMany { most, .. } if sections > stages => Error::setting(
                 "stages",
                 format!("`{schedule}` on {stages} stages has {sections} sections, but this model can be cut into at most {most}"),

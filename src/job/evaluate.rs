@@ -21,7 +21,7 @@ pub fn evaluate(job: &Spec) -> Result<Evaluation> {
         if job.checkpoint.keeps_best { result.or(checkpoints) } else { checkpoints.or(result) };
     let weights = job.initial_weights.as_deref().or(newest);
     let base = Base::open(&job.model, &program, weights)?;
-    let mut trainer = job.start(&program, &data, Some(&base))?;
+    let mut trainer = job.start(&program, &data, Some(&base), true)?;
     if trainer.on_any_rank(trainer.rank() > 0)? {
         let weights = (facts::BASE, base.checksum()?);
         ranks::check_same(&mut trainer, job.model.facts().into_iter().chain([weights]))?;

@@ -15,7 +15,7 @@ use super::tables::{language, parallel};
 use super::{Job, layout};
 use crate::files::export::Export;
 use crate::language::spec::{Adapters, Tokens};
-use crate::language::{LanguageModel, LanguageSpec};
+use crate::language::{Held, LanguageModel, LanguageSpec};
 use crate::{
     Checkpoint, DType, Dataset, Error, Listing, Op, Optimizer, Plan, Program, Result, Role,
     Strategy, Tensor, Trainer, Weights,
@@ -178,12 +178,13 @@ impl Spec {
         built.map_err(|error| self.explain(error))
     }
 
-    /// The program as it runs, with any frozen matrices from files of this type or else of the one that the config names.
-    fn held<'a>(&self, program: &'a Program, stored: Option<DType>) -> Result<Cow<'a, Program>> {
+    /// The program as it runs. Unless it is told how frozen matrices are held, it goes by the config.
+    fn held<'a>(&self, program: &'a Program, held: Option<Held>) -> Result<Cow<'a, Program>> {
         let Some(model) = self.model.language().filter(|model| model.has_lora()) else {
             return Ok(Cow::Borrowed(program));
         };
-        let held = model.held_program(self.train.seed, stored.unwrap_or(model.declared_dtype()));
+        let held = model
+            .held_program(self.train.seed, held.unwrap_or(model.held_as(model.declared_dtype())));
         held.map(Cow::Owned).map_err(|error| self.explain(error))
     }
 
@@ -300,8 +301,15 @@ impl Spec {
         )
     }
 
-    /// Starts a trainer for samples like these. With no base it has zeros, for a checkpoint to replace.
-    pub fn start(&self, program: &Program, data: &Dataset, base: Option<&Base>) -> Result<Trainer> {
+    /// Starts a trainer for samples like these. Unless it `reads` a base it has zeros, for a checkpoint to replace.
+    pub fn start(
+        &self,
+        program: &Program,
+        data: &Dataset,
+        base: Option<&Base>,
+        reads: bool,
+    ) -> Result<Trainer> {
+        let (frozen, base) = (base.and_then(Base::frozen), base.filter(|_| reads));
         let shapes = BTreeMap::from_iter(program.parameters());
         let read = |name: &str| match base {
             None => Ok(Some(Tensor::try_zeros(DType::F32, &shapes[name])?)),
@@ -319,13 +327,14 @@ impl Spec {
         }
         let (optimizer, strategy) =
             (self.optimizer(program, self.steps(data)), self.strategy(Some(data)));
-        let language = self.model.language();
-        let held = self
-            .held(program, language.map(|model| model.frozen_dtype(base.and_then(Base::frozen))))?;
+        let language = self.model.language().map(|model| (model, model.held(frozen)));
+        let program = self.held(program, language.map(|pair| pair.1))?;
         let hold = |name: &str| {
-            language.into_iter().try_fold(read(name)?, |tensor, model| model.hold(name, tensor))
+            language
+                .into_iter()
+                .try_fold(read(name)?, |tensor, (model, held)| model.hold(held, name, tensor))
         };
-        let trainer = Trainer::from_weights(&held, &optimizer, &strategy, hold);
+        let trainer = Trainer::from_weights(&program, &optimizer, &strategy, hold);
         let mut trainer = trainer.map_err(|error| self.explain(error))?;
         if let Some(Base::File(path, _)) = base {
             trainer.set_weights(Weights::load(path)?).map_err(|cause| Error::read(path, cause))?;

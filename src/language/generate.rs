@@ -158,8 +158,10 @@ impl Reader {
         let (stored, net) = (model.weights(None, &model.program(0)?)?, Builder::new());
         // Each token reads every weight, so those that are stored narrow stay so.
         let dtype = stored.as_ref().map_or(DType::F32, |stored| stored.dtype_of(|_| true));
-        let (config, held) =
-            (&model.config, (dtype != DType::F32).then_some(Held { dtype, quantize: None }));
+        let (config, held) = (
+            &model.config,
+            (dtype != DType::F32).then_some(Held { dtype, dense: None, quantize: None }),
+        );
         let (longest, lora) = (tokens.min(config.context), model.lora.as_ref());
         let network = Network {
             config,

@@ -36,7 +36,8 @@ use crate::{
 use adapter::Adapter;
 use corpus::{Corpus, paths};
 use folder::Folder;
-use network::{Held, Quantize};
+pub(crate) use network::Held;
+use network::Quantize;
 use pretrained::Pretrained;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
@@ -57,6 +58,8 @@ pub struct LanguageModel {
     pub(crate) seq_len: usize,
     /// Of the parameters.
     pub(crate) dtype: DType,
+    /// That of mixed precision, if frozen weights may be rounded to it, since the pretrained files keep them.
+    products: Option<DType>,
     pub(crate) quantize: Option<Quantize>,
     /// Whether [`dataset`](Self::dataset) has read any, so that the saved model must stop at a turn's end.
     has_chats: AtomicBool,
@@ -81,11 +84,16 @@ impl LanguageModel {
     pub fn trainer(&self, optimizer: &Optimizer, strategy: &Strategy) -> Result<Trainer> {
         let program = self.program(0)?;
         let (stored, optimizer) = (self.weights(None, &program)?, optimizer.clone());
+        let held = self.held(stored.as_ref());
         let read = |name: &str| {
-            self.hold(name, stored.as_ref().map_or(Ok(None), |stored| stored.read(name))?)
+            self.hold(held, name, stored.as_ref().map_or(Ok(None), |stored| stored.read(name))?)
         };
-        let held = self.held_program(0, self.frozen_dtype(stored.as_ref()))?;
-        Trainer::from_weights(&held, &optimizer.freeze(self.frozen(&program)), strategy, read)
+        Trainer::from_weights(
+            &self.held_program(0, held)?,
+            &optimizer.freeze(self.frozen(&program)),
+            strategy,
+            read,
+        )
     }
 
     /// Whether it can be prompted with [`Prompt::chat`].
@@ -127,20 +135,27 @@ impl LanguageModel {
         self.network().program(seed)
     }
 
-    /// As it runs. LoRA's frozen matrices are held once: in the type that they are `stored` in, unless the
-    /// precision or quantization makes them narrower.
-    pub(crate) fn held_program(&self, seed: u64, stored: DType) -> Result<Program> {
+    /// How LoRA's frozen matrices are held: in the type of their files, unless the precision or quantization makes
+    /// them narrower.
+    pub(crate) fn held(&self, stored: Option<&Stored>) -> Held {
+        let held = self.held_as(
+            stored.map_or(DType::F32, |stored| stored.dtype_of(|name| self.is_frozen(name))),
+        );
+        // Rounding what has LoRA merged into it would give a model that was neither trained nor saved.
+        Held { quantize: held.quantize.filter(|_| !stored.is_some_and(Stored::is_merged)), ..held }
+    }
+
+    pub(crate) fn held_as(&self, stored: DType) -> Held {
         let dtype = if self.dtype == DType::F32 { stored } else { self.dtype };
-        let held = self.has_lora().then_some(Held { dtype, quantize: self.quantize });
-        network::Network { held, ..self.network() }.program(seed)
+        Held { dtype, dense: self.products, quantize: self.quantize }
     }
 
-    /// The type of those matrices in these files.
-    pub(crate) fn frozen_dtype(&self, stored: Option<&Stored>) -> DType {
-        stored.map_or(DType::F32, |stored| stored.dtype_of(|name| self.is_frozen(name)))
+    /// As it runs.
+    pub(crate) fn held_program(&self, seed: u64, held: Held) -> Result<Program> {
+        network::Network { held: self.has_lora().then_some(held), ..self.network() }.program(seed)
     }
 
-    /// What the config says that is, for a plan that reads no weights.
+    /// What the config says that the files' type is, for a plan that reads no weights.
     pub(crate) fn declared_dtype(&self) -> DType {
         let said = ["dtype", "torch_dtype"]
             .into_iter()
@@ -155,12 +170,13 @@ impl LanguageModel {
     /// Makes a parameter in `f32` what that program takes.
     pub(crate) fn hold(
         &self,
+        held: Held,
         name: &str,
         tensor: Option<Tensor>,
     ) -> Result<Option<Tensor>, BoxError> {
         let is_dense =
             || self.config.dense_layers().any(|layer| name.strip_suffix(".weight") == Some(&layer));
-        match (tensor, self.quantize) {
+        match (tensor, held.quantize) {
             (Some(tensor), Some(Quantize::Nf4)) if is_dense() => {
                 Ok(Some(nf4::quantize(tensor.as_slice())?))
             }
@@ -247,7 +263,9 @@ impl LanguageModel {
         }
         let saved = Pretrained::open("", path)?;
         saved.folders().try_for_each(|folder| self.check_folder(folder))?;
-        self.weights_of(&saved.base, saved.adapter.as_ref())
+        let mut stored = self.weights_of(&saved.base, saved.adapter.as_ref())?;
+        stored.is_result = saved.adapter.is_none();
+        Ok(stored)
     }
 
     fn weights_of(&self, base: &Folder, adapter: Option<&Adapter>) -> Result<Stored<'_>> {

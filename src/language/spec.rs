@@ -166,6 +166,13 @@ impl LanguageSpec {
             (Precision::BF16, Some(_)) => DType::BF16,
             _ => DType::F32,
         };
+        let is_own_base =
+            pretrained.as_ref().is_some_and(|own| own.adapter.is_none()) && self.weights.is_none();
+        let products = self
+            .precision
+            .narrowing()
+            .map(|pair| pair.0)
+            .filter(|_| is_own_base || continues_adapter);
         let (trains_table, has_chats) = (trains_table || lora.is_none(), false.into());
         Ok(LanguageModel {
             config,
@@ -176,6 +183,7 @@ impl LanguageSpec {
             trains_table,
             seq_len,
             dtype,
+            products,
             quantize: self.quantize,
             has_chats,
         })

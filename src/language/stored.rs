@@ -29,6 +29,8 @@ pub struct Stored<'a> {
     base: Option<Tensors>,
     /// That of an adapter's factors, if they are merged into the weights as those are read.
     scale: Option<f32>,
+    /// Whether it is a whole model in a folder, in place of the pretrained one.
+    pub(super) is_result: bool,
 }
 
 /// Whether files hold this parameter as `[inputs, outputs]`, as they do GPT-2's dense layers.
@@ -74,7 +76,15 @@ pub fn transposed(matrix: &Tensor) -> Tensor {
 
 impl<'a> Stored<'a> {
     fn new(config: &'a Config, place: String) -> Self {
-        Self { config, place, files: Vec::new(), tensors: BTreeMap::new(), base: None, scale: None }
+        Self {
+            config,
+            place,
+            files: Vec::new(),
+            tensors: BTreeMap::new(),
+            base: None,
+            scale: None,
+            is_result: false,
+        }
     }
 
     fn refuse<T>(&self, cause: impl Display) -> Result<T> {
@@ -231,6 +241,11 @@ impl<'a> Stored<'a> {
             (name.clone(), as_in_files(name, stored[*file][own.as_str()]))
         };
         self.tensors.iter().map(shape).collect()
+    }
+
+    /// Whether LoRA is in its weights, or will be as they are read.
+    pub fn is_merged(&self) -> bool {
+        self.scale.is_some() || self.is_result
     }
 
     /// The narrowest type that holds every chosen matrix as it is read.

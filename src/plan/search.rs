@@ -60,7 +60,8 @@ impl Search<'_> {
             let load = forecaster.profile.load(layer..layer + 1, 0);
             load.forward + load.input_gradient + load.weight_gradient
         }));
-        let even = || stages::starts(program, Cut::Weighed(sections, &costs)).ok();
+        let sharers = forecaster.compiled.head_sharers();
+        let even = || stages::starts(program, Cut::Weighed(sections, &costs), sharers).ok();
         let Some(mut starts) = cut.map(Vec::from).or_else(even) else { return Ok(None) };
 
         let blocks = Vec::from_iter(program.blocks());
@@ -74,8 +75,11 @@ impl Search<'_> {
         let mut round = 1;
         let (arrangement, bytes) = loop {
             if cut.is_none() {
-                starts =
-                    climb.improve(starts, &stages::borders(program, sections), self.effort / round);
+                starts = climb.improve(
+                    starts,
+                    &stages::borders(program, sections, sharers),
+                    self.effort / round,
+                );
             }
             let seemed_to_fit = self.fits(&climb.fit(&starts).1);
             let (arrangement, bytes) = climb.settle(schedule, &starts);

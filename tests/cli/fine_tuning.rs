@@ -288,6 +288,17 @@ fn frozen_weights_in_four_bits_have_the_values_of_bitsandbytes() {
         held_out_loss(&folder, &format!("{LORA} model.quantize=nf4 checkpoint.dir=saves")),
         merged
     );
+    for (key, saved) in [("model_dir", "merged"), ("adapter_dir", "adapter")] {
+        assert_eq!(
+            held_out_loss(&folder, &format!("{LORA} model.quantize=nf4 output.{key}={saved}")),
+            merged
+        );
+    }
+    assert_refused(
+        &folder.run(&format!("train {job} checkpoint.dir=saves")),
+        2,
+        &["`model.quantize` nf4"],
+    );
     for settings in [String::new(), format!("{LORA} model.weights=rounded.safetensors")] {
         assert_refused(
             &folder.run(&format!("train {LLAMA} {settings} model.quantize=nf4")),
@@ -310,4 +321,10 @@ fn frozen_weights_are_held_in_their_files_type_and_change_no_bit() {
     }
     let listing = folder.succeed(&format!("inspect {LLAMA} {LORA}")).stdout;
     assert!(listing.contains("q_proj.weight: bf16") && !listing.contains("cast"), "{listing}");
+    let listing =
+        folder.succeed(&format!("inspect {LLAMA} {LORA} train.precision=fp16-mixed")).stdout;
+    assert!(
+        listing.contains("q_proj.weight: f16") && !listing.contains("q_proj.weight.cast"),
+        "{listing}"
+    );
 }

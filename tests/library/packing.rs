@@ -68,6 +68,13 @@ fn a_head_that_stages_share_keeps_its_bits() {
             (model(classes, is_tied), strategy().microbatches(3).precision(precision));
         let (batches, on_gpu) =
             (uneven(classes), std::env::var_os("STERNWHEEL_TEST_DEVICE").is_some());
+        let limited = program
+            .inspect(
+                &optimizer,
+                &on_paper(layout.clone()).stages(3).memory_limit_gib(1.0).plan_for(8, 8),
+            )
+            .unwrap();
+        assert_eq!(limited.ops().iter().filter(|op| op.kind == "linear_cross_entropy").count(), 1);
         let whole = run(&program, &optimizer, &layout, &batches);
         for layout in [
             layout.clone().stages(3),

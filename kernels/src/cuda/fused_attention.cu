@@ -52,25 +52,25 @@ template <int LEN> struct Warp {
     Tiles<LEN>& tiles;
     // Of the block: its sample with its length, its head or group, and its positions. Then the warp's first.
     int sample, sequence, unit, start, end, first;
-    // The sample's first row.
-    Word origin;
 
     // The blocks with the most work start first: those of the last queries, or of the first keys.
     __device__ Warp(const Fused& call, Tiles<LEN>& tiles, bool owns_keys) : call(call), tiles(tiles) {
         int size = blockDim.x / 2, count = (int(call.samples.longest) + size - 1) / size, units = owns_keys ? call.groups : call.heads;
-        int own = blockIdx.x / count / units;
-        sample = call.samples.first + own, sequence = call.samples.len(own), origin = call.samples.start(own);
-        unit = blockIdx.x / count % units;
+        sample = blockIdx.x / count / units, unit = blockIdx.x / count % units, sequence = call.samples.len(sample);
         start = size * (owns_keys ? blockIdx.x % count : count - 1 - blockIdx.x % count);
         end = start + size < sequence ? start + size : sequence, first = start + threadIdx.x / 32 * 16;
     }
 
+    // The sample's first row, and its number in the microbatch. No register is to spare for them.
+    __device__ Word origin() const { return call.samples.start(sample); }
+    __device__ Word number() const { return call.samples.first + sample; }
+
     __device__ Strip strip(const void* data, Word heads, Word head) const {
-        return {(const Narrow*)data + (origin * heads + head) * WIDTH, heads * WIDTH};
+        return {(const Narrow*)data + (origin() * heads + head) * WIDTH, heads * WIDTH};
     }
 
     __device__ Strip packed(const void* data, Word head) const { return strip(data, call.heads + 2 * call.groups, head); }
-    __device__ float* notes(int head) const { return call.notes + head * 2 * call.noted + (origin / 64 + sample) * 64; }
+    __device__ float* notes(int head) const { return call.notes + head * 2 * call.noted + (origin() / 64 + number()) * 64; }
 
     __device__ void own(Owned& owned, Strip from) const {
         UNROLLED(step, WIDTH / 16) FOR_LANES(part) {
@@ -131,7 +131,7 @@ template <int LEN> struct Warp {
         _Pragma("unroll 1") for (int quad = 0; quad < (LEN + 31) / 32 * 4; quad++) {
             int piece = threadIdx.x % 32 + quad / 4 * 32;
             int query = owns_keys ? position + piece : first + piece % 16, key = owns_keys ? first : position + piece / 16 * 16;
-            drawn |= call.dropout.kept(sample, query * call.heads + head, key / 4 + quad % 4) << 4 * quad;
+            drawn |= call.dropout.kept(number(), query * call.heads + head, key / 4 + quad % 4) << 4 * quad;
         }
         _Pragma("unroll 4") for (int bit = 0; bit < LEN / 2; bit++) {
             int row = row_at(bit % 4), column = column_at(bit / 4, bit % 4);
@@ -187,7 +187,7 @@ template <int LEN> struct Warp {
             UNROLLED(half, 2) means[half] = along_row(means[half]);
         }
         own(queries, packed(call.x.data, unit));
-        bool drops = call.dropout.drops(sample);
+        bool drops = call.dropout.drops(number());
         for (int position = 0, stage = 0; position < end; position += LEN, stage ^= 1) {
             await_copies();
             __syncthreads();
@@ -228,7 +228,7 @@ template <int LEN> struct Warp {
         Owned keys, values;
         own(keys, packed(call.x.data, call.heads + unit)), own(values, packed(call.x.data, call.heads + call.groups + unit));
         Sums of_keys = {}, of_values = {};
-        bool drops = call.dropout.drops(sample);
+        bool drops = call.dropout.drops(number());
         float scale = call.scale * LOG2_E;
         for (int position = start, stage = 0; head <= last; stage ^= 1) {
             bool wraps = position + LEN >= sequence;

@@ -31,8 +31,12 @@ fn settings_of(job: &Spec) -> (Vec<Fact>, Vec<Fact>) {
     let of_optimizer = optimizer::KEYS
         .split_whitespace()
         .map(|key| (key, job.optimizer.spell(&job.settings, key)));
-    let others =
-        [("parallel.allreduce", "f32"), ("train.precision", "f32"), ("train.allow_tf32", "false")];
+    let others = [
+        ("parallel.allreduce", "f32"),
+        ("train.precision", "f32"),
+        ("train.allow_tf32", "false"),
+        ("model.quantize", "not set"),
+    ];
     let others = others.map(|(key, usual)| (key, job.settings.text(key).unwrap_or(usual.into())));
     let scales = matches!(job.strategy.precision.narrowing(), Some((crate::DType::F16, _)));
     let all = of_optimizer.chain(others).filter_map(|(key, value)| match key {

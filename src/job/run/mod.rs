@@ -180,8 +180,8 @@ pub fn train(job: &Spec, observer: &dyn Observer) -> Result<Outcome> {
         identity.omitted = model.frozen(&program).into_iter().map(String::from).collect();
     }
 
-    let first = base.as_ref().filter(|_| !resumes || !identity.omitted.is_empty());
-    let mut trainer = job.start(&program, &training.dataset, first)?;
+    let reads_base = !resumes || !identity.omitted.is_empty();
+    let mut trainer = job.start(&program, &training.dataset, base.as_ref(), reads_base)?;
     let mut batches = training.dataset.batches(job.data.batch_size);
     if job.data.shuffle {
         batches = batches.shuffled(job.train.seed);

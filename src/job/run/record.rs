@@ -49,6 +49,9 @@ impl Record {
         resumed: Option<&Checkpoint>,
     ) -> Result<Self> {
         let samples = if compares(job) || is_pretrained(job) { samples()? } else { None };
+        // Nor can losses be compared across a change of quantization.
+        let samples =
+            samples.map(|own| own + &job.settings.text("model.quantize").unwrap_or_default());
         let saved = resumed.map(|checkpoint| checkpoint.attachment(FILE)).transpose()?.flatten();
         let saved = saved.and_then(|bytes| serde_json::from_slice::<Self>(&bytes).ok());
         let mut this = saved

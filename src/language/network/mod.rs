@@ -42,7 +42,8 @@ pub enum Quantize {
 #[derive(Clone, Copy)]
 pub struct Held {
     pub dtype: DType,
-    /// For the dense layers, in place of that.
+    /// For the dense layers, in place of that: the type of their products, or else four bits.
+    pub dense: Option<DType>,
     pub quantize: Option<Quantize>,
 }
 
@@ -177,7 +178,10 @@ impl<'a> Parts<'a> {
                 &[nf4::words(outputs * inputs)],
                 Init::Constant(0.0),
             ),
-            None => self.matrix(&weight, shape, deviation),
+            None => match held.and_then(|held| held.dense) {
+                Some(dtype) => self.net.constant(&weight, dtype, &shape, Init::Normal(deviation)),
+                None => self.matrix(&weight, shape, deviation),
+            },
         }];
         parameters.extend(has_bias.then(bias));
         let y = match held {

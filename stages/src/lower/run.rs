@@ -18,8 +18,8 @@ pub struct Lowered {
     program: Arc<Program>,
     border: Border,
     plans: HashMap<(Dims, Passes), Arc<Plan>>,
-    /// The longest sequence so far, for each number of samples, in training and else. Its plan serves shorter ones too.
-    longest: HashMap<(usize, bool), usize>,
+    /// For each number of samples, in training and else: each slot's longest sequence so far.
+    longest: HashMap<(usize, bool), Vec<usize>>,
     /// For each slot, what F keeps for the backward pass, and the size that that is laid out for.
     stashes: Vec<(Tensor, Dims)>,
     /// What I keeps for W: first those in use, oldest first, and then the spare ones.
@@ -44,6 +44,19 @@ impl Lowered {
             prepared,
             prepared_for: None,
         }
+    }
+
+    /// The size to plan for. A plan serves shorter sequences too, so a slot keeps to that of its longest. Lengths are
+    /// rounded up by at most an eighth, for slots to share plans, but not past the longest of all.
+    fn room_for(&mut self, Microbatch { dims, slot, .. }: &Microbatch, trains: bool) -> Dims {
+        let longest = self.longest.entry((dims.batch, trains)).or_default();
+        longest.resize(longest.len().max(slot + 1), 0);
+        if longest[*slot] < dims.sequence {
+            let most = longest.iter().fold(dims.sequence, |most, &other| most.max(other));
+            longest[*slot] = most
+                .min(dims.sequence.next_multiple_of(1 << dims.sequence.ilog2().saturating_sub(3)));
+        }
+        Dims { sequence: longest[*slot], ..*dims }
     }
 
     fn plan(&mut self, device: &Device, microbatch: &Microbatch, passes: Passes) -> Arc<Plan> {
@@ -188,10 +201,7 @@ impl Section for Lowered {
         if self.stashes.len() <= microbatch.slot {
             self.stashes.resize_with(microbatch.slot + 1, Default::default);
         }
-        let Dims { batch, sequence } = microbatch.dims;
-        let longest = self.longest.entry((batch, context.training)).or_default();
-        *longest = sequence.max(*longest);
-        self.stashes[microbatch.slot].1 = Dims { batch, sequence: *longest };
+        self.stashes[microbatch.slot].1 = self.room_for(microbatch, context.training);
         let plan = self.plan(context.device, microbatch, passes);
         let carry = &mut Tensor::default();
         let purpose = Some((context.version, fetch.as_ref().map(|pair| pair.0)));

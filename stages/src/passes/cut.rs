@@ -12,7 +12,7 @@ use std::collections::VecDeque;
 
 /// How much costlier the slowest section may become for the sake of less traffic.
 const SLACK: f64 = 1.03;
-/// How much costlier than an even section a head must be for a cut to divide it.
+/// How much costlier than a stage's share a head must be, to make up for more work and another copy of its weight.
 const DIVIDING_GAIN: f64 = 1.15;
 
 /// Where sections start.
@@ -39,10 +39,11 @@ pub enum CutError {
 }
 
 /// The first layer of every section but the first. Layers are the user's ops, counted in order.
-pub fn starts(program: &Program, cut: Cut) -> Result<Vec<usize>, CutError> {
+/// `sharers` is as for [`borders`].
+pub fn starts(program: &Program, cut: Cut, sharers: usize) -> Result<Vec<usize>, CutError> {
     match cut {
-        Cut::Balanced(count) => balanced(program, count, &costs(program)),
-        Cut::Weighed(count, costs) => balanced(program, count, costs),
+        Cut::Balanced(count) => balanced(program, count, sharers, &costs(program)),
+        Cut::Weighed(count, costs) => balanced(program, count, sharers, costs),
         Cut::At(names) => named(program, names),
     }
 }
@@ -132,8 +133,12 @@ pub fn bytes_across(program: &Program, dims: Dims, is_chosen: fn(Source) -> bool
     across
 }
 
-/// The borders that a cut into this many sections may use, with the program's start and end.
-pub fn borders(program: &Program, sections: usize) -> Vec<Border> {
+/// The borders that a cut into this many sections may use, with the program's start and end. Those inside a
+/// head count only if that is too much for one of `sharers` stages.
+pub fn borders(program: &Program, sections: usize, sharers: usize) -> Vec<Border> {
+    let (mut whole, costs) = (heads(program), costs(program));
+    let share = costs.iter().sum::<f64>() / sharers as f64;
+    whole.retain(|head| costs[head.layers.clone()].iter().sum::<f64>() <= share * DIVIDING_GAIN);
     let forward = Vec::from_iter(program.layers());
     let against_guards = sections.cmp(&program.guard_count());
     let mut borders = vec![Border { layer: 0, required: true }];
@@ -146,7 +151,9 @@ pub fn borders(program: &Program, sections: usize) -> Vec<Border> {
         let substantial = next.is_some_and(|next| {
             !next.op.is_alias() && !is_sum(next) || next.op_as::<HeadBlock>().is_some()
         });
-        if guarded || (substantial && against_guards == Ordering::Greater) {
+        let is_inside =
+            whole.iter().any(|head| head.layers.contains(&op) && head.layers.start != op);
+        if guarded || (substantial && !is_inside && against_guards == Ordering::Greater) {
             let required = next.is_none() || (guarded && against_guards != Ordering::Less);
             borders.push(Border { layer: op, required });
         }
@@ -154,20 +161,24 @@ pub fn borders(program: &Program, sections: usize) -> Vec<Border> {
     borders
 }
 
-fn balanced(program: &Program, sections: usize, costs: &[f64]) -> Result<Vec<usize>, CutError> {
-    let (mut borders, mut costs) = (borders(program, sections), costs.to_vec());
+fn balanced(
+    program: &Program,
+    sections: usize,
+    sharers: usize,
+    costs: &[f64],
+) -> Result<Vec<usize>, CutError> {
+    let (borders, mut costs) = (borders(program, sections, sharers), costs.to_vec());
     let even = costs.iter().sum::<f64>() / sections as f64;
-    for HeadLayers { layers, forward_share, .. } in heads(program) {
-        // What one section cannot take of a head costs more in another. Dividing it must make up for that,
-        // and for a second copy of its weight.
+    let is_divisible =
+        |head: &HeadLayers| borders.iter().any(|border| border.layer + 1 == head.layers.end);
+    for HeadLayers { layers, forward_share, .. } in heads(program).into_iter().filter(is_divisible)
+    {
+        // What the last section cannot take of a head costs more in another.
         let mut left = even * DIVIDING_GAIN;
-        for cost in costs[layers.clone()].iter_mut().rev() {
+        for cost in costs[layers].iter_mut().rev() {
             left -= *cost;
             *cost *= if left < 0.0 { 1.0 + forward_share } else { 1.0 };
         }
-        borders.retain(|border| {
-            left < 0.0 || !layers.contains(&border.layer) || border.layer == layers.start
-        });
     }
     if sections >= borders.len() {
         return Err(CutError::TooMany { asked: sections, most: borders.len() - 1 });
