@@ -1,7 +1,9 @@
 // A libcublasLt.so.13 that multiplies on the host, by the rules that NVIDIA documents.
 //
 // It holds callers to the alignment that they promised, rounds to TF32 when allowed to, and has no
-// algorithm for an epilogue on a single row or column, so that the way around that is run too.
+// algorithm for an epilogue on a single row or column, so that the way around that is run too. Likewise
+// the first algorithm that it suggests for 15 rows refuses to run. It counts the 16-bit products that
+// break the rule under "Tensor Core Usage" in the manual, which a real one runs several times slower.
 
 #include "queue.hpp"
 
@@ -24,6 +26,7 @@ struct Layout {
     int32_t count = 1;
 
     uint64_t size() const { return type == F32 ? 4 : 2; }
+    bool is_aligned(uint64_t start) const { return (start | rows * size() | pitch * size()) % 16 == 0; }
     Range range(uint64_t start) const { return {start, ((count - 1) * stride + (columns - 1) * pitch + rows) * size()}; }
 };
 
@@ -42,7 +45,12 @@ struct Preference {
 // It fits in the 64 bytes of an algorithm.
 struct Algorithm {
     Preference preference;
-    uint64_t bias_alignment;
+    bool refuses;
+};
+
+struct Suggestion {
+    Algorithm algorithm;
+    char rest[96 - sizeof(Algorithm)];
 };
 
 template <class T> static int set(T& field, const void* value, size_t bytes) {
@@ -135,12 +143,13 @@ int cublasLtMatmulPreferenceSetAttribute(Preference* preference, int attribute, 
 }
 
 int cublasLtMatmulAlgoGetHeuristic(char*, Operation* operation, Layout* a, Layout* b, Layout* c, Layout* d,
-                                   Preference* preference, int wanted, Algorithm* results, int* found) {
+                                   Preference* preference, int wanted, Suggestion* results, int* found) {
     count("plans");
     REQUIRE(check(*operation, *a, *b, *d) == OK && c == d && wanted > 0);
     if (operation->epilogue != 1 && (d->rows == 1 || d->columns == 1)) return NOT_SUPPORTED;
-    *results = {*preference, std::max<uint64_t>(operation->bias & -operation->bias, 1)};
-    return *found = 1, OK;
+    *found = std::min(wanted, 2);
+    for (int at = 0; at < *found; at++) results[at].algorithm = {*preference, at == 0 && d->rows == 15};
+    return OK;
 }
 
 int cublasLtMatmul(char*, Operation* operation, float* alpha, uint64_t a, Layout* a_layout, uint64_t b, Layout* b_layout,
@@ -149,7 +158,9 @@ int cublasLtMatmul(char*, Operation* operation, float* alpha, uint64_t a, Layout
     const uint32_t* alignments = algorithm->preference.alignments;
     REQUIRE(check(*operation, *a_layout, *b_layout, *d_layout) == OK && c == d && c_layout == d_layout);
     REQUIRE(a % alignments[0] == 0 && b % alignments[1] == 0 && c % alignments[2] == 0 && d % alignments[3] == 0);
-    REQUIRE(operation->bias % algorithm->bias_alignment == 0);
+    REQUIRE(operation->bias % 16 == 0);
+    if (algorithm->refuses) return NOT_SUPPORTED;
+    if (a_layout->type != F32 && !(a_layout->is_aligned(a) && b_layout->is_aligned(b) && d_layout->is_aligned(d))) count("unaligned products");
     REQUIRE(workspace % 256 == 0 && workspace_bytes >= algorithm->preference.workspace);
     std::vector<Range> touched = {a_layout->range(a), b_layout->range(b), d_layout->range(d), {workspace, workspace_bytes}};
     if (operation->epilogue & BIAS) touched.push_back({operation->bias, d_layout->rows * d_layout->size()});

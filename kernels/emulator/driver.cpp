@@ -4,6 +4,8 @@
 //   Only a transfer between processes starts by itself, and it holds up all that follows it.
 // - Two streams that touch one allocation with no event between them are refused.
 // - A GPU refuses the host's pointers, and the other GPU's.
+// - A kernel is loaded at its first launch. That waits for the GPU's transfers between processes, and
+//   meanwhile no other thread can enter a context.
 // - New memory is NaN, and ends at a guard page.
 //
 // EMULATED_GPUS (2), EMULATED_MIB (4096) and EMULATED_CUDA (13000) describe the machine.
@@ -15,6 +17,7 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <atomic>
 #include <chrono>
 #include <cstdio>
 #include <cstdlib>
@@ -26,6 +29,7 @@
 #include <set>
 #include <string>
 #include <thread>
+#include <utility>
 
 enum Status { OK, INVALID_VALUE = 1, OUT_OF_MEMORY = 2, NO_DEVICE = 100, NOT_FOUND = 500, NOT_READY = 600, ILLEGAL_ADDRESS = 700 };
 
@@ -69,6 +73,7 @@ struct Function {
     Context* context;
     size_t parameter_bytes;
     void (*launch)(const char*, unsigned, unsigned);
+    bool is_loaded;
 };
 
 struct Module {
@@ -84,6 +89,7 @@ static std::recursive_mutex mutex;
 static std::map<int, Context> contexts;
 static std::map<uint64_t, Allocation> allocations;
 static thread_local std::vector<Context*> current;
+static std::atomic<int> loading;
 // The places in their streams of the blocking work that has not ended. Its threads may outlive main.
 static auto& blocking = *new std::set<std::pair<Stream*, uint64_t>>;
 
@@ -184,6 +190,17 @@ int enqueue_blocking(Stream* stream, const char* what, const std::vector<Range>&
     return OK;
 }
 
+static void load(Function* function) {
+    LOCK;
+    if (std::exchange(function->is_loaded, true)) return;
+    Clock transfers;
+    for (auto [stream, place] : blocking) {
+        if (stream->context == function->context) transfers[stream] = place;
+    }
+    if (transfers.empty()) return;
+    loading++, outlast_blocking_work(transfers), loading--;
+}
+
 static uint64_t allocate(uint64_t bytes, int gpu) {
     uint64_t pages = (bytes + PAGE - 1) / PAGE * PAGE;
     char* guard = (char*)mmap(nullptr, pages + PAGE, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0) + pages;
@@ -247,8 +264,12 @@ int cuDevicePrimaryCtxRetain(Context** context, int device) {
 
 int cuDevicePrimaryCtxRelease_v2(int) { return OK; }
 int cuCtxSetCurrent(Context* context) { return current = {context}, OK; }
-int cuCtxPushCurrent_v2(Context* context) { return current.push_back(context), OK; }
 int cuCtxPopCurrent_v2(Context** context) { return *context = current.back(), current.pop_back(), OK; }
+
+int cuCtxPushCurrent_v2(Context* context) {
+    while (loading) usleep(100);
+    return current.push_back(context), OK;
+}
 
 int cuCtxSynchronize() {
     IN_CONTEXT;
@@ -385,7 +406,7 @@ int cuModuleGetFunction(Function** function, Module* module, const char* name) {
         void (*launch)(const char*, unsigned, unsigned);
     }* entry = (Entry*)dlsym(module->library, (std::string("entry_") + name).c_str());
     REQUIRE(entry, NOT_FOUND);
-    module->functions[name] = {name, module->context, entry->parameter_bytes, entry->launch};
+    module->functions.insert({name, {name, module->context, entry->parameter_bytes, entry->launch}});
     return *function = &module->functions[name], OK;
 }
 
@@ -403,6 +424,7 @@ int cuLaunchKernel(Function* function, unsigned blocks, unsigned blocks_y, unsig
     for (uint64_t word : words) {
         if (word >> 36 && !(word >> 56)) touched.push_back({word, 1});
     }
+    load(function);
     auto launch = function->launch;
     return enqueue(stream, function->name.c_str(), touched, [=] { launch((const char*)words.data(), blocks, threads); });
 }

@@ -4,8 +4,10 @@
 // - A send holds its stream until that receive runs. Only the transfers of one group run at once.
 // - Joining and launching are over only once ncclCommGetAsyncError has said so.
 // - After a failure a transfer hangs, until its communicator is aborted.
+// - That abort takes over half a second, and a process that ends before it is over crashes.
 //
-// With EMULATED_NCCL_FAULT=n, a communicator's nth group fails. With 0 its join does.
+// With EMULATED_NCCL_FAULT=n, a communicator's nth group fails. With 0 its join does. With
+// EMULATED_NCCL_DEATH=n, the process dies there.
 
 #include "queue.hpp"
 
@@ -66,12 +68,21 @@ static thread_local struct {
 #define REQUIRE(holds) \
     if (!(holds)) return fprintf(stderr, "emulator: %s needs %s\n", __func__, #holds), INVALID_USAGE
 
-static bool is_planned_fault(int number) { return getenv("EMULATED_NCCL_FAULT") && atoi(getenv("EMULATED_NCCL_FAULT")) == number; }
+static bool is_planned(const char* fault, int number) { return getenv(fault) && atoi(getenv(fault)) == number; }
+
+// The transfers that hang, and the aborts that are under way.
+static struct Unfinished {
+    std::atomic<int> count;
+    ~Unfinished() {
+        if (count) fprintf(stderr, "emulator: the process ended while NCCL was at work\n"), _exit(70);
+    }
+} unfinished;
 
 static bool fail(Comm* comm, Result result) {
     comm->state = result;
+    unfinished.count++;
     while (!comm->is_aborted) usleep(1000);
-    return false;
+    return unfinished.count--, false;
 }
 
 static bool await(Comm* comm, int socket, short event) {
@@ -148,7 +159,7 @@ static void join(Comm* comm, Id id) {
     };
     int door = socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0);
     sockaddr_un own = address(comm->rank);
-    if (is_planned_fault(0) || bind(door, (sockaddr*)&own, sizeof own) || listen(door, 256)) return comm->state = SYSTEM_ERROR, void();
+    if (is_planned("EMULATED_NCCL_FAULT", 0) || bind(door, (sockaddr*)&own, sizeof own) || listen(door, 256)) return comm->state = SYSTEM_ERROR, void();
     for (int peer = 0; peer < comm->size; peer++) {
         sockaddr_un theirs = address(peer);
         int out = comm->out[peer] = socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0);
@@ -195,11 +206,13 @@ int ncclCommGetAsyncError(Comm* comm, int* state) {
 
 int ncclCommAbort(Comm* comm) {
     bool has_joined = comm->state != IN_PROGRESS;
-    comm->is_aborted = true;
+    bool has_failed = has_joined && comm->state != SUCCESS;
+    unfinished.count++, comm->is_aborted = true;
     for (int peer = 0; has_joined && peer < int(comm->in.size()); peer++) {
         shutdown(comm->in.at(peer), SHUT_RDWR), shutdown(comm->out.at(peer), SHUT_RDWR);
     }
-    return SUCCESS;
+    if (has_failed) usleep(600000);
+    return unfinished.count--, SUCCESS;
 }
 
 int ncclGroupStart() {
@@ -216,8 +229,9 @@ int ncclGroupEnd() {
         if (op.source) touched.push_back({uint64_t(op.source), op.bytes() * (op.kind == REDUCE_SCATTER ? comm->size : 1)});
         if (op.target) touched.push_back({uint64_t(op.target), op.bytes() * (op.kind == ALL_GATHER ? comm->size : 1)});
     }
-    auto work = [comm, ops, fails = is_planned_fault(++comm->groups)] {
-        if (fails) return void(fail(comm, SYSTEM_ERROR));
+    auto work = [comm, ops, number = ++comm->groups] {
+        if (is_planned("EMULATED_NCCL_DEATH", number)) usleep(300000), _exit(9);
+        if (is_planned("EMULATED_NCCL_FAULT", number)) return void(fail(comm, SYSTEM_ERROR));
         if (ops[0].kind <= RECEIVE) return exchange(comm, ops, SEND);
         for (Op op : ops) collect(comm, op);
     };

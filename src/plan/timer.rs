@@ -171,11 +171,12 @@ impl Timer {
                 vec![match self.is_cpu {
                     true => rows.min(Head::CPU_RUN) * head.classes * DType::F32.size(),
                     false => {
-                        let converted = if work.inputs[1].0 == dtype {
-                            0
-                        } else {
-                            work.inputs[1].1 * dtype.size()
-                        };
+                        let converted =
+                            if work.inputs[1].0 == dtype && head.classes.is_multiple_of(8) {
+                                0
+                            } else {
+                                work.inputs[1].1 * dtype.size()
+                            };
                         rows.saturating_mul(head.classes * dtype.size()).min(Head::GPU_LOGIT_BYTES)
                             + converted
                     }

@@ -184,3 +184,17 @@ fn a_diverged_loss_is_blamed_and_not_the_gradients_that_it_spoils() {
         assert_refused(&finished, 1, &["step 2", "the loss of microbatch", "is not finite"]);
     }
 }
+
+#[test]
+#[ignore = "needs the emulator"]
+fn emulated_an_odd_vocabulary_leaves_every_product_fit_for_the_tensor_cores() {
+    let folder = Folder::with_language_models();
+    let model = "model.kind=gpt2 model.layers=1 model.heads=1 model.width=64 train.precision=bf16";
+    let data =
+        "data.tokenizer=language/llama/tokenizer.json data.path=language/text.txt data.seq_len=5";
+    let step = steady_step(
+        &folder,
+        &format!("gpt-small {model} {data} data.batch_size=2 parallel.stages=2"),
+    );
+    assert!(step["head_losses"] > 0 && !step.contains_key("unaligned products"), "{step:?}");
+}

@@ -182,6 +182,18 @@ fn emulated_an_error_inside_nccl_is_reported_by_all_and_no_spoilt_step_is() {
 
 #[test]
 #[ignore = "needs the emulator"]
+fn emulated_a_rank_that_dies_while_the_other_loads_a_kernel_is_named() {
+    for group in ["2", "3", "4"] {
+        let folder = Folder::new();
+        let mut ranks = start_ranks(&folder, 2, &[("EMULATED_NCCL_DEATH", group)], ENDLESS);
+        let dying = ranks.pop().unwrap();
+        assert_all_refused(ranks, 1, &["lost rank 1"]);
+        assert_eq!(dying.finish().status, 9);
+    }
+}
+
+#[test]
+#[ignore = "needs the emulator"]
 fn emulated_auto_says_why_it_goes_without_nccl() {
     let launched = Folder::new().succeed("launch --procs 3 -- $SELF train job.toml");
     assert!(

@@ -48,7 +48,7 @@ impossible! {
     Strays { explain: Option<Explain>; }
     Gpu { ; ordinal() -> usize; uuid() -> [u8; 16]; }
     Nccl { ; invitation() -> Result<Vec<u8>>; }
-    Communicator { ; has_settled() -> Result<bool>; launch(&mut Cuda, &[(Transfer, Span)]) -> Result; }
+    Communicator { ; abort() -> (); has_settled() -> Result<bool>; launch(&mut Cuda, &[(Transfer, Span)]) -> Result; }
 }
 
 type Explain = Box<dyn FnOnce(Stray) -> DeviceError + Send>;

@@ -1,6 +1,6 @@
 //! Pairs of launches as one.
 
-use super::{Buffer, Cuda, Result, elementwise, gate, normalize, product};
+use super::{Buffer, Cuda, Result, elementwise, gate, normalize, product, reduce};
 use crate::{Binary, Fusion, Kernel, Launch};
 
 impl Cuda {
@@ -41,7 +41,7 @@ impl Cuda {
                 Fusion::NormalizeParameterGradients,
                 &Kernel::NormalizeWeightGradient(sizes, store),
                 _,
-            ) => normalize::weight_gradient(
+            ) if sizes.width >= reduce::FEWEST_COLUMNS => normalize::weight_gradient(
                 self,
                 sizes,
                 [before[0], before[1]],
@@ -49,7 +49,9 @@ impl Cuda {
                 result,
                 Some(y),
             ),
-            _ => panic!("{fusion:?} is not of these kernels"),
+            _ => [first, second]
+                .into_iter()
+                .try_for_each(|own| self.launch(&own.kernel, &own.inputs, &own.outputs)),
         }
     }
 }

@@ -1,9 +1,15 @@
 //! A language model's last layer with its loss and both gradients, a run of rows at a time.
+//!
+//! The tensor cores want every dimension to be a multiple of 16 bytes, and vocabularies such as GPT-2's are odd. The
+//! weight is then copied among zeros, and its gradient's last few rows are found apart.
 
 use super::product::multiply;
 use super::stream::launch::{Grid, packed};
-use super::{Buffer, Cuda, Result, cast};
-use crate::{DType, Head, HeadOperands, Product, RightLayout, Store};
+use super::{Buffer, Cuda, Result, cast, elementwise};
+use crate::{Binary, DType, Head, HeadOperands, Product, RightLayout, Store};
+
+/// The 16-bit elements in 16 bytes.
+const LANES: usize = 8;
 
 pub fn run(cuda: &mut Cuda, head: &Head, operands: HeadOperands<Buffer, Buffer>) -> Result {
     let HeadOperands { x, weight, labels, tally, seed, so_far, sum, of_x, new_tally, of_weight } =
@@ -12,24 +18,27 @@ pub fn run(cuda: &mut Cuda, head: &Head, operands: HeadOperands<Buffer, Buffer>)
     let own_rows = |all: Buffer| {
         all.floats(classes * width).slice(head.own.start * width..head.own.end * width)
     };
-    // Tensor cores want aligned rows, and vocabularies such as GPT-2's are odd.
+    let (even, is_odd) = (own / LANES * LANES, !own.is_multiple_of(LANES));
     let (rows, pitch) = (labels.len, own.next_multiple_of(64));
     let runs = (rows * pitch * x.dtype.size()).div_ceil(Head::GPU_LOGIT_BYTES).max(1);
     let run = rows.div_ceil(runs).next_multiple_of(128).min(rows).max(1);
     // The library takes factors of one type, and adds only to what is `f32` without rounding it first.
     let (differs, narrows) =
         (weight.dtype != x.dtype, so_far.is_some() && of_x.is_some_and(|y| y.dtype != DType::F32));
-    let [logits, losses, alike, wide] = cuda.workspace([
+    let (copies, padded) = (differs || is_odd, if is_odd { pitch } else { own });
+    let [logits, losses, alike, last, wide] = cuda.workspace([
         (x.dtype, run * pitch),
         (DType::F32, rows),
-        (x.dtype, usize::from(differs) * own * width),
+        (x.dtype, usize::from(copies) * padded * width),
+        (DType::F32, usize::from(is_odd && of_weight.is_some()) * LANES * width),
         (DType::F32, usize::from(narrows) * x.len),
     ])?;
-    let weight = if differs {
-        cast::convert(cuda, own_rows(weight), alike).map(|()| alike)?
-    } else {
-        own_rows(weight)
-    };
+    if copies {
+        cast::convert(cuda, own_rows(weight), alike.slice(0..own * width))?;
+        cast::zero(cuda, alike.slice(own * width..alike.len))?;
+        cast::zero(cuda, last)?;
+    }
+    let weight = if copies { alike } else { own_rows(weight) };
     let sums = of_x.map(|of_x| if narrows { wide } else { of_x });
     so_far.zip(sums).map_or(Ok(()), |(so_far, sums)| cast::convert(cuda, so_far, sums))?;
 
@@ -45,7 +54,7 @@ pub fn run(cuda: &mut Cuda, head: &Head, operands: HeadOperands<Buffer, Buffer>)
             (whole.floats(rows * width).slice(first * width..(first + count) * width), width)
         };
         let sizes =
-            Product { right: RightLayout::Transposed, ..Product::plain(1, [count, width, own]) };
+            Product { right: RightLayout::Transposed, ..Product::plain(1, [count, width, padded]) };
         multiply(cuda, &sizes, [part(x), weight, matrix])?;
 
         let grid = Grid {
@@ -71,18 +80,37 @@ pub fn run(cuda: &mut Cuda, head: &Head, operands: HeadOperands<Buffer, Buffer>)
             let store = if so_far.is_some() { Store::Add } else { Store::Set };
             multiply(
                 cuda,
-                &Product { store, ..Product::plain(1, [count, own, width]) },
+                &Product { store, ..Product::plain(1, [count, padded, width]) },
                 [matrix, weight, part(sums)],
             )?;
         }
-        if let Some(of_weight) = of_weight {
+        let Some(of_weight) = of_weight else { continue };
+        for (start, y) in [(0, own_rows(of_weight).slice(0..even * width)), (even, last)] {
             let sizes = Product {
                 left_transposed: true,
                 store: Store::Add,
-                ..Product::plain(1, [own, count, width])
+                ..Product::plain(1, [y.len / width, count, width])
             };
-            multiply(cuda, &sizes, [matrix, part(x), (own_rows(of_weight), width)])?;
+            if y.len > 0 {
+                multiply(
+                    cuda,
+                    &sizes,
+                    [(logits.slice(start..logits.len), pitch), part(x), (y, width)],
+                )?;
+            }
         }
+    }
+    if let Some(y) =
+        of_weight.filter(|_| is_odd).map(|all| own_rows(all).slice(even * width..own * width))
+    {
+        let shape = &[y.len][..];
+        elementwise::binary(
+            cuda,
+            Binary::Add,
+            shape,
+            [(y, shape), (last.slice(0..y.len), shape)],
+            y,
+        )?;
     }
     of_x.filter(|_| narrows).map_or(Ok(()), |of_x| cast::convert(cuda, wide, of_x))?;
     sum.map_or(Ok(()), |sum| {

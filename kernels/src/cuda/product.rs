@@ -18,8 +18,7 @@ const MAX_PLANS: usize = 4096;
 const MAX_PAIRS: usize = 1 << 15;
 
 pub struct Products {
-    /// `None` for a problem that the library has no algorithm for.
-    plans: HashMap<Problem, Option<Plan>>,
+    plans: HashMap<Problem, Plan>,
     /// Made on first use, since gradient actors and feeders have none.
     blas: Option<Blas>,
     allows_tf32: bool,
@@ -111,18 +110,18 @@ pub fn multiply_stacks(
             matrix(y, [rows, columns], false),
         ],
         count,
-        bias_alignment: None,
-
+        has_bias: false,
         allows_tf32: cuda.products.allows_tf32 && left.buffer.dtype == DType::F32,
     };
     let bias = bias.map(|bias| bias.floats(columns));
-    let fused = Problem { bias_alignment: bias.map(alignment), ..bare };
+    let fused = Problem { has_bias: bias.is_some(), ..bare };
     let addresses = [right, left, y].map(|stack| stack.buffer.address);
     let adds = product.store == Store::Add;
 
     // What the library does not fuse, a kernel of ours does afterwards. That includes ReLU: the
     // library's turns NaN into 0, and would make the plan depend on where the program is cut.
-    let is_fusable = bias.is_none_or(|bias| bias.dtype == y.buffer.dtype);
+    // It may also read a bias in whole vectors, whatever it is told of its alignment.
+    let is_fusable = bias.is_none_or(|bias| bias.dtype == y.buffer.dtype && alignment(bias) == 16);
     let bias = if is_fusable && attempt(cuda, &fused, addresses, bias, adds)? {
         None
     } else if attempt(cuda, &bare, addresses, None, adds)? {
@@ -160,8 +159,8 @@ fn attempt(
             }
             plans.insert(*problem, blas.plan(problem)?);
         }
-        let Some(Some(plan)) = plans.get_mut(problem) else { return Ok(false) };
-        blas.multiply(stream, plan, addresses, bias.map(|bias| bias.address), adds).map(|()| true)
+        let plan = plans.get_mut(problem).expect("it was just made");
+        blas.multiply(stream, plan, addresses, bias.map(|bias| bias.address), adds)
     };
     launch().map_err(|error| gpu.advise(error))
 }

@@ -11,6 +11,9 @@ const MAX_PARTS: usize = 1024;
 /// The terms that a thread should have before more threads are worth a second launch.
 const TERMS_PER_THREAD: usize = 32;
 
+/// Fewer would leave most threads of [`sum_columns`] idle.
+pub const FEWEST_COLUMNS: usize = 64;
+
 /// The blocks that share a reduction to one number.
 pub fn parts(len: usize) -> usize {
     len.div_ceil(THREADS * TERMS_PER_THREAD).clamp(1, MAX_PARTS)
@@ -35,7 +38,7 @@ pub fn sum(
         _ => {}
     }
     let kept = to.iter().skip_while(|&&len| len == 1).copied();
-    if factor == 1.0 && y.len >= 64 && from.ends_with(&kept.collect::<Shape>()) {
+    if factor == 1.0 && y.len >= FEWEST_COLUMNS && from.ends_with(&kept.collect::<Shape>()) {
         let [totals] = cuda.workspace([column_totals(x.len / y.len, y.len)])?;
         return sum_columns(
             cuda,

@@ -23,6 +23,8 @@ pub struct Supervisor {
     /// The actors' journals. They are read at every step.
     pub pages: (Sender<Page>, Receiver<Page>),
     is_clustered: bool,
+    /// How long actors get to end after a stall, or after any failure in a cluster.
+    pub grace: Duration,
     monitor: Option<JoinHandle<Option<Error>>>,
     verdict: Option<Error>,
     actors: Vec<JoinHandle<()>>,
@@ -52,6 +54,7 @@ impl Supervisor {
             layout,
             pages,
             is_clustered,
+            grace: Duration::from_millis(200),
             monitor,
             verdict,
             actors,
@@ -132,7 +135,7 @@ impl Drop for Supervisor {
         let stalled = self
             .conclude()
             .is_some_and(|error| is_clustered || matches!(error, Error::Stalled { .. }));
-        let patience = if stalled { Duration::from_millis(200) } else { self.layout.stall_timeout };
+        let patience = if stalled { self.grace } else { self.layout.stall_timeout };
         self.running.0 = None;
         let all_ended =
             self.running.1.recv_timeout(patience).is_err_and(|end| end.is_disconnected());

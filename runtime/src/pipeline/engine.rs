@@ -17,6 +17,9 @@ use xxhash_rust::xxh3::xxh3_64;
 /// A library may see a peer's death, or its abort, before the supervisor has heard the cause.
 const ECHO: Duration = Duration::from_millis(500);
 
+/// NCCL's abort joins threads that poll twice a second, and a process must not end before it has.
+const NCCL_GRACE: Duration = Duration::from_secs(5);
+
 /// Holds a link actor's failure back, and drops it if the job ends for another reason meanwhile.
 fn unless_echo(halt: Halt, watch: &Watch) -> Halt {
     let started = Instant::now();
@@ -100,6 +103,7 @@ impl Engine {
                 })
             }
             Self::Nccl(nccl) => {
+                supervisor.grace = NCCL_GRACE;
                 let state = (nccl.into_inner(), reached);
                 supervisor.spawn(actor, false, state, |(nccl, reached), watch| {
                     nccl.run(watch, reached).map_err(|halt| unless_echo(halt, watch))

@@ -34,6 +34,11 @@ impl Communicator {
         self.comm.has_settled()
     }
 
+    /// Ends the transfers under way, from any thread. Every later call fails.
+    pub fn abort(&self) {
+        self.comm.abort();
+    }
+
     /// Starts to queue transfers that run at once, so that none waits for another.
     pub(crate) fn launch(&self, cuda: &mut Cuda, group: &[(Transfer, Span)]) -> Result {
         let filled = group.iter().filter(|(_, span)| span.count() > 0);

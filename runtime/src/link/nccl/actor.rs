@@ -1,7 +1,8 @@
 //! The link actor for NCCL: the one thread, and the one stream, on which a device launches transfers.
 //!
-//! It never blocks in the driver or in NCCL while a transfer is under way. It polls instead, so that
-//! it sees NCCL's errors and the end of the job, and can abort.
+//! It never waits in the driver or in NCCL while a transfer is under way. It polls instead, so that it sees NCCL's
+//! errors. Another thread can still hold it up there, by loading a kernel, since that waits for the transfers. So
+//! a thread that makes no other call aborts them when the job ends.
 
 use super::order::{Counts, Heading, Launch, Route};
 use super::{
@@ -13,10 +14,11 @@ use crate::journal::Activity;
 use crate::link::tcp::frame::{Form, Frame, LineId};
 use crate::link::tcp::line::{Arrival, Connection, Line, Parcel};
 use crate::link::{Call, Contents, Tag, Traffic};
-use crate::watch::Watch;
-use crossbeam_channel::{Receiver, Sender, TryRecvError, unbounded};
+use crate::watch::{GLANCE, Watch};
+use crossbeam_channel::{Receiver, Sender, TryRecvError, bounded, unbounded};
 use std::collections::BTreeSet;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
+use std::thread;
 use sternwheel_kernels::{
     Communicator, DType, Device, DeviceError, Gpu, Kernel, Nccl, Ready, Span, Tensor, Transfer,
 };
@@ -45,11 +47,25 @@ struct Endpoint {
     largest: usize,
 }
 
-struct Communicators([Option<Communicator>; 2]);
+#[derive(Default)]
+struct Communicators([OnceLock<Communicator>; 2]);
 
 impl Communicators {
+    /// Both at once, because an abort may wait for the whole GPU, and so for the other's transfers.
+    fn abort(&self) {
+        let abort = |among: usize| self.0[among].get().map(Communicator::abort);
+        thread::scope(|scope| {
+            let helper = thread::Builder::new().spawn_scoped(scope, || abort(STAGES));
+            abort(REPLICAS);
+            let _ = helper.inspect_err(|_| _ = abort(STAGES));
+        });
+    }
+
     fn have_settled(&self) -> Result<bool, DeviceError> {
-        self.0.iter().flatten().try_fold(true, |all, comm| Ok(comm.has_settled()? && all))
+        self.0
+            .iter()
+            .filter_map(OnceLock::get)
+            .try_fold(true, |all, comm| Ok(comm.has_settled()? && all))
     }
 
     fn until(
@@ -58,7 +74,9 @@ impl Communicators {
         holds: impl Fn() -> Result<bool, DeviceError>,
         awaited: &str,
     ) -> Result<(), Halt> {
-        watch.until(|| Ok((self.have_settled()? && holds()?).then_some(())), || awaited.into())
+        // An abort also ends transfers, so it must not have come in between.
+        let is_done = || Ok::<_, Halt>(self.have_settled()? && holds()? && self.have_settled()?);
+        watch.until(|| Ok(is_done()?.then_some(())), || awaited.into())
     }
 
     fn take<T>(
@@ -80,7 +98,7 @@ impl Communicators {
         among: usize,
         group: &[(Transfer, Span)],
     ) -> Result<(), Halt> {
-        call.device.transfer(self.0[among].as_ref().expect("there are peers"), group)?;
+        call.device.transfer(self.0[among].get().expect("there are peers"), group)?;
         self.until(call.watch, || Ok(true), "NCCL to launch a transfer")
     }
 
@@ -89,20 +107,15 @@ impl Communicators {
     }
 }
 
-impl Drop for Communicators {
-    /// Both at once, because an abort may wait for the whole GPU, and so for the other's transfers.
+impl Drop for NcclActor {
+    /// Before its fields, because freeing a tensor waits for the transfers.
     fn drop(&mut self) {
-        let [first, second] = std::mem::take(&mut self.0);
-        std::thread::scope(|scope| {
-            let _ = std::thread::Builder::new().spawn_scoped(scope, || drop(first));
-            drop(second);
-        });
+        self.communicators.abort();
     }
 }
 
 pub struct NcclActor {
-    // Dropped first, because freeing a tensor waits for the transfers.
-    communicators: Communicators,
+    communicators: Arc<Communicators>,
     device: Device,
     gpu: Gpu,
     memberships: [Option<Membership>; 2],
@@ -115,7 +128,7 @@ pub struct NcclActor {
 
 impl NcclActor {
     pub fn new(gpu: &Gpu, memberships: [Option<Membership>; 2]) -> Result<Self, DeviceError> {
-        let (communicators, device) = (Communicators([None, None]), Device::cuda(gpu, false)?);
+        let (communicators, device) = (Arc::default(), Device::cuda(gpu, false)?);
         let (endpoints, in_hand, stage, gradient_actor) = Default::default();
         Ok(Self {
             communicators,
@@ -176,6 +189,17 @@ impl NcclActor {
     }
 
     pub fn run(&mut self, watch: &Watch, reached: &Sender<()>) -> Result<(), Halt> {
+        let (communicators, seen, (_running, ended)) =
+            (self.communicators.clone(), watch.clone(), bounded::<()>(0));
+        let abort_on_stop = move || {
+            while ended.recv_timeout(GLANCE).is_err_and(|end| end.is_timeout()) {
+                seen.check().unwrap_or_else(|_| communicators.abort());
+            }
+        };
+        thread::Builder::new()
+            .name("sw-abort".into())
+            .spawn(abort_on_stop)
+            .map_err(Halt::failed)?;
         self.connect(watch)?;
         let _ = reached.send(());
         let stage = self.stage.as_ref().expect("it has a stage");
@@ -215,8 +239,8 @@ impl NcclActor {
             let Some(Membership { invitation, member, size }) = &self.memberships[among] else {
                 continue;
             };
-            communicators.0[among] =
-                Some(Communicator::join(&nccl, &self.gpu, invitation, *member, *size)?);
+            let _ = communicators.0[among]
+                .set(Communicator::join(&nccl, &self.gpu, invitation, *member, *size)?);
             communicators.until(watch, || Ok(true), "the other ranks to join NCCL")?;
             for group in groups {
                 *in_hand = group
