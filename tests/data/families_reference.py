@@ -28,8 +28,9 @@ SIZES = {
 LATE = {"use_sliding_window": True, "sliding_window": 5, "max_window_layers": 1}
 YARN = {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 8, "beta_fast": 2}
 LONG = {"type": "su", "short_factor": [1.1, 2.0], "long_factor": [3.0, 9.0]}
-# With the usual epsilon, their norms of nearly empty results would magnify rounding.
-GEMMA = {"rms_norm_eps": 0.05, "head_dim": 6, "sliding_window": 4, "query_pre_attn_scalar": 2}
+# With the usual epsilon, a norm after a branch that is nearly empty would magnify rounding.
+MILD = {"rms_norm_eps": 0.05}
+GEMMA = MILD | {"head_dim": 6, "sliding_window": 4, "query_pre_attn_scalar": 2}
 FAMILIES: dict[str, dict[str, Any]] = {
     "qwen2": LATE | {"rope_scaling": YARN, "rope_theta": 40.0, "head_dim": 8},
     "qwen3": LATE | {"head_dim": 6, "attention_bias": True, "tie_word_embeddings": True},
@@ -50,7 +51,7 @@ FAMILIES: dict[str, dict[str, Any]] = {
         "sliding_window": 4,
         "pad_token_id": None,
     },
-    "olmo2": {},
+    "olmo2": MILD,
     "granite": {
         "embedding_multiplier": 2.0,
         "attention_multiplier": 0.3,
