@@ -57,4 +57,7 @@ def test_new_tokens(family: str, tmp_path: Path) -> None:
     (tmp_path / "own.jinja").write_text(TEMPLATE)
     assert_both_load(tmp_path, train(family, tmp_path, "data.chat_template=own.jinja"))
     tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path / "merged")
-    assert tokenizer.apply_chat_template([{"role": "user", "content": ""}])["input_ids"][-1] == 131
+    ids = tokenizer.apply_chat_template([{"role": "user", "content": ""}])["input_ids"]
+    assert tokenizer.convert_ids_to_tokens(ids) == [f"<|{name}|>" for name in [*"abcdef", "end"]]
+    # The tokenizer had 126, and the table 131 rows.
+    assert sorted(ids) == list(range(126, 133))
