@@ -8,7 +8,8 @@
 //   meanwhile no other thread can enter a context.
 // - New memory is NaN, and ends at a guard page.
 //
-// EMULATED_GPUS (2), EMULATED_MIB (4096) and EMULATED_CUDA (13000) describe the machine.
+// EMULATED_GPUS (2), EMULATED_MIB (4096) and EMULATED_CUDA (13000) describe the machine. With EMULATED_IDLE=1 it
+// checks and counts work as ever, but skips all that is large, so results mean nothing.
 
 #include "queue.hpp"
 
@@ -71,7 +72,7 @@ struct Allocation {
 struct Function {
     std::string name;
     Context* context;
-    size_t parameter_bytes;
+    size_t parameter_bytes, most_threads;
     void (*launch)(const char*, unsigned, unsigned);
     bool is_loaded;
 };
@@ -85,6 +86,7 @@ struct Module {
 static long setting(const char* name, long otherwise) { return getenv(name) ? atol(getenv(name)) : otherwise; }
 
 static const uint64_t PAGE = sysconf(_SC_PAGESIZE), CAPACITY = setting("EMULATED_MIB", 4096) << 20;
+static const bool IS_IDLE = setting("EMULATED_IDLE", 0);
 static std::recursive_mutex mutex;
 static std::map<int, Context> contexts;
 static std::map<uint64_t, Allocation> allocations;
@@ -166,6 +168,8 @@ int enqueue(Stream* stream, const char* what, const std::vector<Range>& touched,
         Allocation* own = holder(range.address, range.bytes);
         own->last_user = stream, own->last_use = stream->clock[stream];
     }
+    auto is_large = [](Range range) { return holder(range.address, range.bytes)->bytes > 4096; };
+    if (IS_IDLE && std::any_of(touched.begin(), touched.end(), is_large)) work = [] {};
     stream->pending.push_back(std::move(work));
     stream->context->streams.insert(stream);
     count(what);
@@ -203,10 +207,10 @@ static void load(Function* function) {
 
 static uint64_t allocate(uint64_t bytes, int gpu) {
     uint64_t pages = (bytes + PAGE - 1) / PAGE * PAGE;
-    char* guard = (char*)mmap(nullptr, pages + PAGE, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0) + pages;
+    char* guard = (char*)mmap(nullptr, pages + PAGE, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0) + pages;
     mprotect(guard, PAGE, PROT_NONE);
     char* start = guard - (bytes + 63) / 64 * 64;
-    memset(start, 0xff, std::min<uint64_t>(bytes, 1 << 20));
+    if (!IS_IDLE) memset(start, 0xff, std::min<uint64_t>(bytes, 1 << 20));
     allocations[uint64_t(start)] = {bytes, gpu, nullptr, 0};
     count("allocations");
     return uint64_t(start);
@@ -402,11 +406,11 @@ int cuModuleUnload(Module* module) { return delete module, OK; }
 int cuModuleGetFunction(Function** function, Module* module, const char* name) {
     LOCK;
     struct Entry {
-        size_t parameter_bytes;
+        size_t parameter_bytes, most_threads;
         void (*launch)(const char*, unsigned, unsigned);
     }* entry = (Entry*)dlsym(module->library, (std::string("entry_") + name).c_str());
     REQUIRE(entry, NOT_FOUND);
-    module->functions.insert({name, {name, module->context, entry->parameter_bytes, entry->launch}});
+    module->functions.insert({name, {name, module->context, entry->parameter_bytes, entry->most_threads, entry->launch}});
     return *function = &module->functions[name], OK;
 }
 
@@ -414,7 +418,7 @@ int cuLaunchKernel(Function* function, unsigned blocks, unsigned blocks_y, unsig
                    unsigned threads_y, unsigned threads_z, unsigned shared, Stream* stream, void** list, void** extra) {
     REQUIRE(function->context == stream->context, INVALID_VALUE);
     REQUIRE(blocks_y * blocks_z * threads_y * threads_z == 1 && shared == 0 && !list, INVALID_VALUE);
-    REQUIRE(blocks > 0 && blocks < 1u << 31 && threads > 0 && threads <= 1024 && threads % 32 == 0, INVALID_VALUE);
+    REQUIRE(blocks > 0 && blocks < 1u << 31 && threads > 0 && threads <= function->most_threads && threads % 32 == 0, INVALID_VALUE);
     REQUIRE(extra[0] == (void*)1 && extra[2] == (void*)2 && !extra[4], INVALID_VALUE);
     size_t bytes = *(size_t*)extra[3];
     REQUIRE(bytes == function->parameter_bytes && bytes <= 4096, INVALID_VALUE);

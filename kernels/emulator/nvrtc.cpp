@@ -7,6 +7,7 @@
 #include <cstdlib>
 #include <cstring>
 #include <fstream>
+#include <regex>
 #include <sstream>
 #include <string>
 
@@ -44,7 +45,10 @@ int nvrtcCompileProgram(Program* program, int, const char**) {
         file << "#include \"" THREADS_HEADER "\"\n" << program->source;
         std::istringstream lines(program->source);
         for (std::string line; std::getline(lines, line);) {
-            if (line.starts_with("KERNEL ")) file << "EXPORT(" << line.substr(7, line.find('(') - 7) << ")\n";
+            static const std::regex head(R"(^KERNEL (?:BOUNDS\((\w+), .*?\) )?(\w+)\()");
+            if (std::smatch found; std::regex_search(line, found, head)) {
+                file << "EXPORT(" << found[2] << ", " << (found[1].matched ? found[1].str() : "1024") << ")\n";
+            }
         }
     }
     // A GPU faults on a misaligned vector, so here that traps too. Fortified longjmp refuses fibres.

@@ -18,6 +18,7 @@
 #define __global__
 #define __device__
 #define __grid_constant__
+#define __launch_bounds__(...)
 #define __shared__ static
 
 static struct {
@@ -119,15 +120,15 @@ void launch(void (*kernel)(Parameters...), const char* packed, unsigned blocks, 
 }
 
 struct Entry {
-    size_t parameter_bytes;
+    size_t parameter_bytes, most_threads;
     void (*launch)(const char* packed, unsigned blocks, unsigned threads);
 };
 
 } // namespace emulator
 
-#define EXPORT(kernel)                                                                    \
+#define EXPORT(kernel, most_threads)                                                      \
     extern "C" __attribute__((visibility("default"))) const emulator::Entry entry_##kernel = { \
-        emulator::parameter_bytes(kernel),                                                \
+        emulator::parameter_bytes(kernel), most_threads,                                  \
         [](const char* packed, unsigned blocks, unsigned threads) { emulator::launch(kernel, packed, blocks, threads); }};
 
 static void __syncthreads() { emulator::meet(emulator::block_barrier, blockDim.x); }
@@ -155,6 +156,9 @@ static unsigned long long atomicCAS(unsigned long long* place, unsigned long lon
     return __sync_val_compare_and_swap(place, expected, value);
 }
 
+static unsigned atomicInc(unsigned* place, unsigned most) { return std::exchange(*place, *place >= most ? 0 : *place + 1); }
+static void __threadfence() {}
+
 static float __uint_as_float(unsigned bits) { return __builtin_bit_cast(float, bits); }
 static unsigned __float_as_uint(float x) { return __builtin_bit_cast(unsigned, x); }
 
@@ -162,6 +166,7 @@ static void sincospif(float x, float* sine, float* cosine) { *sine = sin(M_PI * 
 
 // On a GPU the rest are a line of PTX each. Fragments lie as in NVIDIA's PTX manual.
 static float power_of_two(float x) { return exp2f(x); }
+static float reciprocal(float x) { return 1.0f / x; }
 static float from_f16(unsigned short bits) { return __builtin_bit_cast(_Float16, bits); }
 static unsigned short to_f16(float x) { return __builtin_bit_cast(unsigned short, _Float16(x)); }
 

@@ -16,12 +16,11 @@ fn compiled_for_turing_ampere_and_hopper_no_kernel_warns_or_spills() {
         folder.read_dir().unwrap().flat_map(|file| std::fs::read_to_string(file.unwrap().path()));
     let kernels: usize = files.map(|text| text.matches("\nKERNEL ").count()).sum();
     for architecture in [75, 80, 90] {
-        let fused = [(DType::F16, 64), (DType::BF16, 64), (DType::BF16, 128)]
-            .map(|(dtype, width)| Unit::FusedAttention(dtype, width));
+        let fused = [DType::F16, DType::BF16]
+            .into_iter()
+            .flat_map(|dtype| [64, 96, 128, 256].map(|width| Unit::FusedAttention(dtype, width)));
         let mut found = HashSet::new();
-        for unit in
-            [Unit::Common].into_iter().chain(fused.into_iter().filter(|_| architecture >= 80))
-        {
+        for unit in [Unit::Common].into_iter().chain(fused.filter(|_| architecture >= 80)) {
             let compiled = compile_kernels(unit, architecture).unwrap();
             let (log, lean) = (compiled.log, " 0 bytes stack frame, 0 bytes spill stores");
             assert!(compiled.cubin.starts_with(b"\x7fELF") && !log.contains("warning"), "{log}");

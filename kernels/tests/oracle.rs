@@ -182,7 +182,9 @@ fn class_scores() {
 fn norms_gates_rotations_and_dropout() {
     let mut bench = Bench::new();
     for round in 0..40 {
-        let (rows, width) = (bench.pick(&[0, 1, 6]), bench.pick(&[2, 7, 64, 150]));
+        // A GPU divides the widest among blocks.
+        let width = if round < 38 { bench.pick(&[2, 7, 64, 150]) } else { 4066 + round };
+        let rows = if round < 38 { bench.pick(&[0, 1, 6]) } else { 9 };
         let (len, centers) = (rows * width, bench.rng.random());
         let (x, sizes) = (
             bench.between(len, -7.0, 9.0),
@@ -192,8 +194,10 @@ fn norms_gates_rotations_and_dropout() {
         bench.check(Kernel::Normalize(sizes), &inputs[..1 + round % 3], len);
         let inputs = [x.clone(), bench.floats(len), bench.floats(width)];
         bench.check(Kernel::NormalizeGradient(sizes), &inputs[..2 + round % 2], len);
-        let (tall, store) =
-            (bench.pick(&[len, 300 * width]), bench.pick(&[Store::Set, Store::Add]));
+        let (tall, store) = (
+            bench.pick(&[len, width * if round < 38 { 300 } else { 40 }]),
+            bench.pick(&[Store::Set, Store::Add]),
+        );
         let inputs = [bench.between(tall, -7.0, 9.0), bench.floats(tall)];
         bench.check(Kernel::NormalizeWeightGradient(sizes, store), &inputs, width);
 
@@ -240,7 +244,7 @@ fn counters(samples: &Samples) -> Tensor {
 }
 
 fn scoring(bench: &mut Bench) -> Scoring {
-    let window = bench.pick(&[None, Some(1), Some(5), Some(30)]);
+    let window = bench.pick(&[None, Some(1), Some(5), Some(30), Some(70)]);
     Scoring { scale: bench.pick(&[0.1, 0.4]), cap: bench.pick(&[None, Some(0.7)]), window }
 }
 
@@ -305,14 +309,12 @@ fn products_with_a_weight_of_another_type() {
 #[test]
 fn fused_launches_have_the_bits_of_separate_ones() {
     let mut bench = Bench::new();
-    for round in 0..60 {
-        let (rows, width, dtype) = (
-            bench.pick(&[1, 7, 300]),
-            bench.pick(&[5, 64, 450]),
-            [DType::F32, DType::F16, DType::BF16][round % 3],
-        );
+    for round in 0..84 {
+        let (rows, width) =
+            bench.pick(&[(1, 64), (7, 5), (300, 5), (7, 450), (300, 64), (37, 1032)]);
+        let dtype = [DType::F32, DType::F16, DType::BF16][round % 3];
         let (len, shape) = (rows * width, Shape::from_slice(&[rows, width]));
-        let add = Kernel::Binary {
+        let add = &Kernel::Binary {
             op: Binary::Add,
             left: shape.clone(),
             right: shape.clone(),
@@ -322,27 +324,40 @@ fn fused_launches_have_the_bits_of_separate_ones() {
         let product =
             Product { right: RightLayout::Transposed, ..Product::plain(1, [rows, width, width]) };
         let sum =
-            Kernel::Sum { from: shape, to: [width][..].into(), factor: 1.0, store: Store::Add };
-        // Three values, two vectors, a matrix, and then the two results.
-        let pair: [(Kernel, &[usize]); 2] = match round % 5 {
-            0 => [(Kernel::Product(product), &[0, 5, 3]), (add, bench.pick(&[&[6, 1], &[1, 6]]))],
-            1 => [(add, &[0, 1]), (Kernel::Normalize(norm), &[6, 3, 4])],
-            2 => [(Kernel::NormalizeGradient(norm), &[0, 1, 3]), (add, &[2, 6])],
-            3 => [
-                (Kernel::GateGradient(Gate::Silu), &[0, 1, 2]),
-                (Kernel::Gate(Gate::Silu), &[0, 1]),
+            &Kernel::Sum { from: shape, to: [width][..].into(), factor: 1.0, store: Store::Add };
+        let (of_input, of_weight) =
+            (&Kernel::NormalizeGradient(norm), &Kernel::NormalizeWeightGradient(norm, Store::Add));
+        let slope = &Kernel::GateGradient(Gate::Silu);
+        // Three values, two vectors, a matrix, and then the results.
+        let run: &[(&Kernel, &[usize])] = match round % 7 {
+            0 => &[(&Kernel::Product(product), &[0, 5, 3]), (add, bench.pick(&[&[6, 1], &[1, 6]]))],
+            1 => &[(add, &[0, 1]), (&Kernel::Normalize(norm), &[6, 3, 4])],
+            2 => &[
+                (of_input, &[0, 1, 3]),
+                (add, &[2, 6]),
+                (sum, &[7]),
+                (of_weight, &[0, 1]),
+                (sum, &[1]),
             ],
-            _ => [(Kernel::NormalizeWeightGradient(norm, Store::Add), &[0, 1]), (sum, &[1])],
+            3 => &[(slope, &[0, 1, 2]), (&Kernel::Gate(Gate::Silu), &[0, 1])],
+            4 => &[(slope, &[0, 1]), (sum, &[6])],
+            5 => &[(of_input, &[0, 1]), (sum, &[6])],
+            _ => &[(of_weight, &[0, 1]), (sum, &[1])],
         };
         let mut tensors = Vec::from(
             [len, len, len, width, width, width * width].map(|len| bench.floats(len).cast(dtype)),
         );
-        tensors.extend([(); 2].map(|()| {
-            if round % 5 == 4 { bench.floats(width) } else { bench.floats(len).cast(dtype) }
+        tensors.extend(run.iter().map(|&(kernel, _)| {
+            if kernel == sum || kernel == of_weight {
+                bench.floats(width)
+            } else {
+                bench.floats(len).cast(dtype)
+            }
         }));
-        let fusion =
-            Fusion::of(pair.each_ref().map(|(kernel, inputs)| (kernel, *inputs)), &6, true)
-                .unwrap();
+        let named =
+            |(&(kernel, inputs), result)| Named { kernel, inputs, result, is_read_once: true };
+        let (fusion, taken) = Fusion::of(&Vec::from_iter(run.iter().zip(6..).map(named))).unwrap();
+        assert_eq!(taken, run.len());
         let may_skip_first = matches!(fusion, Fusion::ProductAdd | Fusion::NormalizeGradientAdd);
         for device in bench.devices() {
             let [fused, apart] = [true, false].map(|fuses| {
@@ -350,10 +365,11 @@ fn fused_launches_have_the_bits_of_separate_ones() {
                     tensors.iter().map(|tensor| device.place(tensor.clone()).unwrap()),
                 );
                 let spans = Spans::new(&mut placed);
-                let launches = [0, 1].map(|at| {
-                    let inputs = Vec::from_iter(pair[at].1.iter().map(|&input| spans.get(input)));
-                    Launch::new(pair[at].0.clone(), &inputs, &[spans.get(6 + at)])
-                });
+                let launches =
+                    Vec::from_iter(run.iter().zip(6..).map(|(&(kernel, inputs), at)| {
+                        let inputs = Vec::from_iter(inputs.iter().map(|&input| spans.get(input)));
+                        Launch::new(kernel.clone(), &inputs, &[spans.get(at)])
+                    }));
                 if fuses {
                     device.launch_fused(fusion, &launches)
                 } else {
@@ -377,20 +393,23 @@ fn attention() {
     let mut bench = Bench::new();
     let odd =
         [1, 2, 7, 48, 49, 101].into_iter().cycle().take(18).chain([300; 3]).map(|len| (len, None));
-    // A GPU fuses these widths.
+    // A GPU fuses these widths, in tiles of up to 128 positions.
     let usual =
-        [1, 17, 64, 96, 97, 150].into_iter().flat_map(|len| [(len, Some(64)), (len, Some(128))]);
-    for (sequence, usual) in odd.chain(usual) {
+        [1, 17, 64, 96, 97, 150].into_iter().flat_map(|len| [64, 128].map(|width| (len, width)));
+    let usual = usual.chain([(300, 64), (290, 64), (70, 96), (140, 96), (40, 256), (90, 256)]);
+    let usual = usual.map(|(len, width)| (len, Some(width)));
+    for (round, (sequence, usual)) in odd.chain(usual).enumerate() {
         let (heads, groups) = bench.pick(&[(1, 1), (3, 3), (4, 2), (3, 1)]);
         let count = if sequence <= 2 && usual.is_none() { 70 } else { bench.pick(&[1, 2, 3]) };
         let (samples, width) =
             (samples(&mut bench, count, sequence), usual.unwrap_or(bench.pick(&[1, 5, 16, 33])));
         let dropout =
             Some(Dropout { share: 0.25, key: bench.rng.random() }).filter(|_| bench.rng.random());
-        let scoring = if usual.is_some() && sequence != 97 {
-            Scoring::plain(width)
-        } else {
-            scoring(&mut bench)
+        let scoring = match usual {
+            Some(_) if round % 3 == 0 => Scoring::plain(width),
+            // As in any model, wide heads get a scale that keeps their terms below 1.
+            Some(_) => Scoring { scale: Scoring::plain(width).scale, ..scoring(&mut bench) },
+            None => scoring(&mut bench),
         };
         let sizes = Attention { samples, heads, groups, width, scoring, dropout };
         let [x, gradient] =
@@ -740,7 +759,7 @@ fn long_sums_rows_and_lists() {
         let tied = [bench.coarse(2 * classes), vector(&[0i64, 1])];
         bench.check(Kernel::Accuracy { classes }, &tied, 2);
     }
-    for len in [1, 2049, 7000] {
+    for len in [1, 2049, 7000, 35_000] {
         let ids: Vec<i64> = (0..len).map(|_| bench.rng.random_range(0..900)).collect();
         let inputs = [bench.floats(len * 5), vector(&ids)];
         bench.check(Kernel::ScatterRows { height: 900, width: 5 }, &inputs, 4500);

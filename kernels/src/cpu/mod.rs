@@ -73,14 +73,6 @@ impl Cpu {
                 (Fusion::ProductAdd, Kernel::Product(sizes)) => {
                     product::run(&mut self.team, sizes, before, Some(after[0]), &mut outputs[1]);
                 }
-                // Sums over rows run on one thread, and the second finds its terms in the cache.
-                (Fusion::NormalizeParameterGradients, _) => {
-                    for ((launch, inputs), y) in
-                        [(first, before), (second, after)].into_iter().zip(outputs.chunks_mut(1))
-                    {
-                        self.run(&launch.kernel, inputs, y).expect("it has no indices");
-                    }
-                }
                 _ => {
                     let mut after = after.iter().copied();
                     let after = second

@@ -33,7 +33,7 @@ impossible! {
         stream: Stream, strays: Strays, stretches: Vec<[Event; 2]>;
         launch(&Kernel, &[Span], &[Span]) -> Result;
         launch_together(&[Launch]) -> Result;
-        launch_fused(crate::Fusion, &[Launch; 2]) -> Result;
+        launch_fused(crate::Fusion, &[Launch]) -> Result;
         wait() -> Result<Duration>;
         workspace_bytes() -> usize;
         resize(&mut Tensor, DType, &[usize]) -> Result;

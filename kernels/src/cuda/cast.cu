@@ -1,7 +1,8 @@
 // Conversion between element types.
 
-KERNEL cast_floats(Buffer x, Buffer y, Word len) {
-    FOR_QUADS(at, len) store_quad(y, at, len, load_quad(x, at, len));
+// Zeros follow the `given` elements.
+KERNEL cast_floats(Buffer x, Buffer y, Word given, Word len) {
+    FOR_QUADS(at, len) store_quad(y, at, len, load_quad(x, at, given));
 }
 
 struct Levels {

@@ -12,13 +12,15 @@ struct alignas(8) Float {
 
 enum Type : Word { F32, F16, BF16, I64 };
 
-// These kernels are bound by memory, so a branch on the type costs nothing worth a template.
 struct Buffer {
     char* data;
     Type type;
 };
 
 #define KERNEL extern "C" __global__ void
+
+// The most threads in a block, and how many blocks a multiprocessor must have registers for.
+#define BOUNDS __launch_bounds__
 
 // The grid's threads share out 0..count.
 #define FOR_EACH(at, count) \
@@ -56,6 +58,12 @@ __device__ inline unsigned short to_f16(float x) {
 // One instruction, within two rounding steps.
 __device__ inline float power_of_two(float x) {
     asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+    return x;
+}
+
+// Likewise.
+__device__ inline float reciprocal(float x) {
+    asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
     return x;
 }
 #endif
@@ -103,11 +111,6 @@ struct alignas(16) Quad {
 struct alignas(8) NarrowQuad {
     unsigned pairs[2];
 };
-
-__device__ inline Quad plus(Quad a, Quad b) {
-    FOR_LANES(lane) a.lanes[lane] += b.lanes[lane];
-    return a;
-}
 
 __device__ inline Quad times(Quad a, Quad b) {
     FOR_LANES(lane) a.lanes[lane] *= b.lanes[lane];
@@ -166,6 +169,20 @@ template <class T, class Combine> __device__ inline T across_block(T value, Comb
 
 template <class T> __device__ inline T block_sum(T value) {
     return across_block(value, [](T a, T b) { return a + b; });
+}
+
+// Whether this block is the last of `count` to come here. If so it sees what the others wrote before they came.
+__device__ inline bool is_last_of(unsigned count, unsigned* ticket) {
+    __shared__ bool is_last;
+    __syncthreads();
+    if (threadIdx.x == 0) {
+        __threadfence();
+        // The last one takes it back to zero.
+        is_last = atomicInc(ticket, count - 1) == count - 1;
+        __threadfence();
+    }
+    __syncthreads();
+    return is_last;
 }
 
 // A shape's axes, innermost first, each with its stride in two operands.

@@ -1,6 +1,6 @@
 // Functions of one or two elements, the latter with broadcasting.
 
-enum Activation : Word { IDENTITY, RELU, TANH, SIGMOID };
+enum Activation : Word { IDENTITY, RELU, TANH, SIGMOID, ACTIVATIONS };
 
 __device__ inline float activated(Activation activation, float x) {
     switch (activation) {
@@ -31,6 +31,7 @@ enum Binary : Word {
     BINARY_CROSS_ENTROPY_TARGET_SLOPE,
     // And one more for each activation.
     ACTIVATION_GRADIENTS,
+    BINARIES = ACTIVATION_GRADIENTS + ACTIVATIONS - RELU,
 };
 
 // Unlike fmaxf, the comparison keeps the NaN of a probability outside 0..1.
@@ -50,32 +51,40 @@ __device__ inline float combined(Binary op, float a, float b) {
 }
 
 // The output may be the input. A bias, if there is one, repeats every `columns` elements.
-KERNEL activate(Buffer x, Buffer bias, Buffer y, Word len, Word columns, Activation activation) {
-    FOR_QUADS(at, len) {
-        Quad quad = load_quad(x, at, len);
-        FOR_LANES(lane) {
-            if (bias.data) quad.lanes[lane] += load(bias, (at + lane) % columns);
-            quad.lanes[lane] = activated(activation, quad.lanes[lane]);
+KERNEL activate(Buffer x, Buffer y, Form form, Buffer bias, Word len, Word columns, Activation activation) {
+    in_form(form, [&](auto io) {
+        FOR_OCTETS(at, len) {
+            Octet octet = io.load(x, at, len);
+            if (bias.data) UNROLLED(lane, 8) octet.lanes[lane] += load(bias, (at + lane) % columns);
+            as_constant<ACTIVATIONS>(activation, [&](auto activation) {
+                UNROLLED(lane, 8) octet.lanes[lane] = activated(Activation(activation.value), octet.lanes[lane]);
+            });
+            io.store(y, at, len, octet);
         }
-        store_quad(y, at, len, quad);
-    }
+    });
 }
 
-KERNEL scale(Buffer x, Buffer y, Word len, Float factor) {
-    FOR_QUADS(at, len) {
-        Quad quad = load_quad(x, at, len);
-        FOR_LANES(lane) quad.lanes[lane] *= factor;
-        store_quad(y, at, len, quad);
-    }
+KERNEL scale(Buffer x, Buffer y, Form form, Word len, Float factor) {
+    in_form(form, [&](auto io) {
+        FOR_OCTETS(at, len) {
+            Octet octet = io.load(x, at, len);
+            UNROLLED(lane, 8) octet.lanes[lane] *= factor;
+            io.store(y, at, len, octet);
+        }
+    });
 }
 
 // For operands of the result's shape. The output may be one of them.
-KERNEL binary(Buffer left, Buffer right, Buffer y, Word len, Binary op) {
-    FOR_QUADS(at, len) {
-        Quad a = load_quad(left, at, len), b = load_quad(right, at, len);
-        FOR_LANES(lane) a.lanes[lane] = combined(op, a.lanes[lane], b.lanes[lane]);
-        store_quad(y, at, len, a);
-    }
+KERNEL binary(Buffer left, Buffer right, Buffer y, Form form, Word len, Binary op) {
+    in_form(form, [&](auto io) {
+        FOR_OCTETS(at, len) {
+            Octet a = io.load(left, at, len), b = io.load(right, at, len);
+            as_constant<BINARIES>(op, [&](auto op) {
+                UNROLLED(lane, 8) a.lanes[lane] = combined(Binary(op.value), a.lanes[lane], b.lanes[lane]);
+            });
+            io.store(y, at, len, a);
+        }
+    });
 }
 
 KERNEL binary_broadcast(Buffer left, Buffer right, Buffer y, Word len, Binary op, Walk walk) {

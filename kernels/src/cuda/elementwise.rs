@@ -1,6 +1,6 @@
 //! Functions of one or two elements, the latter with broadcasting.
 
-use super::stream::launch::walk;
+use super::stream::launch::{form, walk};
 use super::{Buffer, Cuda, Result};
 use crate::tensor::walk::broadcast_strides;
 use crate::{Activation, Binary};
@@ -14,13 +14,14 @@ pub fn activate(
     y: Buffer,
 ) -> Result {
     let ([x, y], bias) = ([x, y].map(|buffer| buffer.floats(y.len)), bias.unwrap_or(Buffer::NULL));
-    let grid = cuda.thread_per_quad(y.len);
-    cuda.run(c"activate", grid, &[&x, &bias, &y, &y.len, &bias.len, &activation])
+    let (grid, form) = (cuda.thread_per_octet(y.len), form(&[x, y], y.len));
+    cuda.run(c"activate", grid, &[&x, &y, &form, &bias, &y.len, &bias.len, &activation])
 }
 
 pub fn scale(cuda: &mut Cuda, factor: f32, x: Buffer, y: Buffer) -> Result {
     let operands = [x, y].map(|buffer| buffer.floats(y.len));
-    cuda.run(c"scale", cuda.thread_per_quad(y.len), &[&operands, &y.len, &factor])
+    let (grid, form) = (cuda.thread_per_octet(y.len), form(&operands, y.len));
+    cuda.run(c"scale", grid, &[&operands, &form, &y.len, &factor])
 }
 
 pub fn binary(
@@ -43,7 +44,8 @@ pub fn binary(
     let sides = operands.map(|(buffer, lens)| buffer.floats(lens.iter().product()));
     let (y, len) = (y.floats(shape.iter().product()), y.len);
     if sides.iter().all(|side| side.len == len) {
-        return cuda.run(c"binary", cuda.thread_per_quad(len), &[&sides, &y, &len, &op]);
+        let (grid, form) = (cuda.thread_per_octet(len), form(&[sides[0], sides[1], y], len));
+        return cuda.run(c"binary", grid, &[&sides, &y, &form, &len, &op]);
     }
     let [left, right] = operands.map(|(_, lens)| broadcast_strides(lens, shape.len()));
     let walk = walk(shape, [&left, &right])?;

@@ -1,62 +1,76 @@
 //! Causal attention in one launch, and its gradient in two, for the usual heads in 16 bits.
 
-use super::stream::launch::{Grid, groups};
+use super::stream::launch::{Grid, groups, packed};
+use super::stream::tiling::Tiling;
 use super::{Buffer, Cuda, Result, Unit, dropout};
 use crate::{Attention, DType};
-use std::ffi::CStr;
 
-/// The positions that a block owns, at 16 for each warp.
-const POSITIONS: usize = 64;
+/// Each sample's notes start at a multiple of this, and may take that many more than they fill.
+const NOTES: usize = 64;
+
+/// Longer than any sample, and still a C `int`.
+const WIDEST_WINDOW: usize = 1 << 30;
+
+/// In the order of their tilings.
+#[derive(Clone, Copy)]
+enum Pass {
+    Attend,
+    Queries,
+    Keys,
+}
 
 /// Whether these kernels can do the work. The first operand's type is that of all.
 pub fn takes(cuda: &Cuda, sizes: &Attention, operands: &[Buffer]) -> bool {
     let fits =
         |buffer: &Buffer| buffer.dtype == operands[0].dtype && buffer.address.is_multiple_of(16);
     cuda.gpu.model().architecture >= 80
-        && matches!(sizes.width, 64 | 128)
-        && sizes.scoring.cap.is_none()
-        && sizes.scoring.window.is_none_or(|window| window >= sizes.longest())
+        && Tiling::of(sizes.width).is_some()
         && operands[0].dtype != DType::F32
         && operands.iter().all(fits)
 }
 
-/// The rows that the notes have. Each sample's start at a whole block, and may take one more than it fills.
+/// The rows that the notes have.
 fn noted(sizes: &Attention) -> usize {
-    (sizes.samples.total() / POSITIONS + sizes.samples.count()) * POSITIONS
+    (sizes.samples.total() / NOTES + sizes.samples.count()) * NOTES
 }
 
-/// A block takes one of `units` heads. The operands are those of a `Fused`.
+/// The operands are those of a `Fused`.
 fn run(
     cuda: &mut Cuda,
-    name: &'static CStr,
-    units: usize,
+    pass: Pass,
     sizes: &Attention,
-    [x, operands @ ..]: [Buffer; 5],
+    operands: [Buffer; 5],
     counters: Option<Buffer>,
 ) -> Result {
     let &Attention { ref samples, heads, width, scoring, dropout, .. } = sizes;
-    let (addresses, dropout) = (
-        operands.map(|buffer| buffer.address),
-        dropout::describe(dropout.zip(counters), samples.count()),
-    );
+    let tiling = Tiling::of(width).expect("it was taken")[pass as usize];
+    let slices = width / tiling.slice;
+    let (name, units, products) = match pass {
+        Pass::Attend => (c"attend", heads, slices + 1),
+        Pass::Queries => (c"queries_gradient", heads, 2 * slices + 1),
+        Pass::Keys => (c"keys_gradient", sizes.groups, 2 * slices + 2),
+    };
+    let window = scoring.window.unwrap_or(usize::MAX).min(WIDEST_WINDOW);
+    let pairs = (0..samples.count()).map(|sample| {
+        let len = samples.rows(sample).len();
+        let seen = window.min(len);
+        seen * (seen + 1) / 2 + (len - seen) * seen
+    });
+    let bytes = operands.iter().map(|buffer| buffer.bytes()).sum();
+    cuda.log.count(bytes, 2 * products * heads * width * pairs.sum::<usize>());
+
+    let shared = packed(&[
+        &operands.map(|buffer| buffer.address),
+        &[noted(sizes), heads, sizes.groups],
+        &[scoring.scale, scoring.cap.unwrap_or(0.0)],
+        &window,
+        &dropout::describe(dropout.zip(counters), samples.count()),
+    ]);
     groups(samples).try_for_each(|group| {
-        let grid = Grid {
-            blocks: group.count * units * group.longest.div_ceil(POSITIONS),
-            threads: 2 * POSITIONS,
-        };
-        let unit = (Unit::FusedAttention(x.dtype, width), name);
-        cuda.run_from(
-            unit,
-            grid,
-            &[
-                &x,
-                &addresses,
-                &[noted(sizes), heads, sizes.groups],
-                &scoring.scale,
-                &dropout,
-                &group.words,
-            ],
-        )
+        let blocks = group.count * units * group.longest.div_ceil(tiling.positions()) * slices;
+        let unit = Unit::FusedAttention(operands[0].dtype, width);
+        let grid = Grid { blocks, threads: Tiling::THREADS };
+        cuda.run_from((unit, name), grid, &[&shared, &group.words])
     })
 }
 
@@ -74,7 +88,7 @@ pub fn forward(
 ) -> Result {
     let ([long, short], none) = (lens(sizes), Buffer::NULL);
     let operands = [x.floats(long), none, none, y.floats(short), none];
-    run(cuda, c"attend", sizes.heads, sizes, operands, counters)
+    run(cuda, Pass::Attend, sizes, operands, counters)
 }
 
 pub fn gradient(
@@ -88,6 +102,6 @@ pub fn gradient(
     let [notes] = cuda.workspace([(DType::F32, sizes.heads * 2 * noted(sizes))])?;
     let operands =
         [x.floats(long), gradient.floats(short), result.floats(short), y.floats(long), notes];
-    run(cuda, c"queries_gradient", sizes.heads, sizes, operands, counters)?;
-    run(cuda, c"keys_gradient", sizes.groups, sizes, operands, counters)
+    run(cuda, Pass::Queries, sizes, operands, counters)?;
+    run(cuda, Pass::Keys, sizes, operands, counters)
 }

@@ -1,57 +1,59 @@
-//! Pairs of launches as one.
+//! Runs of launches as one.
 
-use super::{Buffer, Cuda, Result, elementwise, gate, normalize, product, reduce};
-use crate::{Binary, Fusion, Kernel, Launch};
+use super::gate::Beside;
+use super::normalize::Gradients;
+use super::{Buffer, Cuda, Result, columns, elementwise, gate, normalize, product};
+use crate::{Binary, Fusion, Kernel, Launch, Store};
 
 impl Cuda {
-    pub fn launch_fused(&mut self, fusion: Fusion, [first, second]: &[Launch; 2]) -> Result {
-        let (before, after) = (self.buffers(&first.inputs), self.buffers(&second.inputs));
-        let [result, y] = [first, second].map(|launch| self.buffer(launch.outputs[0]));
-        let addend = || after[usize::from(second.inputs[0].is(first.outputs[0]))];
+    pub fn launch_fused(&mut self, fusion: Fusion, launches: &[Launch]) -> Result {
+        let (body, sums) = launches.split_at(fusion.body());
+        let (first, last) = (&body[0], &body[body.len() - 1]);
+        let (before, after) = (self.buffers(&first.inputs), self.buffers(&last.inputs));
+        let [result, y] = [first, last].map(|launch| self.buffer(launch.outputs[0]));
+        let addend = || after[usize::from(last.inputs[0].is(first.outputs[0]))];
         let optional = |all: &[Buffer], at: usize| all.get(at).copied();
-        match (fusion, &first.kernel, &second.kernel) {
+
+        // A narrow sum has another kernel when it is alone, and so another order.
+        let (beside, apart) = match sums.first() {
+            Some(sum) if sum.outputs[0].count() < columns::FEWEST => (&[][..], sums),
+            _ => (sums, &[][..]),
+        };
+        let mut targets = [None; 3];
+        for sum in beside {
+            let kind = match sum.kernel {
+                Kernel::NormalizeWeightGradient(..) => 0,
+                _ => 1 + usize::from(sum.inputs[0].is(last.outputs[0])),
+            };
+            targets[kind] = Some(self.buffer(sum.outputs[0]));
+        }
+
+        match (&first.kernel, &last.kernel) {
             // The library could add too, but would round differently where no cut parts the two.
-            (Fusion::ProductAdd, Kernel::Product(sizes), _) => {
+            (Kernel::Product(sizes), _) => {
                 product::run(self, sizes, [before[0], before[1]], optional(&before, 2), y)?;
-                elementwise::binary(
-                    self,
-                    Binary::Add,
-                    &[y.len],
-                    [(y, &[y.len]), (addend(), &[y.len])],
-                    y,
-                )
+                let shape = &[y.len][..];
+                elementwise::binary(self, Binary::Add, shape, [(y, shape), (addend(), shape)], y)
             }
-            (Fusion::AddNormalize, _, &Kernel::Normalize(sizes)) => {
+            (_, &Kernel::Normalize(sizes)) => {
                 let parameters = [1, 2].map(|at| optional(&after, at));
                 normalize::forward(self, sizes, Some([before[0], before[1]]), result, parameters, y)
             }
-            (Fusion::NormalizeGradientAdd, &Kernel::NormalizeGradient(sizes), _) => {
-                normalize::gradient(
-                    self,
-                    sizes,
-                    [before[0], before[1]],
-                    [optional(&before, 2), Some(addend())],
-                    y,
-                )
+            (&Kernel::NormalizeGradient(sizes), _) => {
+                let addend = (fusion == Fusion::NormalizeGradientAdd).then(addend);
+                let wanted = Gradients { of_input: Some(y), addend, sums: targets };
+                normalize::gradient(self, sizes, &before, Store::Add, wanted)
             }
-            (Fusion::GateGradients, &Kernel::GateGradient(kind), _) => {
-                gate::run(self, kind, true, &before, result, Some(y))
+            (&Kernel::NormalizeWeightGradient(sizes, store), _) => {
+                let wanted = Gradients { sums: [Some(y), targets[1], None], ..Default::default() };
+                normalize::gradient(self, sizes, &before, store, wanted)
             }
-            (
-                Fusion::NormalizeParameterGradients,
-                &Kernel::NormalizeWeightGradient(sizes, store),
-                _,
-            ) if sizes.width >= reduce::FEWEST_COLUMNS => normalize::weight_gradient(
-                self,
-                sizes,
-                [before[0], before[1]],
-                store,
-                result,
-                Some(y),
-            ),
-            _ => [first, second]
-                .into_iter()
-                .try_for_each(|own| self.launch(&own.kernel, &own.inputs, &own.outputs)),
-        }
+            (&Kernel::GateGradient(kind), _) => {
+                let of_factor = (fusion == Fusion::GateGradients).then_some(y);
+                gate::run(self, kind, true, &before, result, Beside { of_factor, sums: targets[2] })
+            }
+            _ => panic!("these launches have no fusion"),
+        }?;
+        self.launch_together(apart)
     }
 }

@@ -1,30 +1,38 @@
 // GELU and SiLU, each x * s(x), and with a second factor their gated forms.
 
-enum Gate : Word { GELU, GELU_TANH, SILU };
+enum Gate : Word { GELU, GELU_TANH, SILU, GATES };
 
-__device__ inline float gated(Gate gate, Word is_slope, float x) {
+__device__ inline float gated(Word gate, bool is_slope, float x) {
     float share, rise;
     if (gate == GELU) {
-        share = 0.5f * erfcf(-0.70710678f * x), rise = 0.39894228f * expf(-0.5f * x * x);
+        share = 0.5f * erfcf(-0.70710678f * x), rise = 0.39894228f * power_of_e(-0.5f * x * x);
     } else {
         // (1 + tanh u) / 2 is the sigmoid of 2u.
-        share = activated(SIGMOID, gate == SILU ? x : 1.5957692f * x * (1.0f + 0.044715f * x * x));
-        rise = share * (1.0f - share) * (gate == SILU ? 1.0f : 1.5957692f * (1.0f + 0.134145f * x * x));
+        const float steepness = gate == SILU ? 1.0f : 1.5957692f, curve = gate == SILU ? 0.0f : 0.044715f * steepness;
+        share = reciprocal(1.0f + power_of_two(x * (gate == SILU ? -LOG2_E : fmaf(x * x, -LOG2_E * curve, -LOG2_E * steepness))));
+        rise = share * (1.0f - share) * (gate == SILU ? 1.0f : fmaf(x * x, 3.0f * curve, steepness));
     }
-    return is_slope ? share + x * rise : x * share;
+    return is_slope ? fmaf(x, rise, share) : x * share;
 }
 
 // The gate, or its slope, times whichever factors there are.
-KERNEL gate(Buffer x, Buffer first, Buffer second, Buffer y, Buffer of_factor, Word len, Gate kind, Word is_slope) {
-    FOR_QUADS(at, len) {
-        Quad quad = load_quad(x, at, len), ones = {{1.0f, 1.0f, 1.0f, 1.0f}};
-        Quad a = first.data ? load_quad(first, at, len) : ones, b = second.data ? load_quad(second, at, len) : ones;
-        if (of_factor.data) {
-            Quad other;
-            FOR_LANES(lane) other.lanes[lane] = gated(kind, false, quad.lanes[lane]) * a.lanes[lane];
-            store_quad(of_factor, at, len, other);
+KERNEL gate(Buffer x, Buffer first, Buffer second, Buffer y, Buffer of_factor, Form form, Gate kind, Word is_slope, Columns<1> sums) {
+    Octet totals[1] = {};
+    if (sums.column() < sums.width) in_form(form, [&](auto io) {
+        for (Word row = sums.part(); row < sums.rows; row += sums.parts) {
+            Word at = row * sums.width + sums.column(), end = (row + 1) * sums.width;
+            Octet input = io.load(x, at, end), factor = first.data ? io.load(first, at, end) : Octet{}, value = {}, slope = {};
+            as_constant<GATES>(kind, [&](auto kind) {
+                if (!is_slope || of_factor.data) UNROLLED(lane, 8) value.lanes[lane] = gated(kind.value, false, input.lanes[lane]);
+                if (is_slope) UNROLLED(lane, 8) slope.lanes[lane] = gated(kind.value, true, input.lanes[lane]);
+            });
+            Octet result = is_slope ? slope : value;
+            if (first.data) result = times(result, factor);
+            if (second.data) result = times(result, io.load(second, at, end));
+            if (of_factor.data) io.store(of_factor, at, end, times(value, factor));
+            io.store(y, at, end, result);
+            if (sums.targets[0].data) totals[0] = plus(totals[0], io.rounded(y, result));
         }
-        FOR_LANES(lane) quad.lanes[lane] = gated(kind, is_slope, quad.lanes[lane]) * a.lanes[lane] * b.lanes[lane];
-        store_quad(y, at, len, quad);
-    }
+    });
+    sums.finish(totals);
 }

@@ -1,30 +1,34 @@
 //! GELU and SiLU, and with a second factor their gated forms.
 
+use super::columns::Columns;
+use super::stream::launch::form;
 use super::{Buffer, Cuda, Result};
-use crate::Gate;
+use crate::{Gate, Store};
 
-/// The gate or the slope of the first input, times the others. Beside a slope, `of_factor` gets the gate times the second.
+/// What a launch finds beside a slope.
+#[derive(Default)]
+pub struct Beside {
+    /// The gate times the second input.
+    pub of_factor: Option<Buffer>,
+    /// It gains the sums over the result's rows.
+    pub sums: Option<Buffer>,
+}
+
+/// The gate or the slope of the first input, times the others.
 pub fn run(
     cuda: &mut Cuda,
     gate: Gate,
     is_slope: bool,
     inputs: &[Buffer],
     y: Buffer,
-    of_factor: Option<Buffer>,
+    Beside { of_factor, sums }: Beside,
 ) -> Result {
-    let inputs = [0, 1, 2]
-        .map(|index| inputs.get(index).map_or(Buffer::NULL, |buffer| buffer.floats(y.len)));
-    let grid = cuda.thread_per_quad(y.len);
-    cuda.run(
-        c"gate",
-        grid,
-        &[
-            &inputs,
-            &y.floats(y.len),
-            &of_factor.map_or(Buffer::NULL, |own| own.floats(y.len)),
-            &y.len,
-            &(gate as usize),
-            &is_slope,
-        ],
-    )
+    let [x, first, second] = [0, 1, 2].map(|index| inputs.get(index).copied());
+    let operands =
+        [x, first, second, Some(y), of_factor].map(|given| Buffer::floats_or_null(given, y.len));
+    let width = sums.map_or(y.len, |sums| sums.len);
+    let sums = Columns { targets: [sums], rows: y.len / width.max(1), width, store: Store::Add };
+    let (grid, sums) = sums.arrange(cuda, 128)?;
+    let form = form(&operands, width);
+    cuda.run(c"gate", grid, &[&operands, &form, &(gate as usize), &is_slope, &sums])
 }

@@ -9,8 +9,9 @@ struct Share {
     float* new_tally;
 };
 
-// The logits are those of `rows` labels from `first` on. With a seed, their gradient replaces them.
-KERNEL head_losses(Buffer logits, const Word* labels, const float* seed, float* losses, Word first, Word rows, Share share, Float cap, Alarm alarm) {
+// The logits are those of `rows` labels from `first` on. With a seed, their gradient replaces them. A `sum`
+// gets that of all losses so far.
+KERNEL BOUNDS(1024, 1) head_losses(Buffer logits, const Word* labels, const float* seed, float* losses, float* sum, unsigned* ticket, Word first, Word rows, Share share, Float cap, Alarm alarm) {
     FOR_BLOCKS(row, rows) {
         Word start = row * share.pitch, end = start + share.own;
         const float* given = share.tally ? share.tally + 4 * (first + row) : nullptr;
@@ -51,11 +52,9 @@ KERNEL head_losses(Buffer logits, const Word* labels, const float* seed, float* 
             store_quad(logits, at, end, quad);
         }
     }
-}
-
-KERNEL head_sum(const float* losses, Word rows, float* sum) {
+    if (!sum || !is_last_of(gridDim.x, ticket)) return;
     double total = 0.0;
-    FOR_THREADS(row, rows) total += losses[row];
+    FOR_THREADS(row, first + rows) total += losses[row];
     total = block_sum(total);
     if (threadIdx.x == 0) *sum = float(total);
 }

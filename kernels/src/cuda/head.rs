@@ -34,9 +34,7 @@ pub fn run(cuda: &mut Cuda, head: &Head, operands: HeadOperands<Buffer, Buffer>)
         (DType::F32, usize::from(narrows) * x.len),
     ])?;
     if copies {
-        cast::convert(cuda, own_rows(weight), alike.slice(0..own * width))?;
-        cast::zero(cuda, alike.slice(own * width..alike.len))?;
-        cast::zero(cuda, last)?;
+        cast::pad(cuda, own_rows(weight), alike)?;
     }
     let weight = if copies { alike } else { own_rows(weight) };
     let sums = of_x.map(|of_x| if narrows { wide } else { of_x });
@@ -61,6 +59,10 @@ pub fn run(cuda: &mut Cuda, head: &Head, operands: HeadOperands<Buffer, Buffer>)
             threads: own.div_ceil(32).next_power_of_two().clamp(32, 1024),
             ..cuda.block_each(count)
         };
+        let sum = sum.filter(|_| first + count == rows).map_or(0, |sum| sum.pointer(DType::F32, 1));
+        let ticket = cuda.tickets(1)?;
+        // A row is read again from the cache, and its gradient written.
+        cuda.log.count(usize::from(seed != 0) * logits.bytes(), 0);
         cuda.run(
             c"head_losses",
             grid,
@@ -68,7 +70,7 @@ pub fn run(cuda: &mut Cuda, head: &Head, operands: HeadOperands<Buffer, Buffer>)
                 &logits,
                 &labels,
                 &seed,
-                &losses.address,
+                &[losses.address, sum, ticket],
                 &[first, count],
                 &share,
                 &cap.unwrap_or(0.0),
@@ -85,10 +87,13 @@ pub fn run(cuda: &mut Cuda, head: &Head, operands: HeadOperands<Buffer, Buffer>)
             )?;
         }
         let Some(of_weight) = of_weight else { continue };
-        for (start, y) in [(0, own_rows(of_weight).slice(0..even * width)), (even, last)] {
+        let whole = (0, own_rows(of_weight).slice(0..even * width), Store::Add);
+        for (start, y, store) in
+            [whole, (even, last, if first == 0 { Store::Set } else { Store::Add })]
+        {
             let sizes = Product {
                 left_transposed: true,
-                store: Store::Add,
+                store,
                 ..Product::plain(1, [y.len / width, count, width])
             };
             if y.len > 0 {
@@ -100,8 +105,9 @@ pub fn run(cuda: &mut Cuda, head: &Head, operands: HeadOperands<Buffer, Buffer>)
             }
         }
     }
-    if let Some(y) =
-        of_weight.filter(|_| is_odd).map(|all| own_rows(all).slice(even * width..own * width))
+    if let Some(y) = of_weight
+        .filter(|_| is_odd && rows > 0)
+        .map(|all| own_rows(all).slice(even * width..own * width))
     {
         let shape = &[y.len][..];
         elementwise::binary(
@@ -113,11 +119,5 @@ pub fn run(cuda: &mut Cuda, head: &Head, operands: HeadOperands<Buffer, Buffer>)
         )?;
     }
     of_x.filter(|_| narrows).map_or(Ok(()), |of_x| cast::convert(cuda, wide, of_x))?;
-    sum.map_or(Ok(()), |sum| {
-        cuda.run(
-            c"head_sum",
-            Grid::blocks(1),
-            &[&losses.address, &rows, &sum.pointer(DType::F32, 1)],
-        )
-    })
+    sum.filter(|_| rows == 0).map_or(Ok(()), |sum| cast::zero(cuda, sum))
 }

@@ -7,6 +7,7 @@
 mod attention;
 mod cached_attention;
 mod cast;
+mod columns;
 mod conv;
 mod dropout;
 mod elementwise;
@@ -34,7 +35,9 @@ pub use stream::report::report;
 pub use vendor::driver::{Event, Timing};
 pub use vendor::nccl::Nccl;
 
-use crate::{DeviceError, Kernel, Launch, Span};
+use crate::{DeviceError, Kernel, Launch, Span, Store};
+use gate::Beside;
+use normalize::Gradients;
 use std::collections::HashMap;
 use std::ffi::CStr;
 use std::time::Duration;
@@ -52,6 +55,9 @@ pub(crate) struct Cuda {
     products: product::Products,
     /// What a kernel needs between its own launches.
     workspace: Option<Allocation>,
+    /// The counters by which the last of some blocks knows itself. Each launch leaves them at zero.
+    tickets: Option<Allocation>,
+    log: stream::log::Log,
     pub strays: stream::strays::Strays,
     /// The ends of each stretch of work that was timed since the last wait.
     pub stretches: Vec<[Event; 2]>,
@@ -67,6 +73,8 @@ impl Cuda {
             functions: HashMap::new(),
             products: product::Products::new(allows_tf32),
             workspace: None,
+            tickets: None,
+            log: stream::log::Log::open()?,
             strays: Default::default(),
             stretches: Vec::new(),
             gpu: gpu.clone(),
@@ -130,13 +138,15 @@ impl Cuda {
                 normalize::forward(self, sizes, None, x[0], [1, 2].map(optional), y)
             }
             Kernel::NormalizeGradient(sizes) => {
-                normalize::gradient(self, sizes, [x[0], x[1]], [optional(2), None], y)
+                let wanted = Gradients { of_input: Some(y), ..Default::default() };
+                normalize::gradient(self, sizes, x, Store::Set, wanted)
             }
             Kernel::NormalizeWeightGradient(sizes, store) => {
-                normalize::weight_gradient(self, sizes, [x[0], x[1]], store, y, None)
+                let wanted = Gradients { sums: [Some(y), None, None], ..Default::default() };
+                normalize::gradient(self, sizes, x, store, wanted)
             }
-            Kernel::Gate(gate) => gate::run(self, gate, false, x, y, None),
-            Kernel::GateGradient(gate) => gate::run(self, gate, true, x, y, None),
+            Kernel::Gate(gate) => gate::run(self, gate, false, x, y, Beside::default()),
+            Kernel::GateGradient(gate) => gate::run(self, gate, true, x, y, Beside::default()),
             Kernel::Rotate(ref sizes) => rotary::run(self, sizes, x[0], optional(1), y),
             Kernel::CachedAttention(ref sizes) => {
                 cached_attention::run(self, sizes, [x[0], x[1]], [y, self.buffer(outputs[1])])

@@ -1,72 +1,89 @@
 // LayerNorm and RMSNorm. A block takes a row, and reads it again from the cache.
 
+#define FOR_WIDTH(column, width) for (Word column = 8 * threadIdx.x; column < (width); column += 8 * blockDim.x)
+
+// What to take from a row, and then multiply it by.
+struct Moments {
+    float mean, factor;
+
+    __device__ Octet applied(Octet octet) const {
+        UNROLLED(lane, 8) octet.lanes[lane] = (octet.lanes[lane] - mean) * factor;
+        return octet;
+    }
+};
+
 struct Normalize {
     Word width, centers;
     Float epsilon, offset;
 
-    __device__ Quad factors(Buffer weight, Word at) const {
-        Quad quad = load_quad(weight, at, width);
-        FOR_LANES(lane) quad.lanes[lane] += offset;
-        return quad;
+    template <class Io> __device__ Octet weighed(Io io, Octet octet, Buffer weight, Word column) const {
+        if (!weight.data) return octet;
+        Octet factors = io.load(weight, column, width);
+        UNROLLED(lane, 8) octet.lanes[lane] *= factors.lanes[lane] + offset;
+        return octet;
+    }
+
+    template <class Io> __device__ Moments moments(Io io, Buffer x, Word start) const {
+        float total = 0.0f, squares = 0.0f;
+        if (centers) FOR_WIDTH(column, width) {
+            Octet octet = io.load(x, start + column, start + width);
+            UNROLLED(lane, 8) total += octet.lanes[lane];
+        }
+        float mean = centers ? block_sum(total) / float(width) : 0.0f;
+        FOR_WIDTH(column, width) {
+            Octet octet = io.load(x, start + column, start + width);
+            UNROLLED(lane, 8) if (io.has(column + lane, width)) squares += (octet.lanes[lane] - mean) * (octet.lanes[lane] - mean);
+        }
+        return {mean, 1.0f / sqrtf(block_sum(squares) / float(width) + epsilon)};
     }
 };
 
-__device__ inline Moments moments(Buffer x, Word start, Normalize sizes) {
-    Word end = start + sizes.width;
-    float total = 0.0f, squares = 0.0f;
-    if (sizes.centers) FOR_ROW(at, start, end) {
-        Quad quad = load_quad(x, at, end);
-        FOR_LANES(lane) total += quad.lanes[lane];
-    }
-    float mean = block_sum(total) / float(sizes.width);
-    FOR_ROW(at, start, end) {
-        Quad quad = load_quad(x, at, end);
-        FOR_LANES(lane) if (at + lane < end) squares += (quad.lanes[lane] - mean) * (quad.lanes[lane] - mean);
-    }
-    return {mean, 1.0f / sqrtf(block_sum(squares) / float(sizes.width) + sizes.epsilon)};
-}
-
-KERNEL row_moments(Buffer x, Moments* y, Word rows, Normalize sizes) {
-    FOR_BLOCKS(row, rows) {
-        Moments own = moments(x, row * sizes.width, sizes);
-        if (threadIdx.x == 0) y[row] = own;
-    }
-}
-
 // With two terms, x is made their sum first. A thread reads only what it has written itself.
-KERNEL normalize(Buffer left, Buffer right, Buffer x, Buffer weight, Buffer bias, Buffer y, Word rows, Normalize sizes) {
-    FOR_BLOCKS(row, rows) {
-        Word start = row * sizes.width, end = start + sizes.width;
-        if (left.data) FOR_ROW(at, start, end) store_quad(x, at, end, plus(load_quad(left, at, end), load_quad(right, at, end)));
-        Moments own = moments(x, start, sizes);
-        FOR_ROW(at, start, end) {
-            Quad quad = own.applied(load_quad(x, at, end));
-            if (weight.data) quad = times(quad, sizes.factors(weight, at - start));
-            if (bias.data) quad = plus(quad, load_quad(bias, at - start, sizes.width));
-            store_quad(y, at, end, quad);
+KERNEL BOUNDS(512, 2) normalize(Buffer left, Buffer right, Buffer x, Buffer weight, Buffer bias, Buffer y, Form form, Word rows, Normalize sizes) {
+    in_form(form, [&](auto io) {
+        FOR_BLOCKS(row, rows) {
+            Word start = row * sizes.width, end = start + sizes.width;
+            if (left.data) FOR_WIDTH(column, sizes.width) {
+                io.store(x, start + column, end, plus(io.load(left, start + column, end), io.load(right, start + column, end)));
+            }
+            Moments own = sizes.moments(io, x, start);
+            FOR_WIDTH(column, sizes.width) {
+                Octet octet = sizes.weighed(io, own.applied(io.load(x, start + column, end)), weight, column);
+                io.store(y, start + column, end, bias.data ? plus(octet, io.load(bias, column, sizes.width)) : octet);
+            }
         }
-    }
+    });
 }
 
-KERNEL normalize_gradient(Buffer x, Buffer weight, Buffer gradient, Buffer addend, Buffer y, Word rows, Normalize sizes) {
-    FOR_BLOCKS(row, rows) {
-        Word start = row * sizes.width, end = start + sizes.width;
-        Moments own = moments(x, start, sizes);
-        auto pulls = [&](Word at) {
-            Quad pull = load_quad(gradient, at, end);
-            return weight.data ? times(pull, sizes.factors(weight, at - start)) : pull;
-        };
-        float shift = 0.0f, stretch = 0.0f;
-        FOR_ROW(at, start, end) {
-            Quad pull = pulls(at), unit = own.applied(load_quad(x, at, end));
-            FOR_LANES(lane) shift += pull.lanes[lane], stretch += pull.lanes[lane] * unit.lanes[lane];
+// Any of: the input's gradient, plus an addend; the weight's; the bias's; and the sums of the first, which are the
+// gradient of a bias before the norm. Where a row has several tiles, each block reads all of it for its means.
+KERNEL BOUNDS(512, 1) normalize_gradient(Buffer x, Buffer gradient, Buffer weight, Buffer addend, Buffer y, Form form, Normalize sizes, Columns<3> sums) {
+    Octet totals[3] = {};
+    in_form(form, [&](auto io) {
+        for (Word row = sums.part(), mine = sums.column(); row < sums.rows; row += sums.parts) {
+            Word start = row * sizes.width, end = start + sizes.width, at = start + mine;
+            // It is on its way while the moments are found.
+            Octet upstream = at < end ? io.load(gradient, at, end) : Octet{};
+            Moments own = sizes.moments(io, x, start);
+            float shift = 0.0f, stretch = 0.0f;
+            if (y.data) {
+                FOR_WIDTH(column, sizes.width) {
+                    Octet pull = sizes.weighed(io, io.load(gradient, start + column, end), weight, column);
+                    Octet unit = own.applied(io.load(x, start + column, end));
+                    UNROLLED(lane, 8) shift += pull.lanes[lane], stretch += pull.lanes[lane] * unit.lanes[lane];
+                }
+                shift = sizes.centers ? block_sum(shift) / float(sizes.width) : 0.0f, stretch = block_sum(stretch) / float(sizes.width);
+            }
+            if (at >= end) continue;
+            Octet unit = own.applied(io.load(x, at, end));
+            totals[0] = plus(totals[0], times(upstream, unit)), totals[1] = plus(totals[1], upstream);
+            if (!y.data) continue;
+            Octet pull = sizes.weighed(io, upstream, weight, mine);
+            UNROLLED(lane, 8) pull.lanes[lane] = own.factor * (pull.lanes[lane] - shift - unit.lanes[lane] * stretch);
+            if (addend.data) pull = plus(io.rounded(y, pull), io.load(addend, at, end));
+            io.store(y, at, end, pull);
+            totals[2] = plus(totals[2], io.rounded(y, pull));
         }
-        shift = sizes.centers ? block_sum(shift) / float(sizes.width) : 0.0f, stretch = block_sum(stretch) / float(sizes.width);
-        FOR_ROW(at, start, end) {
-            Quad pull = pulls(at), unit = own.applied(load_quad(x, at, end));
-            FOR_LANES(lane) pull.lanes[lane] = own.factor * (pull.lanes[lane] - shift - unit.lanes[lane] * stretch);
-            if (addend.data && y.type != F32) FOR_LANES(lane) pull.lanes[lane] = widen(y.type, narrow(y.type, pull.lanes[lane]));
-            store_quad(y, at, end, addend.data ? plus(pull, load_quad(addend, at, end)) : pull);
-        }
-    }
+    });
+    sums.finish(totals);
 }

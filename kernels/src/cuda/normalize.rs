@@ -1,21 +1,15 @@
 //! LayerNorm and RMSNorm.
 
-use super::stream::launch::{Argument, packed};
-use super::{Buffer, Cuda, Result, reduce};
-use crate::{DType, Normalize, Store};
-use std::ffi::CStr;
+use super::columns::Columns;
+use super::stream::launch::{Grid, Words, form, packed};
+use super::{Buffer, Cuda, Result};
+use crate::{Normalize, Store};
 
-/// A thread takes up to four quads, so that fewer warps must agree on a sum.
-fn run(
-    cuda: &mut Cuda,
-    name: &'static CStr,
-    sizes: Normalize,
-    len: usize,
-    operands: &dyn Argument,
-) -> Result {
-    let (rows, attributes) =
-        (len / sizes.width, packed(&[&sizes.width, &sizes.centers, &sizes.epsilon, &sizes.offset]));
-    cuda.run(name, cuda.block_per_row(rows, sizes.width / 4), &[operands, &rows, &attributes])
+/// The kernels' launch bound.
+const MOST_THREADS: usize = 512;
+
+fn describe(sizes: Normalize) -> Words {
+    packed(&[&sizes.width, &sizes.centers, &sizes.epsilon, &sizes.offset])
 }
 
 /// With `terms`, it first makes `x` their sum.
@@ -27,56 +21,41 @@ pub fn forward(
     parameters: [Option<Buffer>; 2],
     y: Buffer,
 ) -> Result {
-    let [weight, bias] =
-        parameters.map(|given| given.map_or(Buffer::NULL, |buffer| buffer.floats(sizes.width)));
+    let (width, rows) = (sizes.width, y.len / sizes.width);
+    let [weight, bias] = parameters.map(|given| Buffer::floats_or_null(given, width));
     let [left, right] =
         terms.map_or([Buffer::NULL; 2], |terms| terms.map(|term| term.floats(y.len)));
-    run(
-        cuda,
-        c"normalize",
-        sizes,
-        y.len,
-        &[left, right, x.floats(y.len), weight, bias, y.floats(y.len)],
-    )
+    let operands = [left, right, x.floats(y.len), weight, bias, y.floats(y.len)];
+    // A thread takes two octets, so that fewer warps must agree on a sum.
+    let threads = width.div_ceil(16).next_multiple_of(32).min(MOST_THREADS);
+    let grid = Grid { threads, ..cuda.block_each(rows) };
+    cuda.run(c"normalize", grid, &[&operands, &form(&operands, width), &rows, &describe(sizes)])
 }
 
+/// What one pass over a norm's input and its result's gradient is to find.
+#[derive(Default)]
+pub struct Gradients {
+    pub of_input: Option<Buffer>,
+    /// What is added to that.
+    pub addend: Option<Buffer>,
+    /// The weight's gradient, the bias's, and the sums over the rows of `of_input`.
+    pub sums: [Option<Buffer>; 3],
+}
+
+/// Takes the input, the result's gradient, and any weight. `store` is for the sums.
 pub fn gradient(
     cuda: &mut Cuda,
     sizes: Normalize,
-    [x, gradient]: [Buffer; 2],
-    [weight, addend]: [Option<Buffer>; 2],
-    y: Buffer,
-) -> Result {
-    let [x, gradient, y] = [x, gradient, y].map(|buffer| buffer.floats(y.len));
-    let weight = weight.map_or(Buffer::NULL, |buffer| buffer.floats(sizes.width));
-    run(
-        cuda,
-        c"normalize_gradient",
-        sizes,
-        y.len,
-        &[x, weight, gradient, addend.map_or(Buffer::NULL, |addend| addend.floats(y.len)), y],
-    )
-}
-
-pub fn weight_gradient(
-    cuda: &mut Cuda,
-    sizes: Normalize,
-    [x, gradient]: [Buffer; 2],
+    inputs: &[Buffer],
     store: Store,
-    y: Buffer,
-    of_bias: Option<Buffer>,
+    Gradients { of_input, addend, sums }: Gradients,
 ) -> Result {
-    let (rows, [x, gradient]) =
-        (x.len / sizes.width, [x, gradient].map(|buffer| buffer.floats(x.len)));
-    let room = reduce::column_totals(rows, sizes.width);
-    let [moments, totals, plain] = cuda.workspace([(DType::F32, 2 * rows), room, room])?;
-    run(cuda, c"row_moments", sizes, x.len, &packed(&[&x, &moments.address]))?;
-    reduce::sum_columns(
-        cuda,
-        [gradient, x, moments],
-        [totals, plain],
-        store,
-        y.floats(sizes.width),
-        of_bias,
-    )
+    let (len, width) = (inputs[0].len, sizes.width);
+    let [addend, y] = [addend, of_input].map(|given| Buffer::floats_or_null(given, len));
+    let weight = Buffer::floats_or_null(inputs.get(2).copied(), width);
+    let operands = [inputs[0].floats(len), inputs[1].floats(len), weight, addend, y];
+    let (grid, sums) =
+        Columns { targets: sums, rows: len / width, width, store }.arrange(cuda, MOST_THREADS)?;
+    let form = form(&operands, width);
+    cuda.run(c"normalize_gradient", grid, &[&operands, &form, &describe(sizes), &sums])
 }

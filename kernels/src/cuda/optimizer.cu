@@ -21,7 +21,7 @@ struct Member {
 // As many as fit in the 4 KiB of a launch's parameters.
 struct Bucket {
     Word count;
-    Member members[48];
+    Member members[49];
 };
 
 __device__ inline Buffer floats(float* data) { return {(char*)data, F32}; }

@@ -7,7 +7,7 @@ use crate::DType::F32;
 use crate::{Kernel, Launch, Rule, Span, SparseRows, Update, UpdateScalars};
 
 /// The members of a `Bucket`, and the words of each.
-const MEMBERS: usize = 48;
+const MEMBERS: usize = 49;
 const MEMBER_WORDS: usize = 10;
 
 /// The elements that one block updates.
@@ -55,6 +55,9 @@ pub fn update_dense<'a, 'span: 'a>(
         for (update, outputs) in updates.by_ref().take(MEMBERS) {
             let outputs = cuda.buffers(outputs);
             bucket.extend(member(update, &outputs, outputs[0].len, blocks));
+            // All but a 16-bit copy are both read and written.
+            let passes = |own: &Buffer| own.bytes() * (1 + usize::from(own.dtype == F32));
+            cuda.log.count(outputs.iter().map(passes).sum(), 0);
             bucket[0] += 1;
             blocks += outputs[0].len.div_ceil(STRETCH);
         }

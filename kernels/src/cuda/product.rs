@@ -133,6 +133,10 @@ pub fn multiply_stacks(
             left.buffer.dtype, cuda.gpu
         )));
     };
+    let elements = [depth * columns, rows * depth, rows * columns * (1 + usize::from(adds))];
+    let bytes = bare.matrices.iter().zip(elements).map(|(matrix, len)| len * matrix.dtype.size());
+    cuda.log.count(count * bytes.sum::<usize>(), 2 * count * rows * depth * columns);
+    cuda.log.note(format_args!("product_{}", left.buffer.dtype))?;
     match (bias, activation) {
         (None, None) => Ok(()),
         _ => elementwise::activate(cuda, activation, y.buffer, bias, y.buffer),

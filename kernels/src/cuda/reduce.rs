@@ -1,7 +1,7 @@
 //! Sums over axes, and norms. How a sum is divided follows from its sizes alone, not from the GPU.
 
 use super::stream::launch::{Grid, THREADS, walk};
-use super::{Buffer, Cuda, Result, cast, elementwise};
+use super::{Buffer, Cuda, Result, cast, columns, elementwise};
 use crate::tensor::walk::broadcast_strides;
 use crate::{Binary, DType, Shape, Store};
 
@@ -10,9 +10,6 @@ const MAX_PARTS: usize = 1024;
 
 /// The terms that a thread should have before more threads are worth a second launch.
 const TERMS_PER_THREAD: usize = 32;
-
-/// Fewer would leave most threads of [`sum_columns`] idle.
-pub const FEWEST_COLUMNS: usize = 64;
 
 /// The blocks that share a reduction to one number.
 pub fn parts(len: usize) -> usize {
@@ -38,16 +35,8 @@ pub fn sum(
         _ => {}
     }
     let kept = to.iter().skip_while(|&&len| len == 1).copied();
-    if factor == 1.0 && y.len >= FEWEST_COLUMNS && from.ends_with(&kept.collect::<Shape>()) {
-        let [totals] = cuda.workspace([column_totals(x.len / y.len, y.len)])?;
-        return sum_columns(
-            cuda,
-            [x, Buffer::NULL, Buffer::NULL],
-            [totals, Buffer::NULL],
-            store,
-            y,
-            None,
-        );
+    if factor == 1.0 && y.len >= columns::FEWEST && from.ends_with(&kept.collect::<Shape>()) {
+        return columns::sum(cuda, store, x, y);
     }
     let (strides, targets) =
         (broadcast_strides(from, from.len()), broadcast_strides(to, from.len()));
@@ -76,50 +65,9 @@ pub fn sum(
     sum(cuda, &[parts, sums], &[sums], factor, store, totals, y)
 }
 
-/// The workspace that [`sum_columns`] needs.
-pub fn column_totals(rows: usize, width: usize) -> (DType, usize) {
-    let parts = (MAX_PARTS / width.div_ceil(128)).min(rows / 128).max(1);
-    (DType::F32, parts * width)
-}
-
-/// Takes the terms and, for a norm's weight, that norm's input and its rows' moments. `of_bias` then gets the
-/// plain sums in the same pass, and needs totals of its own.
-pub fn sum_columns(
-    cuda: &mut Cuda,
-    [x, input, moments]: [Buffer; 3],
-    [totals, plain]: [Buffer; 2],
-    store: Store,
-    y: Buffer,
-    of_bias: Option<Buffer>,
-) -> Result {
-    let (width, parts, none) = (y.len, totals.len / y.len, Buffer::NULL);
-    let mut pass =
-        |terms: [Buffer; 2], moments: u64, y: [Buffer; 2], parts: usize, store: Store| {
-            let (grid, sizes) =
-                (Grid::blocks(parts * width.div_ceil(128)), [terms[0].len / width, width, parts]);
-            cuda.run(c"sum_columns", grid, &[&terms, &moments, &y, &sizes, &store])
-        };
-    if parts == 1 {
-        return pass([x, input], moments.address, [y, of_bias.unwrap_or(none)], 1, store);
-    }
-    pass(
-        [x, input],
-        moments.address,
-        [totals, of_bias.map_or(none, |_| plain)],
-        parts,
-        Store::Set,
-    )?;
-    pass([totals, none], 0, [y, none], 1, store)?;
-    of_bias.map_or(Ok(()), |y| pass([plain, none], 0, [y, none], 1, store))
-}
-
 pub fn norm(cuda: &mut Cuda, x: Buffer, y: Buffer) -> Result {
     let (x, y, count) = (x.floats(x.len), y.floats(1), parts(x.len));
     let [doubles] = cuda.workspace([(DType::I64, count)])?;
-    cuda.run(c"norm_parts", Grid::blocks(count), &[&x, &x.len, &doubles.address, &y])?;
-    cuda.run(
-        c"norm_of_parts",
-        Grid::blocks(usize::from(count > 1)),
-        &[&doubles.address, &count, &y],
-    )
+    let room = [doubles.address, cuda.tickets(1)?];
+    cuda.run(c"euclidean_norm", Grid::blocks(count), &[&x, &x.len, &room, &y])
 }

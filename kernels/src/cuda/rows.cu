@@ -20,15 +20,21 @@ struct Ids {
 
 const Word NO_ROW = -1, LAST_KEY = 0x7fffffffffffffff;
 
-// The position of an id in an ascending list.
-__device__ inline Word find(Ids list, Word id) {
+// The list is ascending.
+__device__ inline Word count_below(Ids list, Word id) {
     Word low = 0;
     for (Word high = list.count; low < high;) {
         Word middle = (low + high) / 2;
         if (list.values[middle] < id) low = middle + 1;
         else high = middle;
     }
-    return low < list.count && list.values[low] == id ? low : NO_ROW;
+    return low;
+}
+
+// The position of an id in an ascending list.
+__device__ inline Word find(Ids list, Word id) {
+    Word position = count_below(list, id);
+    return position < list.count && list.values[position] == id ? position : NO_ROW;
 }
 
 __device__ inline Word row_of(Rows rows, Ids ids, Ids listed, Word position, Alarm alarm) {
@@ -58,36 +64,42 @@ KERNEL fetch_rows(Rows from, Buffer y, Ids ids, Ids listed, Word width, Word add
     }
 }
 
-KERNEL row_keys(Rows to, Ids ids, Ids listed, Word* keys, Word padded, Alarm alarm) {
-    FOR_EACH(position, padded) {
-        Word row = position < ids.count ? row_of(to, ids, listed, position, alarm) : NO_ROW;
-        keys[position] = row == NO_ROW ? LAST_KEY : row * ids.count + position;
-    }
-}
+const Word TILE = 2048, WAYS = 16;
 
-// One comparison of a bitonic sort that is merging runs of `size`. `keys` starts at key `base`.
-__device__ inline void order_pair(Word* keys, Word base, Word pair, Word size, Word stride) {
-    Word low = 2 * pair - (pair & (stride - 1)), a = keys[low], b = keys[low + stride];
-    if ((a > b) == (((base + low) & size) == 0)) keys[low] = b, keys[low + stride] = a;
-}
-
-// For merges from `first_size` to `last_size`, the passes that stay within a block's tile.
-KERNEL sort_tiles(Word* keys, Word tile, Word first_size, Word last_size) {
-    __shared__ Word own[2048];
+// Makes each id's key, and gives each block's tile of them a bitonic sort. `tile` is a power of two.
+KERNEL sort_rows(Rows to, Ids ids, Ids listed, Word* keys, Word tile, Alarm alarm) {
+    __shared__ Word own[TILE];
     Word base = blockIdx.x * tile;
-    FOR_THREADS(at, tile) own[at] = keys[base + at];
+    FOR_THREADS(at, tile) {
+        Word row = base + at < ids.count ? row_of(to, ids, listed, base + at, alarm) : NO_ROW;
+        own[at] = row == NO_ROW ? LAST_KEY : row * ids.count + base + at;
+    }
     __syncthreads();
-    for (Word size = first_size; size <= last_size; size *= 2) {
-        for (Word stride = (size < tile ? size : tile) / 2; stride > 0; stride /= 2) {
-            FOR_THREADS(pair, tile / 2) order_pair(own, base, pair, size, stride);
+    for (int size = 2; size <= tile; size *= 2) {
+        for (int stride = size / 2; stride > 0; stride /= 2) {
+            FOR_THREADS(pair, tile / 2) {
+                int low = 2 * pair - (pair & (stride - 1));
+                Word a = own[low], b = own[low + stride];
+                if ((a > b) == ((low & size) == 0)) own[low] = b, own[low + stride] = a;
+            }
             __syncthreads();
         }
     }
-    FOR_THREADS(at, tile) keys[base + at] = own[at];
+    FOR_THREADS(at, tile) if (base + at < ids.count) keys[base + at] = own[at];
 }
 
-KERNEL sort_across_tiles(Word* keys, Word pairs, Word size, Word stride) {
-    FOR_EACH(pair, pairs) order_pair(keys, 0, pair, size, stride);
+// Merges sorted runs, WAYS at a time. A key's place is the number of keys before it in them all.
+KERNEL merge_runs(Ids keys, Word* merged, Word run) {
+    FOR_EACH(at, keys.count) {
+        Word first = at / (WAYS * run) * (WAYS * run), place = first + at % run, key = keys.values[at];
+        for (Word start = first; start < first + WAYS * run && start < keys.count; start += run) {
+            Ids other = {keys.values + start, keys.count - start < run ? keys.count - start : run};
+            // Only LAST_KEY repeats, and it keeps its order.
+            if (start + run <= at) place += key == LAST_KEY ? other.count : count_below(other, key);
+            if (start > at) place += count_below(other, key);
+        }
+        merged[place] = key;
+    }
 }
 
 KERNEL scatter_rows(Rows from, Buffer y, Ids ids, Ids listed, const Word* keys, Word width, Word adds, Alarm alarm) {

@@ -7,6 +7,9 @@ use crate::{DType, RowMove, Rows, Store};
 /// The keys that one block sorts in its shared memory.
 const TILE: usize = 2048;
 
+/// The runs that one launch merges.
+const WAYS: usize = 16;
+
 /// An `Ids`.
 pub fn ids(list: Buffer) -> Words {
     packed(&[&list.pointer(DType::I64, list.len), &list.len])
@@ -44,8 +47,9 @@ pub fn scatter(cuda: &mut Cuda, width: usize, [x, list]: [Buffer; 2], y: Buffer)
     if is_narrow { cast::convert(cuda, sums, y) } else { Ok(()) }
 }
 
+/// A merge goes from one half to the other.
 fn key_count(to: Rows, list: Buffer) -> usize {
-    if to == Rows::InOrder { 0 } else { list.len.next_power_of_two() }
+    if to == Rows::InOrder { 0 } else { 2 * list.len }
 }
 
 fn move_rows(
@@ -65,24 +69,15 @@ fn move_rows(
         let y = y.floats(y.len).slice(0..list.len * width);
         return cuda.run(c"fetch_rows", grid, &[&from, &y, &lists, &width, &store, &alarm]);
     }
-    let (to, each_key) = (rows(y, width, to), cuda.thread_each(keys.len));
-    cuda.run(c"row_keys", each_key, &[&to, &lists, &keys.address, &keys.len, &alarm])?;
-    sort(cuda, keys)?;
-    cuda.run(c"scatter_rows", grid, &[&from, &y, &lists, &keys.address, &width, &store, &alarm])
-}
-
-/// A bitonic sort of a power of two of keys.
-fn sort(cuda: &mut Cuda, keys: Buffer) -> Result {
-    let (tile, pairs) = (keys.len.min(TILE), keys.len / 2);
-    let tiles = Grid::blocks(keys.len / tile);
-    cuda.run(c"sort_tiles", tiles, &[&keys.address, &[tile, 2, tile]])?;
-    for level in tile.ilog2()..keys.len.ilog2() {
-        let size = 2 << level;
-        for stride in (tile.ilog2()..=level).rev().map(|power| 1 << power) {
-            let sizes = [pairs, size, stride];
-            cuda.run(c"sort_across_tiles", cuda.thread_each(pairs), &[&keys.address, &sizes])?;
-        }
-        cuda.run(c"sort_tiles", tiles, &[&keys.address, &[tile, size, size]])?;
+    let [mut keys, mut spare] =
+        [0, 1].map(|half| keys.slice(half * list.len..(half + 1) * list.len));
+    let mut run = list.len.next_power_of_two().min(TILE);
+    let (to, tiles) =
+        (rows(y, width, to), Grid { blocks: list.len.div_ceil(run), threads: (run / 4).max(32) });
+    cuda.run(c"sort_rows", tiles, &[&to, &lists, &keys.address, &run, &alarm])?;
+    while run < list.len {
+        cuda.run(c"merge_runs", cuda.thread_each(list.len), &[&ids(keys), &spare.address, &run])?;
+        (keys, spare, run) = (spare, keys, run * WAYS);
     }
-    Ok(())
+    cuda.run(c"scatter_rows", grid, &[&from, &y, &lists, &keys.address, &width, &store, &alarm])
 }

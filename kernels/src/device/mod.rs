@@ -9,7 +9,7 @@ pub use report::gpu_report;
 use crate::cpu::Cpu;
 use crate::cuda::{Cuda, Event, Timing};
 use crate::tensor::meter::{Charge, Meter};
-use crate::tensor::span::{check_overlaps, with_host_memory};
+use crate::tensor::span::{Operands, check_overlaps, with_host_memory};
 use crate::{Communicator, Fusion, InstructionSet, Launch, Transfer};
 use crate::{DType, DeviceError, Gpu, Kernel, OnHost, Span, Stray, Tensor};
 use smallvec::{SmallVec, smallvec};
@@ -172,17 +172,23 @@ impl Device {
         launches.iter().try_for_each(|next| self.launch(&next.kernel, &next.inputs, &next.outputs))
     }
 
-    /// Runs two launches that have this fusion, in one pass over memory if it can.
-    pub fn launch_fused(&mut self, fusion: Fusion, pair: &[Launch; 2]) -> Result {
+    /// Runs launches that have this fusion, in one pass over memory if it can.
+    pub fn launch_fused(&mut self, fusion: Fusion, launches: &[Launch]) -> Result {
         match &mut self.backend {
-            Backend::Cpu(cpu, _) => cpu.run_fused(fusion, pair),
+            // A CPU sums over rows on one thread, and finds the terms in its cache.
+            Backend::Cpu(..) if fusion == Fusion::Sums => self.launch_together(launches),
+            Backend::Cpu(cpu, _) => {
+                let (pair, sums) = launches.split_first_chunk().expect("it starts with a pair");
+                cpu.run_fused(fusion, pair);
+                self.launch_together(sums)
+            }
             Backend::Cuda(cuda) => {
-                check_overlaps(&pair[0].inputs, &[pair[0].outputs[0], pair[1].outputs[0]]);
-                check_overlaps(&pair[1].inputs, &pair[1].outputs);
-                cuda.launch_fused(fusion, pair)?;
+                let outputs = Operands::from_iter(launches.iter().map(|launch| launch.outputs[0]));
+                check_overlaps(&launches[0].inputs, &outputs);
+                launches.iter().for_each(|launch| check_overlaps(&launch.inputs, &launch.outputs));
+                cuda.launch_fused(fusion, launches)
             }
         }
-        Ok(())
     }
 
     /// Counts the time that the device spends on this work.

@@ -64,7 +64,7 @@ impl Head {
     pub const CPU_RUN: usize = 256;
 
     /// The most logits that a GPU holds at once. Each run reads and writes the weight's whole gradient.
-    pub const GPU_LOGIT_BYTES: usize = 512 << 20;
+    pub const GPU_LOGIT_BYTES: usize = 1 << 30;
 
     /// Whether it is given the final tally.
     pub fn goes_back(&self) -> bool {

@@ -12,7 +12,7 @@ mod samples;
 mod transfer;
 mod transformer;
 
-pub use fusion::Fusion;
+pub use fusion::{Fusion, Named};
 pub(crate) use head::HeadOperands;
 pub use head::{Head, MASKED};
 pub use host::{HostFunction, OnHost};

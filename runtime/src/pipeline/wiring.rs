@@ -104,7 +104,13 @@ impl Wiring<'_> {
                 let (mut device, mut second) = (open()?, (replicas > 1).then(open).transpose()?);
                 let weights = hosted.iter().map(|hosted| self.weights(&mut device, hosted.index));
                 let weights = weights.collect::<Result<Vec<_>, _>>()?;
-                let buckets = gradient::plan_buckets(self.topology, index);
+                // A lone replica has no reduction to start early, and a GPU updates many weights in one launch.
+                let elements = if replicas == 1 && !device.is_cpu() {
+                    usize::MAX
+                } else {
+                    gradient::BUCKET_ELEMENTS
+                };
+                let buckets = gradient::plan_buckets(self.topology, index, elements);
                 let bucket_role = |members: &Members| {
                     let device = second.as_mut().unwrap_or(&mut device);
                     self.bucket_role(

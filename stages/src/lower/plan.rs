@@ -281,7 +281,7 @@ impl Planner<'_> {
             }
         }
 
-        let (fusions, mut last_uses) = (self.steps.fusions(steps), HashMap::new());
+        let ((steps, fusions), mut last_uses) = (self.steps.fused(steps), HashMap::new());
         for (index, step) in steps.iter().enumerate() {
             last_uses.extend(step.inputs.iter().chain(&step.outputs).map(|&value| (value, index)));
         }
@@ -309,7 +309,7 @@ impl Planner<'_> {
             }
             launches.push(launch);
             dead.extend(step.inputs.iter().chain(&step.outputs).filter(|v| last_uses[v] == index));
-            // A fused pair needs all of its operands at once.
+            // A fused run needs all of its operands at once.
             for value in dead.extract_if(.., |_| fusions[index].is_none()) {
                 if let Some(&Place::Scratch(region)) = places.get(value) {
                     places.remove(value);

@@ -113,9 +113,9 @@ impl Lowered {
                 Place::Prepared(own) => prepared.region(own.offset, own.dtype, own.len),
                 Place::Accumulator(..) => unreachable!("accumulators are only written"),
             };
-            // They are taken out for the while, since a pair may add to two.
+            // They are taken out for the while, since a fused run may add to three.
             let accumulators = || group.iter().filter_map(Launch::accumulator);
-            let mut taken = SmallVec::<[Tensor; 2]>::from_iter(
+            let mut taken = SmallVec::<[Tensor; 3]>::from_iter(
                 accumulators().map(|(index, usage)| mem::take(&mut gradients[index][usage])),
             );
             let mut lent = taken.iter_mut();
@@ -138,7 +138,8 @@ impl Lowered {
                     let (inputs, outputs) = operands(&group[at]);
                     kernels::Launch::new(kernel(at).into_owned(), &inputs, &outputs)
                 };
-                context.device.launch_fused(fusion, &[0, 1].map(launch))
+                let launches = SmallVec::<[_; 5]>::from_iter((0..group.len()).map(launch));
+                context.device.launch_fused(fusion, &launches)
             } else {
                 let (kernel, (inputs, outputs)) = (kernel(0), operands(&group[0]));
                 match kernel.indices() {

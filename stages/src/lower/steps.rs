@@ -5,7 +5,7 @@ use crate::ops::Operands;
 use crate::{Dims, Node, Program, Role, Source, ValueId};
 use foldhash::{HashMap, HashMapExt};
 use smallvec::SmallVec;
-use sternwheel_kernels::{Activation, DType, Fusion, Kernel};
+use sternwheel_kernels::{Activation, DType, Fusion, Kernel, Named};
 
 pub struct Step {
     pub kernel: Kernel,
@@ -60,25 +60,25 @@ impl Steps {
         self.aliases.get(&value).copied().unwrap_or(value)
     }
 
-    /// For each of a routine's steps, how it runs together with the next one, if it does.
-    pub fn fusions(&self, steps: &[&Step]) -> Vec<Option<Fusion>> {
-        let of = |first: usize| {
-            let pair: &[&Step; 2] = steps[first..].first_chunk()?;
-            let result = pair[0].outputs[0];
-            Fusion::of(
-                pair.map(|step| (&step.kernel, &step.inputs[..])),
-                &result,
-                self.readers.get(&result) == Some(&1),
-            )
-        };
-        let mut fusions = vec![None; steps.len()];
-        for at in 0..steps.len() {
+    /// A routine's steps in the order to run them, each with its fusion if it runs together with the next.
+    pub fn fused<'a>(&self, steps: &[&'a Step]) -> (Vec<&'a Step>, Vec<Option<Fusion>>) {
+        let steps = with_early_sums(steps);
+        let named = Vec::from_iter(steps.iter().map(|step| Named {
+            kernel: &step.kernel,
+            inputs: &step.inputs,
+            result: step.outputs[0],
+            is_read_once: self.readers.get(&step.outputs[0]) == Some(&1),
+        }));
+        let mut fusions = Vec::new();
+        while let rest @ [_, after @ ..] = &named[fusions.len()..] {
             // On a GPU, an add gains more from the norm after it than from the product before.
-            let is_taken =
-                at > 0 && fusions[at - 1].is_some() || of(at + 1) == Some(Fusion::AddNormalize);
-            fusions[at] = of(at).filter(|_| !is_taken);
+            let yields = matches!(Fusion::of(after), Some((Fusion::AddNormalize, _)));
+            if let Some((fusion, len)) = Fusion::of(rest).filter(|_| !yields) {
+                fusions.extend(std::iter::repeat_n(Some(fusion), len - 1));
+            }
+            fusions.push(None);
         }
-        fusions
+        (steps, fusions)
     }
 
     fn fuse_activations(&mut self, program: &Program) {
@@ -98,4 +98,24 @@ impl Steps {
             }
         }
     }
+}
+
+/// Moves a bias's sum up to the norm's or gate's gradient that makes its terms, so that the two can be fused.
+/// No other step reads or writes its accumulator.
+fn with_early_sums<'a>(steps: &[&'a Step]) -> Vec<&'a Step> {
+    let mut makers = HashMap::new();
+    for (at, step) in steps.iter().enumerate() {
+        let follows_norm = at > 0 && matches!(steps[at - 1].kernel, Kernel::NormalizeGradient(_));
+        match step.kernel {
+            Kernel::NormalizeGradient(_) | Kernel::GateGradient(_) => {}
+            Kernel::Binary { .. } if follows_norm => {}
+            _ => continue,
+        }
+        makers.insert(step.outputs[0], at);
+    }
+    let mut numbered = Vec::from_iter(steps.iter().copied().enumerate());
+    numbered.sort_by_key(|&(at, step)| {
+        *step.kernel.summed_columns().and_then(|_| makers.get(&step.inputs[0])).unwrap_or(&at)
+    });
+    numbered.into_iter().map(|(_, step)| step).collect()
 }

@@ -1,6 +1,7 @@
 //! Compiles our kernels for a GPU, and keeps the result on disk.
 
 use super::Result;
+use super::tiling::Tiling;
 use super::vendor::nvrtc::{Compiled, Nvrtc};
 use crate::{DType, read_cached, write_cached};
 use std::path::PathBuf;
@@ -15,7 +16,9 @@ macro_rules! source {
 
 const COMMON: &str = source!(
     "common.cuh",
+    "octets.cuh",
     "cast.cu",
+    "columns.cu",
     "elementwise.cu",
     "conv.cu",
     "layout.cu",
@@ -51,7 +54,10 @@ impl Unit {
         match self {
             Self::Common => super::formula::source() + COMMON,
             Self::FusedAttention(dtype, width) => {
-                format!("#define TYPE {dtype:?}\n#define WIDTH {width}\n{FUSED_ATTENTION}")
+                let tilings = Tiling::of(width).expect("heads of this width are fused");
+                let named = tilings.iter().zip(["ATTEND", "QUERIES", "KEYS"]);
+                let sizes = String::from_iter(named.map(|(tiling, name)| tiling.source(name)));
+                format!("#define TYPE {dtype:?}\n#define WIDTH {width}\n{sizes}{FUSED_ATTENTION}")
             }
         }
     }
@@ -63,6 +69,8 @@ fn options(architecture: u32) -> Vec<String> {
         format!("--gpu-architecture=sm_{architecture}"),
         "--std=c++17".into(),
         "--fmad=false".into(),
+        // A generic lambda cannot be marked `__device__`.
+        "--device-as-default-execution-space".into(),
     ]
 }
 

@@ -41,12 +41,26 @@ impl Buffer {
         self
     }
 
+    #[track_caller]
+    pub fn floats_or_null(given: Option<Self>, len: usize) -> Self {
+        given.map_or(Self::NULL, |buffer| buffer.floats(len))
+    }
+
     /// Its address, for a kernel that takes a plain pointer to this type.
     #[track_caller]
     pub fn pointer(self, dtype: DType, len: usize) -> u64 {
         assert!(self.len == len && (self.dtype == dtype || len == 0), "an operand does not fit");
         self.address
     }
+}
+
+/// The `Form` of operands whose rows are this long. Null ones do not count.
+pub fn form(operands: &[Buffer], width: usize) -> usize {
+    const ANY: usize = 3;
+    let mut given = operands.iter().filter(|buffer| buffer.address != 0).peekable();
+    let Some(&&Buffer { dtype, .. }) = given.peek() else { return ANY };
+    let is_alike = given.all(|buffer| buffer.dtype == dtype && buffer.address.is_multiple_of(16));
+    if is_alike && width.is_multiple_of(8) { dtype as usize } else { ANY }
 }
 
 #[derive(Clone, Copy)]
@@ -66,6 +80,11 @@ pub type Words = SmallVec<[u64; 64]>;
 /// A kernel's parameter, which is a whole number of 8-byte words.
 pub trait Argument {
     fn pack(&self, words: &mut Words);
+
+    /// Those of the buffers in it.
+    fn bytes(&self) -> usize {
+        0
+    }
 }
 
 macro_rules! arguments {
@@ -87,13 +106,26 @@ arguments! {
     f64 => |number| [number.to_bits()],
     Store => |store| [u64::from(*store == Store::Add)],
     Option<Activation> => |activation| [activation.map_or(0, |activation| 1 + activation as u64)],
-    Buffer => |buffer| [buffer.address, buffer.dtype as u64],
     Words => |words| words.iter().copied(),
+}
+
+impl Argument for Buffer {
+    fn pack(&self, words: &mut Words) {
+        words.extend([self.address, self.dtype as u64]);
+    }
+
+    fn bytes(&self) -> usize {
+        Self::bytes(*self)
+    }
 }
 
 impl<T: Argument, const N: usize> Argument for [T; N] {
     fn pack(&self, words: &mut Words) {
         self.iter().for_each(|argument| argument.pack(words));
+    }
+
+    fn bytes(&self) -> usize {
+        self.iter().map(Argument::bytes).sum()
     }
 }
 
@@ -174,6 +206,10 @@ impl Cuda {
         self.thread_each(len.div_ceil(4))
     }
 
+    pub(in crate::cuda) fn thread_per_octet(&self, len: usize) -> Grid {
+        self.thread_each(len.div_ceil(8))
+    }
+
     pub(in crate::cuda) fn run(
         &mut self,
         name: &'static CStr,
@@ -196,9 +232,22 @@ impl Cuda {
             Some(&function) => function,
             None => *self.functions.entry(name).or_insert(self.gpu.function(name.0, name.1)?),
         };
+        self.log.count(with.iter().map(|argument| argument.bytes()).sum(), 0);
+        self.log.note(name.1.to_string_lossy())?;
         let blocks = u32::try_from(grid.blocks).expect("no tensor needs that many blocks");
         let launched = self.stream.launch(function, blocks, grid.threads as u32, &packed(with));
         launched.map_err(|error| self.gpu.advise(error))
+    }
+
+    /// The address of so many counters for `is_last_of`.
+    pub(in crate::cuda) fn tickets(&mut self, count: usize) -> Result<u64> {
+        const MOST: usize = 8192;
+        assert!(count <= MOST, "no sum has that many parts");
+        if let Some(tickets) = &self.tickets {
+            return Ok(tickets.address);
+        }
+        let tickets = self.tickets.insert(self.gpu.allocate(MOST * size_of::<u32>())?);
+        self.stream.zero(tickets.address, tickets.bytes).map(|()| tickets.address)
     }
 
     /// Buffers of any contents, which last until the next call.

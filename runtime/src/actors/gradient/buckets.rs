@@ -35,12 +35,12 @@ impl Members {
     }
 }
 
-/// A stage's buckets in the order in which its gradient actor takes them: roughly the order in
+/// A stage's buckets, of about so many elements, in the order in which its gradient actor takes them: roughly the order in
 /// which they become final.
 ///
 /// A tied weight has a bucket to itself. Borrowed ones come first and owned ones last, so an actor
 /// has sent all that it owes before it waits for anything, and ties cannot deadlock.
-pub fn plan_buckets(topology: &Topology, stage: usize) -> Vec<Members> {
+pub fn plan_buckets(topology: &Topology, stage: usize, elements: usize) -> Vec<Members> {
     let holders = topology.holders.iter().enumerate();
     let numbers: HashMap<_, _> = holders
         .flat_map(|(number, holders)| holders.iter().map(move |&holder| (holder, number)))
@@ -69,7 +69,7 @@ pub fn plan_buckets(topology: &Topology, stage: usize) -> Vec<Members> {
                 }
                 _ => {
                     plain.push(alone);
-                    room = BUCKET_ELEMENTS.saturating_sub(len);
+                    room = elements.saturating_sub(len);
                 }
             }
         }

@@ -1,0 +1,56 @@
+// Sums over rows, for the gradients of biases and of norms' weights. Other kernels find them beside their own
+// work, and in the same order, so the bits do not depend on what is fused.
+//
+// A block takes a tile of the columns, with an octet for each thread, and one part of the rows.
+
+template <int COUNT> struct Columns {
+    // Those that are not wanted are null.
+    Buffer targets[COUNT];
+    Word rows, width, parts, adds;
+    // [COUNT, parts, width in whole octets]
+    float* partials;
+    // [tiles, parts]
+    unsigned* tickets;
+
+    __device__ unsigned tiles() const { return gridDim.x / unsigned(parts); }
+    __device__ unsigned part() const { return blockIdx.x / tiles(); }
+    __device__ Word column() const { return 8 * (Word(blockIdx.x % tiles()) * blockDim.x + threadIdx.x); }
+
+    // The parts' totals meet in a tree. Whichever block is the last of eight adds them all in order, and goes on.
+    __device__ void finish(Octet (&totals)[COUNT]) const {
+        bool is_wanted = false;
+        UNROLLED(sum, COUNT) is_wanted |= targets[sum].data != nullptr;
+        if (!is_wanted) return;
+        Word own = column(), pitch = (width + 7) / 8 * 8;
+        Buffer all = {(char*)partials, F32};
+        auto place = [&](int sum, unsigned slot) { return (sum * parts + slot) * pitch + own; };
+        auto has = [&](int sum) { return targets[sum].data && own < width; };
+        for (unsigned slot = part(), stride = 1; stride < parts; stride *= 8) {
+            unsigned first = slot / (8 * stride) * (8 * stride), left = (unsigned(parts) - first + stride - 1) / stride;
+            unsigned count = left < 8 ? left : 8;
+            if (count == 1) continue;
+            UNROLLED(sum, COUNT) if (has(sum)) Access<ALL_F32>::store(all, place(sum, slot), 0, totals[sum]);
+            if (!is_last_of(count, tickets + blockIdx.x % tiles() * parts + first + stride)) return;
+            UNROLLED(sum, COUNT) if (has(sum)) {
+                totals[sum] = {};
+                _Pragma("unroll 4") for (unsigned at = 0; at < count; at++) {
+                    totals[sum] = plus(totals[sum], Access<ALL_F32>::load(all, place(sum, first + at * stride), 0));
+                }
+            }
+            slot = first;
+        }
+        UNROLLED(sum, COUNT) if (has(sum)) {
+            Access<ANY>::store(targets[sum], own, width, adds ? plus(totals[sum], Access<ANY>::load(targets[sum], own, width)) : totals[sum]);
+        }
+    }
+};
+
+KERNEL sum_columns(Buffer x, Form form, Columns<1> sums) {
+    Octet totals[1] = {};
+    if (sums.column() < sums.width) in_form(form, [&](auto io) {
+        _Pragma("unroll 4") for (Word row = sums.part(); row < sums.rows; row += sums.parts) {
+            totals[0] = plus(totals[0], io.load(x, row * sums.width + sums.column(), (row + 1) * sums.width));
+        }
+    });
+    sums.finish(totals);
+}
