@@ -8,8 +8,9 @@ import time
 from pathlib import Path
 
 import numpy as np
-from compare import CPU, HERE, OUR_LAYOUTS, mlp_tiny_data, run_ours
+from compare import CPU, OUR_LAYOUTS, run_ours
 from safetensors.numpy import save_file
+from workloads import HERE, mlp_tiny_data
 
 STAGES = [*OUR_LAYOUTS["2 stages"], CPU]
 

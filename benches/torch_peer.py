@@ -32,6 +32,9 @@ from torch.nn.functional import cross_entropy, gelu, scaled_dot_product_attentio
 
 MNIST = Path(__file__).resolve().parent.parent / "data/mnist-sample"
 # Processes, and threads in each.
+# A rehearsal has no card, so the same code runs on the CPU, with a small model.
+GPU = "cpu" if os.environ.get("STERNWHEEL_REHEARSAL") else "cuda"
+
 LAYOUTS = {"single2": (1, 2), "dp2": (2, 1), "pp2": (2, 1), "cuda": (1, 2)}
 LAYOUTS |= {"sternwheel": (1, 2), "sternwheel-processes": (2, 1)}
 
@@ -193,6 +196,8 @@ def distilgpt2() -> Workload:
 
 
 def gpt2_124m() -> Workload:
+    if GPU == "cpu":
+        return gpt(Embed(256, 16, 64), 1, (2, 16), {})
     # PyTorch is much faster with the 50,257 tokens padded to a multiple of 64.
     return gpt(Embed(50304, 1024, 768), 12, (16, 1024), {})
 
@@ -240,19 +245,20 @@ def on_gpu(work: Workload, precision: str, compiles: bool) -> Step:
     """Batches come from pinned memory, and the host waits once a step, as in sternwheel."""
     torch.backends.cudnn.allow_tf32 = False
     torch.backends.cudnn.benchmark = True
-    work.batches = [(x.pin_memory(), y.pin_memory()) for x, y in work.batches]
-    model = nn.Sequential(*work.layers).cuda()
+    if GPU == "cuda":
+        work.batches = [(x.pin_memory(), y.pin_memory()) for x, y in work.batches]
+    model = nn.Sequential(*work.layers).to(GPU)
     if precision == "bf16":
         model.bfloat16()
     optimizers = work.optimizers(list(model.parameters()))
 
     @torch.compile(disable=not compiles)
     def forward(x: Tensor, y: Tensor) -> Tensor:
-        with torch.autocast("cuda", torch.bfloat16) if precision == "autocast" else nullcontext():
+        with torch.autocast(GPU, torch.bfloat16) if precision == "autocast" else nullcontext():
             return mean_loss(model(x), y)
 
     def step(x: Tensor, y: Tensor) -> None:
-        loss = forward(x.cuda(non_blocking=True), y.cuda(non_blocking=True))
+        loss = forward(x.to(GPU, non_blocking=True), y.to(GPU, non_blocking=True))
         loss.backward()
         update(optimizers)
         loss.item()

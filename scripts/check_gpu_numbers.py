@@ -6,6 +6,7 @@ is true float32. It needs a GPU, torch and transformers, and no network.
 
 import argparse
 import json
+import os
 import subprocess
 import sys
 import tempfile
@@ -14,31 +15,45 @@ from pathlib import Path
 import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy
-from transformers import AutoModelForCausalLM, GPT2Config, LlamaConfig, PretrainedConfig
+from transformers import AutoModelForCausalLM, GPT2Config, PretrainedConfig, Qwen2Config
 
 ROOT = Path(__file__).resolve().parent.parent
-STEPS, BATCH, LENGTH, RATE = 5, 8, 1024, 1e-4
+# A rehearsal has an emulated GPU, so its models are small and transformers runs on the CPU.
+IS_REHEARSAL = bool(os.environ.get("STERNWHEEL_REHEARSAL"))
+DEVICE, STEPS, BATCH, LENGTH = ("cpu", 2, 2, 40) if IS_REHEARSAL else ("cuda", 5, 8, 1024)
+RATE = 1e-4
 # The widest gap in any step's loss.
 LIMITS = {"f32": 1e-4, "bf16": 1e-2, "bf16-mixed": 1e-2, "fp16": 2e-3}
 
 
-def llama(width: int, inner: int, heads: int, layers: int) -> PretrainedConfig:
-    return LlamaConfig(
-        vocab_size=151936,
+def gpt2(**sizes: int) -> PretrainedConfig:
+    return GPT2Config(resid_pdrop=0.0, embd_pdrop=0.0, attn_pdrop=0.0, **sizes)
+
+
+def qwen(
+    width: int, inner: int, heads: int, layers: int, vocabulary: int = 151936
+) -> PretrainedConfig:
+    return Qwen2Config(
+        vocab_size=vocabulary,
         hidden_size=width,
         intermediate_size=inner,
         num_attention_heads=heads,
         num_key_value_heads=2,
         num_hidden_layers=layers,
-        attention_bias=True,
         tie_word_embeddings=True,
     )
 
 
 MODELS = {
-    "GPT-2 124M": GPT2Config(resid_pdrop=0.0, embd_pdrop=0.0, attn_pdrop=0.0),
-    "8 layers of Qwen2 0.5B's shape": llama(896, 4864, heads=14, layers=8),
-    "4 layers of Qwen2 1.5B's shape": llama(1536, 8960, heads=12, layers=4),
+    "GPT-2 124M": gpt2(),
+    "8 layers of Qwen2 0.5B's shape": qwen(896, 4864, heads=14, layers=8),
+    "4 layers of Qwen2 1.5B's shape": qwen(1536, 8960, heads=12, layers=4),
+}
+SMALL_MODELS = {
+    "A small GPT-2": gpt2(
+        n_embd=64, n_head=1, n_layer=4, vocab_size=301, bos_token_id=0, eos_token_id=0
+    ),
+    "A small Qwen2": qwen(128, 256, heads=2, layers=4, vocabulary=304),
 }
 
 
@@ -57,8 +72,8 @@ def write_text(folder: Path, vocabulary: int) -> Tensor:
 
 
 def reference_losses(model: torch.nn.Module, samples: Tensor) -> list[float]:
-    optimizer, losses = torch.optim.AdamW(model.cuda().parameters(), lr=RATE), []
-    for batch in samples.cuda().split(BATCH):
+    optimizer, losses = torch.optim.AdamW(model.to(DEVICE).parameters(), lr=RATE), []
+    for batch in samples.to(DEVICE).split(BATCH):
         total = 0.0
         for sample in batch:
             loss = cross_entropy(model(sample[None, :-1]).logits[0], sample[1:]) / BATCH
@@ -90,7 +105,7 @@ def our_losses(binary: str, folder: Path, *settings: str) -> list[float]:
 
 def check(binary: str, config: PretrainedConfig, folder: Path) -> int:
     torch.manual_seed(0)
-    with torch.device("cuda"):
+    with torch.device(DEVICE):
         model = AutoModelForCausalLM.from_config(config)
     model.save_pretrained(folder)
     expected = reference_losses(model, write_text(folder, config.vocab_size))
@@ -101,9 +116,17 @@ def check(binary: str, config: PretrainedConfig, folder: Path) -> int:
         gap = max(abs(a - b) for a, b in zip(runs[precision], expected, strict=True))
         failures += not gap <= limit
         print(f"  {precision}: {gap:.1e} (limit {limit:.0e})", flush=True)
-    cut = ["train.precision=bf16", "parallel.stages=3", "parallel.schedule=zb-v"]
+    # The cut is named, since one that divided the head would round differently.
+    layers = "transformer.h" if isinstance(config, GPT2Config) else "model.layers"
+    names = json.dumps([f"{layers}.{layer}" for layer in (1, 2, 3)])
+    cut = [
+        "train.precision=bf16",
+        "parallel.stages=2",
+        "parallel.schedule=zb-v",
+        f"parallel.cut={names}",
+    ]
     keeps_bits = our_losses(binary, folder, *cut) == runs["bf16"]
-    print(f"  bf16 on three stages: {'the same bits' if keeps_bits else 'OTHER BITS'}", flush=True)
+    print(f"  bf16 on two stages: {'the same bits' if keeps_bits else 'OTHER BITS'}", flush=True)
     return failures + (not keeps_bits)
 
 
@@ -111,7 +134,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--binary", default=str(ROOT / "target/release/sternwheel"))
     binary, failures = str(Path(parser.parse_args().binary).resolve()), 0
-    for name, config in MODELS.items():
+    for name, config in (SMALL_MODELS if IS_REHEARSAL else MODELS).items():
         print(name, flush=True)
         with tempfile.TemporaryDirectory() as folder:
             failures += check(binary, config, Path(folder))
