@@ -17,7 +17,8 @@ from collections import defaultdict
 from dataclasses import dataclass
 from pathlib import Path
 
-from compare import CPU, CPU_WORKLOADS, HERE, OUR_LAYOUTS, WORKLOADS, output_of, run_ours
+from compare import CPU, CPU_WORKLOADS, OUR_LAYOUTS, output_of, run_ours
+from workloads import HERE, WORKLOADS
 
 SECTIONS = {"gpipe": 2, "1f1b": 2, "zb-h1": 2, "interleaved": 4, "zb-v": 4, "dualpipe-v": 4}
 # The length of each run that screens a layout.
