@@ -31,10 +31,10 @@ from torch import Tensor, nn
 from torch.nn.functional import cross_entropy, gelu, scaled_dot_product_attention
 
 MNIST = Path(__file__).resolve().parent.parent / "data/mnist-sample"
-# Processes, and threads in each.
 # A rehearsal has no card, so the same code runs on the CPU, with a small model.
 GPU = "cpu" if os.environ.get("STERNWHEEL_REHEARSAL") else "cuda"
 
+# Processes, and threads in each.
 LAYOUTS = {"single2": (1, 2), "dp2": (2, 1), "pp2": (2, 1), "cuda": (1, 2)}
 LAYOUTS |= {"sternwheel": (1, 2), "sternwheel-processes": (2, 1)}
 

@@ -736,8 +736,13 @@ fn a_fused_relu_does_not_hide_a_nan() {
 #[test]
 fn long_sums_rows_and_lists() {
     let mut bench = Bench::new();
-    let shapes: [[&[usize]; 2]; 4] =
-        [[&[40_001], &[]], [&[3001, 5], &[5]], [&[9, 3, 1100], &[3, 1]], [&[300, 2, 70], &[1, 70]]];
+    let shapes: [[&[usize]; 2]; 5] = [
+        [&[3, 2000, 25], &[3, 1, 25]],
+        [&[40_001], &[]],
+        [&[3001, 5], &[5]],
+        [&[9, 3, 1100], &[3, 1]],
+        [&[300, 2, 70], &[1, 70]],
+    ];
     for [from, to] in shapes {
         let (x, store) =
             ([bench.between(count(from), -0.1, 0.2)], bench.pick(&[Store::Set, Store::Add]));

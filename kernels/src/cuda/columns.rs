@@ -7,10 +7,8 @@ use crate::{DType, Store};
 /// Fewer would leave most of a block idle.
 pub const FEWEST: usize = 64;
 
-/// The columns of all parts together. At eight for a thread, that is about as many threads as an H100 holds.
-const IN_FLIGHT: usize = 9 << 16;
-
-const MOST_PARTS: usize = 4096;
+/// The threads of all parts together. An H100 has registers for about so many of a norm's gradient at once.
+const IN_FLIGHT: usize = 60 << 10;
 
 /// A `Columns`: the sums of `[rows, width]` that a launch finds, each if it has a target.
 pub struct Columns<const COUNT: usize> {
@@ -29,7 +27,7 @@ impl<const COUNT: usize> Columns<COUNT> {
         let (parts, partials, tickets) = if targets.iter().all(Option::is_none) {
             (cuda.block_each(rows).blocks, 0, 0)
         } else {
-            let parts = (IN_FLIGHT / width).min(rows / 4).clamp(1, MOST_PARTS);
+            let parts = (IN_FLIGHT / (tiles * threads)).min(rows / 4).max(1);
             let [partials] =
                 cuda.workspace([(DType::F32, COUNT * parts * width.next_multiple_of(8))])?;
             (parts, partials.address, cuda.tickets(if parts > 1 { tiles * parts } else { 0 })?)

@@ -38,6 +38,18 @@ pub fn sum(
     if factor == 1.0 && y.len >= columns::FEWEST && from.ends_with(&kept.collect::<Shape>()) {
         return columns::sum(cuda, store, x, y);
     }
+    any_axes(cuda, [from, to], factor, store, x, y)
+}
+
+/// Its second launch reads the workspace, so it must not need that for anything else.
+fn any_axes(
+    cuda: &mut Cuda,
+    [from, to]: [&[usize]; 2],
+    factor: f32,
+    store: Store,
+    x: Buffer,
+    y: Buffer,
+) -> Result {
     let (strides, targets) =
         (broadcast_strides(from, from.len()), broadcast_strides(to, from.len()));
     let axes = |is_kept: bool| {
@@ -61,8 +73,9 @@ pub fn sum(
         return cuda.run(c"sum", grid, &[&x, &y, &sizes, &is_columns, &factor, &store, &walks]);
     }
     let [totals] = cuda.workspace([(DType::F32, parts * sums)])?;
+    assert_ne!(totals.address, x.address, "a sum takes at most two launches");
     cuda.run(c"sum", grid, &[&x, &totals, &sizes, &is_columns, &1.0f32, &Store::Set, &walks])?;
-    sum(cuda, &[parts, sums], &[sums], factor, store, totals, y)
+    any_axes(cuda, [&[parts, sums], &[sums]], factor, store, totals, y)
 }
 
 pub fn norm(cuda: &mut Cuda, x: Buffer, y: Buffer) -> Result {

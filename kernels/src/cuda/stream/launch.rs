@@ -241,7 +241,7 @@ impl Cuda {
 
     /// The address of so many counters for `is_last_of`.
     pub(in crate::cuda) fn tickets(&mut self, count: usize) -> Result<u64> {
-        const MOST: usize = 8192;
+        const MOST: usize = 2048;
         assert!(count <= MOST, "no sum has that many parts");
         if let Some(tickets) = &self.tickets {
             return Ok(tickets.address);
