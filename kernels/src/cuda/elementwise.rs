@@ -24,6 +24,12 @@ pub fn scale(cuda: &mut Cuda, factor: f32, x: Buffer, y: Buffer) -> Result {
     cuda.run(c"scale", grid, &[&operands, &form, &y.len, &factor])
 }
 
+/// `y += x`
+pub fn add_to(cuda: &mut Cuda, x: Buffer, y: Buffer) -> Result {
+    let shape = &[y.len][..];
+    binary(cuda, Binary::Add, shape, [(y, shape), (x, shape)], y)
+}
+
 pub fn binary(
     cuda: &mut Cuda,
     op: Binary,

@@ -3,7 +3,7 @@
 use super::gate::Beside;
 use super::normalize::Gradients;
 use super::{Buffer, Cuda, Result, columns, elementwise, gate, normalize, product};
-use crate::{Binary, Fusion, Kernel, Launch, Store};
+use crate::{Fusion, Kernel, Launch, Store};
 
 impl Cuda {
     pub fn launch_fused(&mut self, fusion: Fusion, launches: &[Launch]) -> Result {
@@ -32,8 +32,7 @@ impl Cuda {
             // The library could add too, but would round differently where no cut parts the two.
             (Kernel::Product(sizes), _) => {
                 product::run(self, sizes, [before[0], before[1]], optional(&before, 2), y)?;
-                let shape = &[y.len][..];
-                elementwise::binary(self, Binary::Add, shape, [(y, shape), (addend(), shape)], y)
+                elementwise::add_to(self, addend(), y)
             }
             (_, &Kernel::Normalize(sizes)) => {
                 let parameters = [1, 2].map(|at| optional(&after, at));

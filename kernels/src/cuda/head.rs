@@ -6,7 +6,7 @@
 use super::product::multiply;
 use super::stream::launch::{Grid, packed};
 use super::{Buffer, Cuda, Result, cast, elementwise};
-use crate::{Binary, DType, Head, HeadOperands, Product, RightLayout, Store};
+use crate::{DType, Head, HeadOperands, Product, RightLayout, Store};
 
 /// The 16-bit elements in 16 bytes.
 const LANES: usize = 8;
@@ -109,14 +109,7 @@ pub fn run(cuda: &mut Cuda, head: &Head, operands: HeadOperands<Buffer, Buffer>)
         .filter(|_| is_odd && rows > 0)
         .map(|all| own_rows(all).slice(even * width..own * width))
     {
-        let shape = &[y.len][..];
-        elementwise::binary(
-            cuda,
-            Binary::Add,
-            shape,
-            [(y, shape), (last.slice(0..y.len), shape)],
-            y,
-        )?;
+        elementwise::add_to(cuda, last.slice(0..y.len), y)?;
     }
     of_x.filter(|_| narrows).map_or(Ok(()), |of_x| cast::convert(cuda, wide, of_x))?;
     sum.filter(|_| rows == 0).map_or(Ok(()), |sum| cast::zero(cuda, sum))

@@ -3,7 +3,7 @@
 use super::stream::launch::{Grid, THREADS, walk};
 use super::{Buffer, Cuda, Result, cast, columns, elementwise};
 use crate::tensor::walk::broadcast_strides;
-use crate::{Binary, DType, Shape, Store};
+use crate::{DType, Shape, Store};
 
 /// Enough blocks to fill any GPU.
 const MAX_PARTS: usize = 1024;
@@ -29,9 +29,7 @@ pub fn sum(
     match store {
         Store::Set if x.len == 0 => return cast::zero(cuda, y),
         Store::Add if x.len == 0 => return Ok(()),
-        Store::Add if x.len == y.len => {
-            return elementwise::binary(cuda, Binary::Add, from, [(y, from), (x, from)], y);
-        }
+        Store::Add if x.len == y.len => return elementwise::add_to(cuda, x, y),
         _ => {}
     }
     let kept = to.iter().skip_while(|&&len| len == 1).copied();
