@@ -12,10 +12,8 @@ pub fn convert(arch: Arch, x: Input, y: &mut Output) {
     assert_eq!(x.bytes.len() / x.dtype.size(), y.bytes.len() / y.dtype.size());
     match (x.dtype, y.dtype) {
         (F32, F32) | (F16, F16) | (BF16, BF16) | (I64, I64) => y.bytes.copy_from_slice(x.bytes),
-        (F32, F16) => cast_slice_mut::<_, f16>(y.bytes).convert_from_f32_slice(cast_slice(x.bytes)),
-        (F16, F32) => cast_slice::<_, f16>(x.bytes).convert_to_f32_slice(cast_slice_mut(y.bytes)),
-        (F32, BF16) => vectorized!(arch, each(x, y, round_to_bf16)),
-        (BF16, F32) => vectorized!(arch, each(x, y, |bits: u16| u32::from(bits) << 16)),
+        (F32, F16 | BF16) => vectorized!(arch, narrow(cast_slice(x.bytes), y, 0)),
+        (F16 | BF16, F32) => vectorized!(arch, widen(x, 0, cast_slice_mut(y.bytes))),
         (F16, BF16) => each(x, y, |x: f16| bf16::from_f32(x.to_f32())),
         (BF16, F16) => each(x, y, |x: bf16| f16::from_f32(x.to_f32())),
         (I64, F32) => each(x, y, |x: i64| x as f32),
