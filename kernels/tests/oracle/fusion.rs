@@ -1,0 +1,132 @@
+//! Fused launches against the same ones apart.
+
+use crate::bench::*;
+use rand::RngExt;
+use sternwheel_kernels::*;
+
+#[test]
+fn fused_launches_have_the_bits_of_separate_ones() {
+    let mut bench = Bench::new();
+    for round in 0..84 {
+        let (rows, width) =
+            bench.pick(&[(1, 64), (7, 5), (300, 5), (7, 450), (300, 64), (37, 1032)]);
+        let dtype = [DType::F32, DType::F16, DType::BF16][round % 3];
+        let (len, shape) = (rows * width, Shape::from_slice(&[rows, width]));
+        let add = &Kernel::Binary {
+            op: Binary::Add,
+            left: shape.clone(),
+            right: shape.clone(),
+            shape: shape.clone(),
+        };
+        let norm = Normalize { width, centers: bench.rng.random(), epsilon: 0.1, offset: 1.0 };
+        let product =
+            Product { right: RightLayout::Transposed, ..Product::plain(1, [rows, width, width]) };
+        let sum =
+            &Kernel::Sum { from: shape, to: [width][..].into(), factor: 1.0, store: Store::Add };
+        let (of_input, of_weight) =
+            (&Kernel::NormalizeGradient(norm), &Kernel::NormalizeWeightGradient(norm, Store::Add));
+        let slope = &Kernel::GateGradient(Gate::Silu);
+        // Three values, two vectors, a matrix, and then the results.
+        let run: &[(&Kernel, &[usize])] = match round % 7 {
+            0 => &[(&Kernel::Product(product), &[0, 5, 3]), (add, bench.pick(&[&[6, 1], &[1, 6]]))],
+            1 => &[(add, &[0, 1]), (&Kernel::Normalize(norm), &[6, 3, 4])],
+            2 => &[
+                (of_input, &[0, 1, 3]),
+                (add, &[2, 6]),
+                (sum, &[7]),
+                (of_weight, &[0, 1]),
+                (sum, &[1]),
+            ],
+            3 => &[(slope, &[0, 1, 2]), (&Kernel::Gate(Gate::Silu), &[0, 1])],
+            4 => &[(slope, &[0, 1]), (sum, &[6])],
+            5 => &[(of_input, &[0, 1]), (sum, &[6])],
+            _ => &[(of_weight, &[0, 1]), (sum, &[1])],
+        };
+        let mut tensors = Vec::from(
+            [len, len, len, width, width, width * width].map(|len| bench.floats(len).cast(dtype)),
+        );
+        tensors.extend(run.iter().map(|&(kernel, _)| {
+            if kernel == sum || kernel == of_weight {
+                bench.floats(width)
+            } else {
+                bench.floats(len).cast(dtype)
+            }
+        }));
+        let named =
+            |(&(kernel, inputs), result)| Named { kernel, inputs, result, is_read_once: true };
+        let (fusion, taken) = Fusion::of(&Vec::from_iter(run.iter().zip(6..).map(named))).unwrap();
+        assert_eq!(taken, run.len());
+        let may_skip_first = matches!(fusion, Fusion::ProductAdd | Fusion::NormalizeGradientAdd);
+        for device in bench.devices() {
+            let [fused, apart] = [true, false].map(|fuses| {
+                let mut placed = Vec::from_iter(
+                    tensors.iter().map(|tensor| device.place(tensor.clone()).unwrap()),
+                );
+                let spans = Spans::new(&mut placed);
+                let launches =
+                    Vec::from_iter(run.iter().zip(6..).map(|(&(kernel, inputs), at)| {
+                        let inputs = Vec::from_iter(inputs.iter().map(|&input| spans.get(input)));
+                        Launch::new(kernel.clone(), &inputs, &[spans.get(at)])
+                    }));
+                if fuses {
+                    device.launch_fused(fusion, &launches)
+                } else {
+                    device.launch_together(&launches)
+                }
+                .unwrap();
+                drop(launches);
+                Vec::from_iter(
+                    placed[6 + usize::from(may_skip_first)..]
+                        .iter()
+                        .map(|y| device.fetch(y).unwrap()),
+                )
+            });
+            assert!(fused == apart, "{fusion:?} of {rows} x {width} in {dtype}");
+        }
+    }
+}
+
+#[test]
+fn a_fused_activation_has_the_bits_of_a_separate_one() {
+    let mut bench = Bench::new();
+    let (image, window, stride, padding) = ([9, 11], [3, 3], [1, 1], [1, 0]);
+    let conv = Conv {
+        samples: 2,
+        channels: 3,
+        filters: 5,
+        image,
+        window,
+        stride,
+        padding,
+        has_sparse_gradient: false,
+    };
+    let inputs = [594, 135, 5].map(|len| bench.floats(len));
+    let (output, device) = ([bench.floats(810)], &mut device());
+    let plain = Kernel::Conv(conv, None);
+    for &activation in Activation::ALL {
+        let between = launch(device, &plain, &inputs, &output);
+        let separate = launch(device, &Kernel::Activate(activation), &between, &output);
+        assert_eq!(
+            launch(device, &plain.fused_with(activation).unwrap(), &inputs, &output),
+            separate
+        );
+    }
+}
+
+#[test]
+fn a_fused_relu_does_not_hide_a_nan() {
+    let (left, right) = (vector(&[f32::NAN; 64]), vector(&[1.0f32; 64]));
+    let product = Product {
+        count: 1,
+        rows: 8,
+        depth: 8,
+        columns: 8,
+        left_transposed: false,
+        right: RightLayout::Transposed,
+        activation: Some(Activation::Relu),
+        store: Store::Set,
+    };
+    let inputs = [left, right.clone(), vector(&[0.0f32; 8])];
+    let found = launch(&mut device(), &Kernel::Product(product), &inputs, &[right])[0].to_f32();
+    assert!(found.iter().all(|x| x.is_nan()));
+}
