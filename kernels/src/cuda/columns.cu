@@ -1,12 +1,12 @@
 // Sums over rows, for the gradients of biases and of norms' weights. Other kernels find them beside their own
 // work, and in the same order, so the bits do not depend on what is fused.
 //
-// A block takes a tile of the columns, with an octet for each thread, and one part of the rows.
+// A block takes a tile of the columns, with an octet for each thread, and one part, which is a run of the rows.
 
 template <int COUNT> struct Columns {
     // Those that are not wanted are null.
     Buffer targets[COUNT];
-    Word rows, width, parts, adds;
+    Word rows, width, run, parts, adds;
     // [COUNT, parts, width in whole octets]
     float* partials;
     // [tiles, parts]
@@ -14,6 +14,8 @@ template <int COUNT> struct Columns {
 
     __device__ unsigned tiles() const { return gridDim.x / unsigned(parts); }
     __device__ unsigned part() const { return blockIdx.x / tiles(); }
+    __device__ Word first_row() const { return part() * run; }
+    __device__ Word end_row() const { return first_row() + run < rows ? first_row() + run : rows; }
     __device__ Word column() const { return 8 * (Word(blockIdx.x % tiles()) * blockDim.x + threadIdx.x); }
 
     // The parts' totals meet in a tree. Whichever block is the last of eight adds them all in order, and goes on.
@@ -48,7 +50,7 @@ template <int COUNT> struct Columns {
 KERNEL sum_columns(Buffer x, Form form, Columns<1> sums) {
     Octet totals[1] = {};
     if (sums.column() < sums.width) in_form(form, [&](auto io) {
-        _Pragma("unroll 4") for (Word row = sums.part(); row < sums.rows; row += sums.parts) {
+        _Pragma("unroll 4") for (Word row = sums.first_row(); row < sums.end_row(); row++) {
             totals[0] = plus(totals[0], io.load(x, row * sums.width + sums.column(), (row + 1) * sums.width));
         }
     });

@@ -1,4 +1,5 @@
-//! Sums over rows, alone or beside another kernel's work. How one is divided follows from its sizes alone.
+//! Sums over rows, alone or beside another kernel's work. How one is divided follows from its rows and width
+//! alone, so its bits are the same whichever kernel finds it.
 
 use super::stream::launch::{Argument, Grid, Words, form, packed};
 use super::{Buffer, Cuda, Result};
@@ -10,6 +11,9 @@ pub const FEWEST: usize = 64;
 /// The threads of all parts together. An H100 has registers for about so many of a norm's gradient at once.
 const IN_FLIGHT: usize = 60 << 10;
 
+/// The most rows in a part. Every block of fused attention owns a multiple of them.
+const LONGEST_RUN: usize = 64;
+
 /// A `Columns`: the sums of `[rows, width]` that a launch finds, each if it has a target.
 pub struct Columns<const COUNT: usize> {
     pub targets: [Option<Buffer>; COUNT],
@@ -19,23 +23,49 @@ pub struct Columns<const COUNT: usize> {
 }
 
 impl<const COUNT: usize> Columns<COUNT> {
+    /// Whole warps, with an octet of a row for each thread.
+    fn threads(&self) -> usize {
+        self.width.div_ceil(8).next_multiple_of(32).max(32)
+    }
+
+    /// The rows in each part but the last.
+    pub fn run(&self) -> usize {
+        (self.rows * self.threads()).div_ceil(IN_FLIGHT).clamp(4, LONGEST_RUN)
+    }
+
+    /// The workspace that the parts' totals take.
+    pub fn partials(&self) -> (DType, usize) {
+        (DType::F32, COUNT * self.rows.div_ceil(self.run()) * self.width.next_multiple_of(8))
+    }
+
     /// The launch's grid, with at most so many threads in a block, and its parameter.
-    pub fn arrange(&self, cuda: &mut Cuda, threads: usize) -> Result<(Grid, Words)> {
+    pub fn arrange(&self, cuda: &mut Cuda, most: usize) -> Result<(Grid, Words)> {
+        let is_wanted = self.targets.iter().any(Option::is_some);
+        let partials = is_wanted.then(|| cuda.workspace([self.partials()])).transpose()?;
+        self.arrange_in(cuda, most, partials.map(|[partials]| partials))
+    }
+
+    /// Without `partials` nothing is summed, and so the rows may be divided in any way.
+    fn arrange_in(
+        &self,
+        cuda: &mut Cuda,
+        most: usize,
+        partials: Option<Buffer>,
+    ) -> Result<(Grid, Words)> {
         let &Self { targets, rows, width, store } = self;
-        let threads = width.div_ceil(8).next_multiple_of(32).clamp(32, threads);
-        let tiles = width.div_ceil(8 * threads);
-        let (parts, partials, tickets) = if targets.iter().all(Option::is_none) {
-            (cuda.block_each(rows).blocks, 0, 0)
-        } else {
-            let parts = (IN_FLIGHT / (tiles * threads)).min(rows / 4).max(1);
-            let [partials] =
-                cuda.workspace([(DType::F32, COUNT * parts * width.next_multiple_of(8))])?;
-            (parts, partials.address, cuda.tickets(if parts > 1 { tiles * parts } else { 0 })?)
+        let run = match partials {
+            Some(_) => self.run(),
+            None => rows.div_ceil(cuda.block_each(usize::MAX).blocks).max(1),
+        };
+        let (threads, parts) = (self.threads().min(most), rows.div_ceil(run).max(1));
+        let blocks = width.div_ceil(8 * threads) * parts;
+        let scratch = match partials {
+            Some(partials) => [partials.address, cuda.tickets(blocks)?],
+            None => [0, 0],
         };
         let targets = targets.map(|target| Buffer::floats_or_null(target, width));
-        let fields: [&dyn Argument; 4] =
-            [&targets, &[rows, width, parts], &store, &[partials, tickets]];
-        Ok((Grid { blocks: tiles * parts, threads }, packed(&fields)))
+        let fields: [&dyn Argument; 4] = [&targets, &[rows, width, run, parts], &store, &scratch];
+        Ok((Grid { blocks, threads }, packed(&fields)))
     }
 }
 

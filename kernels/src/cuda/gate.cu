@@ -19,7 +19,7 @@ __device__ inline float gated(Word gate, bool is_slope, float x) {
 KERNEL gate(Buffer x, Buffer first, Buffer second, Buffer y, Buffer of_factor, Form form, Gate kind, Word is_slope, Columns<1> sums) {
     Octet totals[1] = {};
     if (sums.column() < sums.width) in_form(form, [&](auto io) {
-        for (Word row = sums.part(); row < sums.rows; row += sums.parts) {
+        for (Word row = sums.first_row(); row < sums.end_row(); row++) {
             Word at = row * sums.width + sums.column(), end = (row + 1) * sums.width;
             Octet input = io.load(x, at, end), factor = first.data ? io.load(first, at, end) : Octet{}, value = {}, slope = {};
             as_constant<GATES>(kind, [&](auto kind) {

@@ -60,7 +60,7 @@ KERNEL BOUNDS(512, 2) normalize(Buffer left, Buffer right, Buffer x, Buffer weig
 KERNEL BOUNDS(512, 1) normalize_gradient(Buffer x, Buffer gradient, Buffer weight, Buffer addend, Buffer y, Form form, Normalize sizes, Columns<3> sums) {
     Octet totals[3] = {};
     in_form(form, [&](auto io) {
-        for (Word row = sums.part(), mine = sums.column(); row < sums.rows; row += sums.parts) {
+        for (Word row = sums.first_row(), mine = sums.column(); row < sums.end_row(); row++) {
             Word start = row * sizes.width, end = start + sizes.width, at = start + mine;
             // It is on its way while the moments are found.
             Octet upstream = at < end ? io.load(gradient, at, end) : Octet{};

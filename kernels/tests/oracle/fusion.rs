@@ -4,6 +4,50 @@ use crate::bench::*;
 use rand::RngExt;
 use sternwheel_kernels::*;
 
+/// Kernels with their inputs' places among the tensors. Their results are the last tensors.
+type Run<'a> = [(&'a Kernel, &'a [usize])];
+
+/// Holds the run to be one fusion, which on each device gives the bits of its launches apart.
+fn check(bench: &mut Bench, run: &Run, tensors: &[Tensor]) {
+    let first = tensors.len() - run.len();
+    let named = |(&(kernel, inputs), result)| Named { kernel, inputs, result, is_read_once: true };
+    let (fusion, taken) = Fusion::of(&Vec::from_iter(run.iter().zip(first..).map(named))).unwrap();
+    assert_eq!(taken, run.len());
+    let unwritten =
+        usize::from(matches!(fusion, Fusion::ProductAdd | Fusion::NormalizeGradientAdd));
+    for device in bench.devices() {
+        let [fused, apart] = [true, false].map(|fuses| {
+            let mut placed =
+                Vec::from_iter(tensors.iter().map(|tensor| device.place(tensor.clone()).unwrap()));
+            let spans = Spans::new(&mut placed);
+            let launches =
+                Vec::from_iter(run.iter().zip(first..).map(|(&(kernel, inputs), at)| {
+                    let inputs = Vec::from_iter(inputs.iter().map(|&input| spans.get(input)));
+                    Launch::new(kernel.clone(), &inputs, &[spans.get(at)])
+                }));
+            if fuses {
+                device.launch_fused(fusion, &launches)
+            } else {
+                device.launch_together(&launches)
+            }
+            .unwrap();
+            drop(launches);
+            Vec::from_iter(placed[first + unwritten..].iter().map(|y| device.fetch(y).unwrap()))
+        });
+        assert!(fused == apart, "{run:?} in {}", tensors[0].dtype());
+    }
+}
+
+fn add(rows: usize, width: usize) -> Kernel {
+    let shape = Shape::from_slice(&[rows, width]);
+    Kernel::Binary { op: Binary::Add, left: shape.clone(), right: shape.clone(), shape }
+}
+
+fn sum(rows: usize, width: usize) -> Kernel {
+    let (from, to) = ([rows, width][..].into(), [width][..].into());
+    Kernel::Sum { from, to, factor: 1.0, store: Store::Add }
+}
+
 #[test]
 fn fused_launches_have_the_bits_of_separate_ones() {
     let mut bench = Bench::new();
@@ -11,23 +55,15 @@ fn fused_launches_have_the_bits_of_separate_ones() {
         let (rows, width) =
             bench.pick(&[(1, 64), (7, 5), (300, 5), (7, 450), (300, 64), (37, 1032)]);
         let dtype = [DType::F32, DType::F16, DType::BF16][round % 3];
-        let (len, shape) = (rows * width, Shape::from_slice(&[rows, width]));
-        let add = &Kernel::Binary {
-            op: Binary::Add,
-            left: shape.clone(),
-            right: shape.clone(),
-            shape: shape.clone(),
-        };
+        let (len, add, sum) = (rows * width, &add(rows, width), &sum(rows, width));
         let norm = Normalize { width, centers: bench.rng.random(), epsilon: 0.1, offset: 1.0 };
         let product =
             Product { right: RightLayout::Transposed, ..Product::plain(1, [rows, width, width]) };
-        let sum =
-            &Kernel::Sum { from: shape, to: [width][..].into(), factor: 1.0, store: Store::Add };
         let (of_input, of_weight) =
             (&Kernel::NormalizeGradient(norm), &Kernel::NormalizeWeightGradient(norm, Store::Add));
         let slope = &Kernel::GateGradient(Gate::Silu);
         // Three values, two vectors, a matrix, and then the results.
-        let run: &[(&Kernel, &[usize])] = match round % 7 {
+        let run: &Run = match round % 7 {
             0 => &[(&Kernel::Product(product), &[0, 5, 3]), (add, bench.pick(&[&[6, 1], &[1, 6]]))],
             1 => &[(add, &[0, 1]), (&Kernel::Normalize(norm), &[6, 3, 4])],
             2 => &[
@@ -52,38 +88,18 @@ fn fused_launches_have_the_bits_of_separate_ones() {
                 bench.floats(len).cast(dtype)
             }
         }));
-        let named =
-            |(&(kernel, inputs), result)| Named { kernel, inputs, result, is_read_once: true };
-        let (fusion, taken) = Fusion::of(&Vec::from_iter(run.iter().zip(6..).map(named))).unwrap();
-        assert_eq!(taken, run.len());
-        let may_skip_first = matches!(fusion, Fusion::ProductAdd | Fusion::NormalizeGradientAdd);
-        for device in bench.devices() {
-            let [fused, apart] = [true, false].map(|fuses| {
-                let mut placed = Vec::from_iter(
-                    tensors.iter().map(|tensor| device.place(tensor.clone()).unwrap()),
-                );
-                let spans = Spans::new(&mut placed);
-                let launches =
-                    Vec::from_iter(run.iter().zip(6..).map(|(&(kernel, inputs), at)| {
-                        let inputs = Vec::from_iter(inputs.iter().map(|&input| spans.get(input)));
-                        Launch::new(kernel.clone(), &inputs, &[spans.get(at)])
-                    }));
-                if fuses {
-                    device.launch_fused(fusion, &launches)
-                } else {
-                    device.launch_together(&launches)
-                }
-                .unwrap();
-                drop(launches);
-                Vec::from_iter(
-                    placed[6 + usize::from(may_skip_first)..]
-                        .iter()
-                        .map(|y| device.fetch(y).unwrap()),
-                )
-            });
-            assert!(fused == apart, "{fusion:?} of {rows} x {width} in {dtype}");
-        }
+        check(&mut bench, run, &tensors);
     }
+}
+
+/// On a GPU, a norm's blocks are wider than a sum's, and so many rows fill all of either.
+#[test]
+fn a_long_sum_has_one_order_beside_a_wide_norm_and_alone() {
+    let (mut bench, rows, width) = (Bench::new(), 1100, 1032);
+    let norm = Normalize { width, centers: false, epsilon: 0.1, offset: 0.0 };
+    let tensors = [rows, rows, 1, 1].map(|rows| bench.floats(rows * width));
+    let of_weight = Kernel::NormalizeWeightGradient(norm, Store::Add);
+    check(&mut bench, &[(&of_weight, &[0, 1]), (&sum(rows, width), &[1])], &tensors);
 }
 
 #[test]

@@ -241,12 +241,11 @@ impl Cuda {
 
     /// The address of so many counters for `is_last_of`.
     pub(in crate::cuda) fn tickets(&mut self, count: usize) -> Result<u64> {
-        const MOST: usize = 2048;
-        assert!(count <= MOST, "no sum has that many parts");
-        if let Some(tickets) = &self.tickets {
+        let bytes = count.max(4096).next_power_of_two() * size_of::<u32>();
+        if let Some(tickets) = self.tickets.as_ref().filter(|tickets| tickets.bytes >= bytes) {
             return Ok(tickets.address);
         }
-        let tickets = self.tickets.insert(self.gpu.allocate(MOST * size_of::<u32>())?);
+        let tickets = self.tickets.insert(self.gpu.allocate(bytes)?);
         self.stream.zero(tickets.address, tickets.bytes).map(|()| tickets.address)
     }
 
