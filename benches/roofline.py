@@ -20,7 +20,7 @@ PEAK_BYTES, PEAK_FLOPS_16_BIT, PEAK_FLOPS_F32 = 3.35e12, 989e12, 67e12
 
 # Norms, activations, adds and bias sums.
 ELEMENTWISE = {"normalize", "normalize_gradient", "gate", "activate", "scale", "binary"}
-ELEMENTWISE |= {"binary_broadcast", "sum", "sum_columns"}
+ELEMENTWISE |= {"binary_broadcast", "sum", "sum_columns", "sum_parts"}
 
 # Runs of these lengths differ by steady steps alone.
 FEW, MANY = 2, 4

@@ -146,6 +146,24 @@ fn an_id_outside_the_table_names_its_sample() {
 }
 
 #[test]
+fn of_two_lookups_that_are_added_the_one_with_the_stray_id_is_named() {
+    let net = Builder::new();
+    let pair = net.input_of("pair", DType::I64, &[2]);
+    let [words, places] = [0, 1].map(|column| pair.slice(1, column..column + 1).reshape(&[]));
+    let rows = words.embedding("words", 9, 4) + places.embedding("places", 3, 4);
+    let program = net.finish(rows.softmax_cross_entropy(net.labels("label")).mean()).unwrap();
+    for (given, cause) in
+        [([8, 2, 9, 2], "`words` of sample 1: id 9"), ([8, 3, 8, 2], "`places` of sample 0: id 3")]
+    {
+        let mut trainer = Trainer::new(&program, &Optimizer::sgd(0.1), &strategy()).unwrap();
+        let pair = Tensor::new::<i64>(&[2, 2], &given).unwrap();
+        let batch = Batch::new().with("pair", pair).with("label", ids(&[0, 0]));
+        let message = trainer.step(&batch).unwrap_err().to_string();
+        assert!(message.contains(cause), "{message}");
+    }
+}
+
+#[test]
 fn a_16_bit_table_takes_sparse_updates_with_and_without_masters() {
     let gradient = Tensor::new(&[2, 1], &[1.0f32, 2.0]).unwrap();
     for (has_masters, expected) in [(true, 1.0 - 0.1 * 0.75), (false, 0.924_804_7)] {

@@ -6,23 +6,27 @@ use sternwheel::*;
 const TOKENS: usize = 19;
 
 fn gpt2(dropout: f32) -> Program {
+    gpt2_of([2, 3, 12], dropout)
+}
+
+fn gpt2_of([layers, heads, width]: [usize; 3], dropout: f32) -> Program {
     let net = Builder::new();
     let [ids, positions, next] =
         ["ids", "positions", "next"].map(|name| net.sequence(name, DType::I64, &[]));
-    let table = net.parameter("transformer.wte.weight", &[TOKENS, 12], Init::Normal(0.3));
-    let mut x = (ids.embedding_with(table) + positions.embedding("transformer.wpe", 7, 12))
+    let table = net.parameter("transformer.wte.weight", &[TOKENS, width], Init::Normal(0.3));
+    let mut x = (ids.embedding_with(table) + positions.embedding("transformer.wpe", 7, width))
         .dropout(dropout);
-    for layer in 0..2 {
+    for layer in 0..layers {
         let name = |part: &str| format!("transformer.h.{layer}.{part}");
         x = net.block(|| {
-            let joined = x.layer_norm(&name("ln_1"), 1e-5).linear(&name("attn.c_attn"), 36);
-            let attended = joined.causal_attention(Attention::new(3).dropout(dropout));
-            x + attended.linear(&name("attn.c_proj"), 12).dropout(dropout)
+            let joined = x.layer_norm(&name("ln_1"), 1e-5).linear(&name("attn.c_attn"), 3 * width);
+            let attended = joined.causal_attention(Attention::new(heads).dropout(dropout));
+            x + attended.linear(&name("attn.c_proj"), width).dropout(dropout)
         });
         x = net.block(|| {
             let hidden =
-                x.layer_norm(&name("ln_2"), 1e-5).linear(&name("mlp.c_fc"), 48).gelu_tanh();
-            x + hidden.linear(&name("mlp.c_proj"), 12).dropout(dropout)
+                x.layer_norm(&name("ln_2"), 1e-5).linear(&name("mlp.c_fc"), 4 * width).gelu_tanh();
+            x + hidden.linear(&name("mlp.c_proj"), width).dropout(dropout)
         });
     }
     let logits = x.layer_norm("transformer.ln_f", 1e-5).linear_with(table, None);
@@ -108,6 +112,24 @@ fn with_dropout_on_neither_the_layout_nor_recomputing_changes_a_bit() {
     // A sample keeps its mask whichever microbatch and replica it falls in.
     let other = with(strategy().microbatches(2).replicas(2));
     assert!(one.losses.iter().zip(other.losses).all(|(one, other)| (one - other).abs() < 1e-4));
+}
+
+/// With heads of this width, a GPU sums each bias's gradient beside another kernel, unless the layout parts the two.
+#[test]
+fn in_bf16_no_cut_or_postponed_sum_changes_a_bit() {
+    let (program, optimizer) = (gpt2_of([1, 1, 64], 0.0), Optimizer::adamw(0.01));
+    let batches = [random_batch(4, 4), random_batch(3, 3)];
+    let layout = || strategy().microbatches(2).precision(Precision::BF16);
+    let with = |layout: Strategy| run(&program, &optimizer, &layout, &batches);
+    let one = with(layout());
+    assert!(one == with(layout().stages(2).schedule(Schedule::ZbH1)));
+    let listing = program.inspect(&optimizer, &layout()).unwrap();
+    let kinds = ["add", "causal_attention", "layer_norm", "gelu_tanh"];
+    let cuts =
+        listing.ops().iter().filter(|op| op.role == Role::Forward && kinds.contains(&&*op.kind));
+    let cuts = Vec::from_iter(cuts.map(|op| op.outputs[0].clone()));
+    assert_eq!(cuts.len(), 8, "{cuts:?}");
+    assert!(one == with(layout().cut(cuts).schedule(Schedule::GPipe)));
 }
 
 #[test]

@@ -26,7 +26,7 @@ mod threads;
 mod wire;
 
 use crate::tensor::span::{Input, Operands, Output, with_host_memory};
-use crate::{DType, Fusion, InstructionSet, Kernel, Launch, RowMove, Stray, Tensor};
+use crate::{Body, DType, InstructionSet, Kernel, Launch, RowMove, Stray, Tensor};
 use bytemuck::{cast_slice, cast_slice_mut};
 use threads::Team;
 
@@ -63,14 +63,14 @@ impl Cpu {
     }
 
     /// Does two launches in one pass.
-    pub fn run_fused(&mut self, fusion: Fusion, [first, second]: &[Launch; 2]) {
+    pub fn run_fused(&mut self, body: Body, [first, second]: &[Launch; 2]) {
         let (result, outputs) = (first.outputs[0], [first.outputs[0], second.outputs[0]]);
         let others = second.inputs.iter().copied().filter(|input| !input.is(result));
         let spans = Operands::from_iter(first.inputs.iter().copied().chain(others));
         with_host_memory(&spans, &outputs, |inputs, outputs| {
             let (before, after) = inputs.split_at(first.inputs.len());
-            match (fusion, &first.kernel) {
-                (Fusion::ProductAdd, Kernel::Product(sizes)) => {
+            match (body, &first.kernel) {
+                (Body::ProductAdd, Kernel::Product(sizes)) => {
                     product::run(&mut self.team, sizes, before, Some(after[0]), &mut outputs[1]);
                 }
                 _ => {

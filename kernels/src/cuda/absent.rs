@@ -45,13 +45,13 @@ impossible! {
     }
     Stream { ; record(Timing) -> Result<Event>; follow(&Event) -> Result; is_idle() -> Result<bool>; handle() -> (usize, usize); }
     Event { ; wait() -> Result; since(&Event) -> Result<Duration>; }
-    Strays { explain: Option<Explain>; }
+    Strays { explain: std::collections::VecDeque<Explain>; }
     Gpu { ; ordinal() -> usize; uuid() -> [u8; 16]; }
     Nccl { ; invitation() -> Result<Vec<u8>>; }
     Communicator { ; abort() -> (); has_settled() -> Result<bool>; launch(&mut Cuda, &[(Transfer, Span)]) -> Result; }
 }
 
-type Explain = Box<dyn FnOnce(Stray) -> DeviceError + Send>;
+type Explain = Box<dyn FnOnce(Stray) -> String + Send>;
 
 pub enum Timing {
     On,

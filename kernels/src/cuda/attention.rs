@@ -157,7 +157,7 @@ pub fn gradient(
     y: Buffer,
 ) -> Result {
     if fused_attention::takes(cuda, sizes, &[x, gradient, result, y]) {
-        return fused_attention::gradient(cuda, sizes, [x, gradient, result], counters, y);
+        return fused_attention::gradient(cuda, sizes, [x, gradient, result], counters, y, None);
     }
     let (dropout, [pitch, result_pitch]) =
         (dropout::describe(sizes.dropout.zip(counters), sizes.samples.count()), sizes.pitches());

@@ -74,3 +74,9 @@ pub fn sum(cuda: &mut Cuda, store: Store, x: Buffer, y: Buffer) -> Result {
     let (grid, sums) = sums.arrange(cuda, 128)?;
     cuda.run(c"sum_columns", grid, &[&x, &form(&[x], y.len), &sums])
 }
+
+/// Ends a sum whose parts' totals another kernel has found.
+pub fn sum_parts(cuda: &mut Cuda, sums: &Columns<1>, partials: Buffer) -> Result {
+    let (grid, sums) = sums.arrange_in(cuda, 128, Some(partials))?;
+    cuda.run(c"sum_parts", grid, &[&sums])
+}

@@ -17,7 +17,9 @@ struct Fused {
     Narrow* y;
     // [heads, 2, noted]: each query's log2 of its total, and its result times that's gradient.
     float* notes;
-    Word noted, heads, groups;
+    // Null, or for each `run` rows of the gradient their sum, as `Columns` wants it.
+    float* partials;
+    Word noted, run, heads, groups;
     // A cap of 0 is none. There is always a window.
     Float scale, cap;
     Word window;
@@ -46,7 +48,7 @@ __device__ inline float along_row(float value) {
 
 // LEN positions are streamed at a time. A block finds one SLICE of its results' columns.
 template <bool OWNS_KEYS, int LEN, int STRIPES, int SLICE> struct Warp {
-    static const int OWNED = 16 * STRIPES;
+    static const int OWNED = 16 * STRIPES, SIZE = THREADS / 32 * OWNED;
     typedef unsigned Owned[STRIPES][WIDTH / 16][4];
     typedef float Scores[STRIPES][LEN / 8][4];
     typedef float Sums[STRIPES][SLICE / 8][4];
@@ -56,7 +58,11 @@ template <bool OWNS_KEYS, int LEN, int STRIPES, int SLICE> struct Warp {
     // Two matrices of streamed positions, twice, so that one pair loads while the other is used.
     struct alignas(16) Tiles {
         // The padding spreads a column over all the banks.
-        Narrow rows[2][2][LEN][WIDTH + 8];
+        union {
+            Narrow rows[2][2][LEN][WIDTH + 8];
+            // At the end, the block's own.
+            Narrow results[SIZE][SLICE + 8];
+        };
         float notes[2][2][LEN];
     };
 
@@ -67,11 +73,10 @@ template <bool OWNS_KEYS, int LEN, int STRIPES, int SLICE> struct Warp {
 
     // The blocks with the most work start first: those of the last queries, or of the first keys.
     __device__ Warp(const Fused& call, Tiles& tiles) : call(call), tiles(tiles) {
-        const int size = THREADS / 32 * OWNED;
-        int count = (int(call.samples.longest) + size - 1) / size, units = OWNS_KEYS ? call.groups : call.heads, job = blockIdx.x / (WIDTH / SLICE);
+        int count = (int(call.samples.longest) + SIZE - 1) / SIZE, units = OWNS_KEYS ? call.groups : call.heads, job = blockIdx.x / (WIDTH / SLICE);
         sample = job / count / units, unit = job / count % units, sequence = call.samples.len(sample);
-        start = size * (OWNS_KEYS ? job % count : count - 1 - job % count);
-        end = start + size < sequence ? start + size : sequence, first = start + threadIdx.x / 32 * OWNED;
+        start = SIZE * (OWNS_KEYS ? job % count : count - 1 - job % count);
+        end = start + SIZE < sequence ? start + SIZE : sequence, first = start + threadIdx.x / 32 * OWNED;
     }
 
     // The sample's first row, its number in the microbatch, and the slice's first column. No register is to spare for them.
@@ -91,14 +96,39 @@ template <bool OWNS_KEYS, int LEN, int STRIPES, int SLICE> struct Warp {
         }
     }
 
+    // The results pass through shared memory, so that they leave in whole sectors.
     template <class Factor> __device__ void write(const Sums& sums, Strip to, Factor factor_of) const {
+        __syncthreads();
         FOR_STRIPES UNROLLED(half, 2) {
-            int row = first + row_at(stripe, 2 * half);
+            Narrow* row = tiles.results[threadIdx.x / 32 * OWNED + row_at(stripe, 2 * half)];
             float factor = factor_of(stripe, half);
-            if (row < sequence) UNROLLED(block, SLICE / 8) {
+            UNROLLED(block, SLICE / 8) {
                 const float* pair = &sums[stripe][block][2 * half];
-                *(unsigned*)(to.start + row * to.pitch + left() + column_at(block, 0)) = narrow_pair(TYPE, pair[0] * factor, pair[1] * factor);
+                *(unsigned*)(row + column_at(block, 0)) = narrow_pair(TYPE, pair[0] * factor, pair[1] * factor);
             }
+        }
+        __syncthreads();
+        _Pragma("unroll 1") for (int piece = threadIdx.x; piece < (end - start) * (SLICE / 8); piece += THREADS) {
+            int row = piece / (SLICE / 8), column = piece % (SLICE / 8) * 8;
+            *(Quad*)(to.start + (start + row) * to.pitch + left() + column) = *(const Quad*)&tiles.results[row][column];
+        }
+    }
+
+    // One head of the gradient, and any sums of its rows. A thread takes two columns of a run.
+    template <class Factor> __device__ void write_gradient(const Sums& sums, Word head, Factor factor_of) const {
+        Strip to = packed(call.y, head);
+        write(sums, to, factor_of);
+        if (!call.partials) return;
+        int run = call.run, len = end - start;
+        _Pragma("unroll 1") for (int job = threadIdx.x; job / (SLICE / 2) * run < len; job += THREADS) {
+            int top = job / (SLICE / 2) * run, column = job % (SLICE / 2) * 2;
+            float totals[2] = {};
+            for (int row = top; row < top + run && row < len; row++) {
+                unsigned pair = *(const unsigned*)&tiles.results[row][column];
+                UNROLLED(side, 2) totals[side] += widen(TYPE, pair >> 16 * side);
+            }
+            float* own = call.partials + (origin() + start + top) / run * to.pitch + head * WIDTH + left() + column;
+            UNROLLED(side, 2) own[side] = totals[side];
         }
     }
 
@@ -250,14 +280,15 @@ template <bool OWNS_KEYS, int LEN, int STRIPES, int SLICE> struct Warp {
             collect(sums, scores, stage, IS_GRADIENT ? 0 : 1);
         }
         FOR_STRIPES UNROLLED(half, 2) totals[stripe][half] = along_row(totals[stripe][half]);
-        write(sums, IS_GRADIENT ? packed(call.y, unit) : strip(call.y, call.heads, unit),
-              [&](int stripe, int half) { return (IS_GRADIENT ? call.scale : 1.0f) * reciprocal(totals[stripe][half]); });
-        // The notes go on to a multiple of 64, with zeros.
+        // The notes go on to a multiple of 64, with zeros. They are written first, which frees their registers.
         if (IS_GRADIENT && threadIdx.x % 4 == 0 && left() == 0 && first / 64 * 64 < sequence) FOR_STRIPES UNROLLED(half, 2) {
             int row = first + row_at(stripe, 2 * half);
             float* own = notes(unit) + row;
             own[0] = row < sequence ? tops[stripe][half] + log2f(totals[stripe][half]) : 0.0f, own[call.noted] = means[stripe][half];
         }
+        auto factor_of = [&](int stripe, int half) { return (IS_GRADIENT ? call.scale : 1.0f) * reciprocal(totals[stripe][half]); };
+        if (IS_GRADIENT) write_gradient(sums, unit, factor_of);
+        else write(sums, strip(call.y, call.heads, unit), factor_of);
     }
 
     __device__ void fetch_queries(int stage, int head, int position) const {
@@ -297,8 +328,8 @@ template <bool OWNS_KEYS, int LEN, int STRIPES, int SLICE> struct Warp {
             }
             head = next_head, position = next;
         }
-        write(of_keys, packed(call.y, call.heads + unit), [&](int, int) { return float(call.scale); });
-        write(of_values, packed(call.y, call.heads + call.groups + unit), [](int, int) { return 1.0f; });
+        write_gradient(of_keys, call.heads + unit, [&](int, int) { return float(call.scale); });
+        write_gradient(of_values, call.heads + call.groups + unit, [](int, int) { return 1.0f; });
     }
 };
 

@@ -1,9 +1,10 @@
 //! Causal attention in one launch, and its gradient in two, for the usual heads in 16 bits.
 
+use super::columns::{self, Columns};
 use super::stream::launch::{Grid, groups, packed};
 use super::stream::tiling::Tiling;
 use super::{Buffer, Cuda, Result, Unit, dropout};
-use crate::{Attention, DType};
+use crate::{Attention, DType, Store};
 
 /// Each sample's notes start at a multiple of this, and may take that many more than they fill.
 const NOTES: usize = 64;
@@ -29,6 +30,26 @@ pub fn takes(cuda: &Cuda, sizes: &Attention, operands: &[Buffer]) -> bool {
         && operands.iter().all(fits)
 }
 
+/// The sums over the gradient's rows.
+fn columns_of(sizes: &Attention, target: Option<Buffer>) -> Columns<1> {
+    let (rows, width) = (sizes.samples.total(), sizes.pitches()[0]);
+    Columns { targets: [target], rows, width, store: Store::Add }
+}
+
+/// Whether these kernels can find the gradient, and sum its rows too: no part of that sum may lie across two blocks.
+pub fn can_sum(
+    cuda: &Cuda,
+    sizes: &Attention,
+    [x, gradient, result]: [Buffer; 3],
+    y: Buffer,
+) -> bool {
+    let (run, samples) = (columns_of(sizes, None).run(), &sizes.samples);
+    takes(cuda, sizes, &[x, gradient, result, y])
+        && y.len > 0
+        && Tiling::LEAST_POSITIONS.is_multiple_of(run)
+        && (0..samples.count()).all(|sample| samples.start(sample).is_multiple_of(run))
+}
+
 /// The rows that the notes have.
 fn noted(sizes: &Attention) -> usize {
     (sizes.samples.total() / NOTES + sizes.samples.count()) * NOTES
@@ -39,7 +60,7 @@ fn run(
     cuda: &mut Cuda,
     pass: Pass,
     sizes: &Attention,
-    operands: [Buffer; 5],
+    operands: [Buffer; 6],
     counters: Option<Buffer>,
 ) -> Result {
     let &Attention { ref samples, heads, width, scoring, dropout, .. } = sizes;
@@ -61,7 +82,7 @@ fn run(
 
     let shared = packed(&[
         &operands.map(|buffer| buffer.address),
-        &[noted(sizes), heads, sizes.groups],
+        &[noted(sizes), columns_of(sizes, None).run(), heads, sizes.groups],
         &[scoring.scale, scoring.cap.unwrap_or(0.0)],
         &window,
         &dropout::describe(dropout.zip(counters), samples.count()),
@@ -87,21 +108,34 @@ pub fn forward(
     y: Buffer,
 ) -> Result {
     let ([long, short], none) = (lens(sizes), Buffer::NULL);
-    let operands = [x.floats(long), none, none, y.floats(short), none];
+    let operands = [x.floats(long), none, none, y.floats(short), none, none];
     run(cuda, Pass::Attend, sizes, operands, counters)
 }
 
+/// A target for `sums` gains those over the gradient's rows, and needs [`can_sum`].
 pub fn gradient(
     cuda: &mut Cuda,
     sizes: &Attention,
     [x, gradient, result]: [Buffer; 3],
     counters: Option<Buffer>,
     y: Buffer,
+    sums: Option<Buffer>,
 ) -> Result {
-    let [long, short] = lens(sizes);
-    let [notes] = cuda.workspace([(DType::F32, sizes.heads * 2 * noted(sizes))])?;
-    let operands =
-        [x.floats(long), gradient.floats(short), result.floats(short), y.floats(long), notes];
+    let ([long, short], sums) = (lens(sizes), sums.map(|target| columns_of(sizes, Some(target))));
+    let [notes, partials] = cuda.workspace([
+        (DType::F32, sizes.heads * 2 * noted(sizes)),
+        sums.as_ref().map_or((DType::F32, 0), Columns::partials),
+    ])?;
+    let partials = if sums.is_some() { partials } else { Buffer::NULL };
+    let operands = [
+        x.floats(long),
+        gradient.floats(short),
+        result.floats(short),
+        y.floats(long),
+        notes,
+        partials,
+    ];
     run(cuda, Pass::Queries, sizes, operands, counters)?;
-    run(cuda, Pass::Keys, sizes, operands, counters)
+    run(cuda, Pass::Keys, sizes, operands, counters)?;
+    sums.map_or(Ok(()), |sums| columns::sum_parts(cuda, &sums, partials))
 }

@@ -64,6 +64,28 @@ KERNEL fetch_rows(Rows from, Buffer y, Ids ids, Ids listed, Word width, Word add
     }
 }
 
+struct Lookup {
+    Rows table;
+    Ids ids;
+    Alarm alarm;
+
+    // As it would lie in a result like `y`.
+    __device__ Octet fetch(Word position, Word column, Word width, Buffer y) const {
+        Word row = row_of(table, ids, {}, position, alarm);
+        if (row == NO_ROW) return {};
+        return Access<ANY>::rounded(y, Access<ANY>::load(table.buffer, row * width + column, (row + 1) * width));
+    }
+};
+
+KERNEL add_rows(Lookup first, Lookup second, Buffer y, Word width) {
+    Word octets = (width + 7) / 8;
+    FOR_EACH(job, first.ids.count * octets) {
+        Word position = job / octets, column = job % octets * 8;
+        Octet sum = plus(first.fetch(position, column, width, y), second.fetch(position, column, width, y));
+        Access<ANY>::store(y, position * width + column, (position + 1) * width, sum);
+    }
+}
+
 const Word TILE = 2048, WAYS = 16;
 
 // Makes each id's key, and gives each block's tile of them a bitonic sort. `tile` is a power of two.

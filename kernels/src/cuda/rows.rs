@@ -35,6 +35,17 @@ pub fn run(
     move_rows(cuda, moved, x, [list, listed.unwrap_or(Buffer::NULL)], keys, y)
 }
 
+/// The sum of two lookups, each a table and its ids.
+pub fn add(cuda: &mut Cuda, moved: &RowMove, lookups: [[Buffer; 2]; 2], y: Buffer) -> Result {
+    let (width, count) = (moved.width, lookups[0][1].len);
+    assert_eq!(lookups[1][1].len, count);
+    let [first, second] = lookups.map(|[table, list]| -> Result<Words> {
+        Ok(packed(&[&rows(table, width, moved.from), &ids(list), &cuda.alarm(None)?]))
+    });
+    let grid = cuda.thread_each(count * width.div_ceil(8));
+    cuda.run(c"add_rows", grid, &[&first?, &second?, &y.floats(count * width), &width])
+}
+
 /// A 16-bit table is summed in `f32` and rounded once.
 pub fn scatter(cuda: &mut Cuda, width: usize, [x, list]: [Buffer; 2], y: Buffer) -> Result {
     let (to, is_narrow) = (Rows::Table { first: 0 }, y.dtype != DType::F32);

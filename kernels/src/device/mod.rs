@@ -10,7 +10,7 @@ use crate::cpu::Cpu;
 use crate::cuda::{Cuda, Event, Timing};
 use crate::tensor::meter::{Charge, Meter};
 use crate::tensor::span::{Operands, check_overlaps, with_host_memory};
-use crate::{Communicator, Fusion, InstructionSet, Launch, Transfer};
+use crate::{Body, Communicator, Fusion, InstructionSet, Launch, Transfer};
 use crate::{DType, DeviceError, Gpu, Kernel, OnHost, Span, Stray, Tensor};
 use smallvec::{SmallVec, smallvec};
 use std::sync::Arc;
@@ -148,17 +148,16 @@ impl Device {
         outputs: &[Span],
         explain: impl FnOnce(Stray) -> String + Send + 'static,
     ) -> Result {
-        let explain = |stray| DeviceError::Explained(explain(stray));
         let Backend::Cuda(cuda) = &mut self.backend else {
             return match self.launch(kernel, inputs, outputs) {
-                Err(DeviceError::Stray(stray)) => Err(explain(stray)),
+                Err(DeviceError::Stray(stray)) => Err(DeviceError::Explained(explain(stray))),
                 result => result,
             };
         };
         check_overlaps(inputs, outputs);
-        cuda.strays.explain = Some(Box::new(explain));
+        cuda.strays.explain.push_back(Box::new(explain));
         let result = cuda.launch(kernel, inputs, outputs);
-        cuda.strays.explain = None;
+        cuda.strays.explain.clear();
         result
     }
 
@@ -172,23 +171,38 @@ impl Device {
         launches.iter().try_for_each(|next| self.launch(&next.kernel, &next.inputs, &next.outputs))
     }
 
-    /// Runs launches that have this fusion, in one pass over memory if it can.
-    pub fn launch_fused(&mut self, fusion: Fusion, launches: &[Launch]) -> Result {
-        match &mut self.backend {
-            // A CPU sums over rows on one thread, and finds the terms in its cache.
-            Backend::Cpu(..) if fusion == Fusion::Sums => self.launch_together(launches),
-            Backend::Cpu(cpu, _) => {
-                let (pair, sums) = launches.split_first_chunk().expect("it starts with a pair");
-                cpu.run_fused(fusion, pair);
-                self.launch_together(sums)
-            }
-            Backend::Cuda(cuda) => {
+    /// Runs launches that have this fusion, in one pass over memory if it can. Given the place of one that
+    /// reads indices, `explain` makes the words for its strays.
+    pub fn launch_fused<E: FnOnce(Stray) -> String + Send + 'static>(
+        &mut self,
+        fusion: Fusion,
+        launches: &[Launch],
+        explain: impl Fn(usize) -> E,
+    ) -> Result {
+        let has_indices = |at: &usize| launches[*at].kernel.indices().is_some();
+        let done = match (&mut self.backend, fusion.body) {
+            (Backend::Cuda(cuda), _) => {
                 let outputs = Operands::from_iter(launches.iter().map(|launch| launch.outputs[0]));
                 check_overlaps(&launches[0].inputs, &outputs);
                 launches.iter().for_each(|launch| check_overlaps(&launch.inputs, &launch.outputs));
-                cuda.launch_fused(fusion, launches)
+                for explain in (0..launches.len()).filter(has_indices).map(explain) {
+                    cuda.strays.explain.push_back(Box::new(explain));
+                }
+                let result = cuda.launch_fused(fusion, launches);
+                cuda.strays.explain.clear();
+                return result;
             }
-        }
+            // A CPU finds a sum's terms, and rows that were looked up, in its cache.
+            (Backend::Cpu(..), Body::Single | Body::LookupsAdd) => 0,
+            (Backend::Cpu(cpu, _), body) => {
+                cpu.run_fused(body, launches.first_chunk().expect("it starts with a pair"));
+                2
+            }
+        };
+        launches.iter().enumerate().skip(done).try_for_each(|(at, next)| match has_indices(&at) {
+            true => self.launch_explaining(&next.kernel, &next.inputs, &next.outputs, explain(at)),
+            false => self.launch(&next.kernel, &next.inputs, &next.outputs),
+        })
     }
 
     /// Counts the time that the device spends on this work.

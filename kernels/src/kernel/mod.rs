@@ -12,7 +12,9 @@ mod samples;
 mod transfer;
 mod transformer;
 
-pub use fusion::{Fusion, Named};
+#[cfg(feature = "cuda")]
+pub(crate) use fusion::Sum;
+pub use fusion::{Body, Fusion, Named};
 pub(crate) use head::HeadOperands;
 pub use head::{Head, MASKED};
 pub use host::{HostFunction, OnHost};

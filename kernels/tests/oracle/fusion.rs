@@ -11,10 +11,13 @@ type Run<'a> = [(&'a Kernel, &'a [usize])];
 fn check(bench: &mut Bench, run: &Run, tensors: &[Tensor]) {
     let first = tensors.len() - run.len();
     let named = |(&(kernel, inputs), result)| Named { kernel, inputs, result, is_read_once: true };
-    let (fusion, taken) = Fusion::of(&Vec::from_iter(run.iter().zip(first..).map(named))).unwrap();
-    assert_eq!(taken, run.len());
-    let unwritten =
-        usize::from(matches!(fusion, Fusion::ProductAdd | Fusion::NormalizeGradientAdd));
+    let fusion = Fusion::of(&Vec::from_iter(run.iter().zip(first..).map(named))).unwrap();
+    assert_eq!(fusion.launches(), run.len());
+    let unwritten = match fusion.body {
+        Body::LookupsAdd => 2,
+        Body::ProductAdd | Body::NormalizeGradientAdd => 1,
+        _ => 0,
+    };
     for device in bench.devices() {
         let [fused, apart] = [true, false].map(|fuses| {
             let mut placed =
@@ -26,7 +29,7 @@ fn check(bench: &mut Bench, run: &Run, tensors: &[Tensor]) {
                     Launch::new(kernel.clone(), &inputs, &[spans.get(at)])
                 }));
             if fuses {
-                device.launch_fused(fusion, &launches)
+                device.launch_fused(fusion, &launches, |_| |stray: Stray| stray.to_string())
             } else {
                 device.launch_together(&launches)
             }
@@ -100,6 +103,53 @@ fn a_long_sum_has_one_order_beside_a_wide_norm_and_alone() {
     let tensors = [rows, rows, 1, 1].map(|rows| bench.floats(rows * width));
     let of_weight = Kernel::NormalizeWeightGradient(norm, Store::Add);
     check(&mut bench, &[(&of_weight, &[0, 1]), (&sum(rows, width), &[1])], &tensors);
+}
+
+#[test]
+fn attention_sums_its_gradient_as_a_separate_sum_does() {
+    let mut bench = Bench::new();
+    // A GPU sums so few rows in runs of four, and beside attention only if each sample starts one.
+    for (lengths, width, dtype) in [
+        (&[140, 4, 70][..], 64, DType::BF16),
+        (&[68, 1], 96, DType::F16),
+        (&[8, 66], 128, DType::BF16),
+        (&[20, 7], 256, DType::F16),
+        (&[1], 64, DType::F16),
+        (&[], 64, DType::F16),
+        (&[7, 9], 64, DType::BF16),
+        (&[8, 8], 64, DType::F32),
+        (&[8, 8], 3, DType::BF16),
+    ] {
+        let (samples, scoring) = (Samples::of(lengths.iter().copied()), Scoring::plain(width));
+        let (rows, (heads, groups)) = (samples.total(), bench.pick(&[(2, 2), (2, 1)]));
+        let sizes = Attention { samples, heads, groups, width, scoring, dropout: None };
+        let [long, short] = sizes.pitches();
+        let mut tensors = Vec::from(
+            [long, short, short, long].map(|pitch| bench.floats(rows * pitch).cast(dtype)),
+        );
+        tensors.push(bench.floats(long));
+        let gradient = Kernel::AttentionGradient(sizes);
+        check(&mut bench, &[(&gradient, &[0, 1, 2]), (&sum(rows, long), &[3])], &tensors);
+    }
+}
+
+#[test]
+fn two_lookups_and_their_add_have_the_bits_of_separate_launches() {
+    let mut bench = Bench::new();
+    for _ in 0..40 {
+        let (rows, width) = (bench.pick(&[0, 1, 70]), bench.pick(&[1, 13, 64]));
+        let types = [(); 3].map(|()| bench.pick(&[DType::F32, DType::F16, DType::BF16]));
+        let mut tensors = Vec::new();
+        for (height, dtype) in [11, 3].into_iter().zip(types) {
+            let ids = Vec::from_iter((0..rows).map(|_| bench.rng.random_range(0..height as i64)));
+            tensors.extend([bench.floats(height * width).cast(dtype), vector(&ids)]);
+        }
+        tensors.extend([(); 3].map(|()| bench.floats(rows * width).cast(types[2])));
+        let (from, to) = (Rows::Table { first: 0 }, Rows::InOrder);
+        let lookup = &Kernel::Rows(RowMove { width, from, to, store: Store::Set });
+        let run: &Run = &[(lookup, &[0, 1]), (lookup, &[2, 3]), (&add(rows, width), &[5, 4])];
+        check(&mut bench, run, &tensors);
+    }
 }
 
 #[test]

@@ -133,24 +133,23 @@ impl Lowered {
                 true => Cow::Borrowed(&group[at].kernel),
                 false => Cow::Owned(group[at].kernel_for(program, dims, samples())),
             };
+            let explain = |at: usize| {
+                let Launch { kernel, inputs, value, .. } = &group[at];
+                let indices = span(inputs[kernel.indices().expect("it has some")]);
+                explainer(program.clone(), *value, microbatch, indices.count())
+            };
             let done = if let Some(fusion) = group[0].fusion {
                 let launch = |at: usize| {
                     let (inputs, outputs) = operands(&group[at]);
                     kernels::Launch::new(kernel(at).into_owned(), &inputs, &outputs)
                 };
                 let launches = SmallVec::<[_; 5]>::from_iter((0..group.len()).map(launch));
-                context.device.launch_fused(fusion, &launches)
+                context.device.launch_fused(fusion, &launches, explain)
             } else {
                 let (kernel, (inputs, outputs)) = (kernel(0), operands(&group[0]));
                 match kernel.indices() {
-                    Some(at) => {
-                        let explain = explainer(
-                            program.clone(),
-                            group[0].value,
-                            microbatch,
-                            inputs[at].count(),
-                        );
-                        context.device.launch_explaining(&kernel, &inputs, &outputs, explain)
+                    Some(_) => {
+                        context.device.launch_explaining(&kernel, &inputs, &outputs, explain(0))
                     }
                     None => context.device.launch(&kernel, &inputs, &outputs),
                 }

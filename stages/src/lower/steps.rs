@@ -5,7 +5,7 @@ use crate::ops::Operands;
 use crate::{Dims, Node, Program, Role, Source, ValueId};
 use foldhash::{HashMap, HashMapExt};
 use smallvec::SmallVec;
-use sternwheel_kernels::{Activation, DType, Fusion, Kernel, Named};
+use sternwheel_kernels::{Activation, Body, DType, Fusion, Kernel, Named};
 
 pub struct Step {
     pub kernel: Kernel,
@@ -72,9 +72,9 @@ impl Steps {
         let mut fusions = Vec::new();
         while let rest @ [_, after @ ..] = &named[fusions.len()..] {
             // On a GPU, an add gains more from the norm after it than from the product before.
-            let yields = matches!(Fusion::of(after), Some((Fusion::AddNormalize, _)));
-            if let Some((fusion, len)) = Fusion::of(rest).filter(|_| !yields) {
-                fusions.extend(std::iter::repeat_n(Some(fusion), len - 1));
+            let yields = Fusion::of(after).is_some_and(|next| next.body == Body::AddNormalize);
+            if let Some(fusion) = Fusion::of(rest).filter(|_| !yields) {
+                fusions.extend(std::iter::repeat_n(Some(fusion), fusion.launches() - 1));
             }
             fusions.push(None);
         }
@@ -100,18 +100,17 @@ impl Steps {
     }
 }
 
-/// Moves a bias's sum up to the norm's or gate's gradient that makes its terms, so that the two can be fused.
+/// Moves a bias's sum up to the step that makes its terms, so that the two can be fused.
 /// No other step reads or writes its accumulator.
 fn with_early_sums<'a>(steps: &[&'a Step]) -> Vec<&'a Step> {
     let mut makers = HashMap::new();
     for (at, step) in steps.iter().enumerate() {
         let follows_norm = at > 0 && matches!(steps[at - 1].kernel, Kernel::NormalizeGradient(_));
-        match step.kernel {
-            Kernel::NormalizeGradient(_) | Kernel::GateGradient(_) => {}
-            Kernel::Binary { .. } if follows_norm => {}
-            _ => continue,
+        if step.kernel.can_sum_rows()
+            || follows_norm && matches!(step.kernel, Kernel::Binary { .. })
+        {
+            makers.insert(step.outputs[0], at);
         }
-        makers.insert(step.outputs[0], at);
     }
     let mut numbered = Vec::from_iter(steps.iter().copied().enumerate());
     numbered.sort_by_key(|&(at, step)| {

@@ -3,14 +3,15 @@
 
 use super::{Cuda, Result};
 use crate::{DType, DeviceError, Stray, Tensor, host_copy};
+use std::collections::VecDeque;
 
-/// Turns a stray into an error that says where it came from.
-pub type Explain = Box<dyn FnOnce(Stray) -> DeviceError + Send>;
+/// Says where a stray came from.
+pub type Explain = Box<dyn FnOnce(Stray) -> String + Send>;
 
 struct Suspect {
     /// For a launch that reads labels; the others read ids.
     classes: Option<usize>,
-    explain: Explain,
+    explain: Option<Explain>,
 }
 
 #[derive(Default)]
@@ -19,8 +20,8 @@ pub struct Strays {
     record: Tensor,
     /// The launches since the last wait that could have met one.
     suspects: Vec<Suspect>,
-    /// For the launch that comes next.
-    pub explain: Option<Explain>,
+    /// For the next launches that could meet one, in order.
+    pub explain: VecDeque<Explain>,
 }
 
 impl Strays {
@@ -34,10 +35,12 @@ impl Strays {
         let Some(before) = (launch as usize).checked_sub(1) else { return Ok(()) };
         let Suspect { classes, explain } = suspects.nth(before).expect("it was counted");
         self.record = Tensor::default();
-        Err(explain(match (classes, position as usize) {
+        let stray = match (classes, position as usize) {
             (Some(classes), position) => Stray::Label { position, label: index, classes },
             (None, position) => Stray::Row { position, id: index },
-        }))
+        };
+        Err(explain
+            .map_or(DeviceError::Stray(stray), |explain| DeviceError::Explained(explain(stray))))
     }
 }
 
@@ -47,7 +50,7 @@ impl Cuda {
         let mut record = std::mem::take(&mut self.strays.record);
         self.resize(&mut record, DType::I64, &[3])?;
         let address = self.buffer(crate::Span::read(&record)).address;
-        let explain = self.strays.explain.take().unwrap_or_else(|| Box::new(DeviceError::Stray));
+        let explain = self.strays.explain.pop_front();
         self.strays.record = record;
         self.strays.suspects.push(Suspect { classes, explain });
         Ok([address, self.strays.suspects.len() as u64])

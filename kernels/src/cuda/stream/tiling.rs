@@ -16,6 +16,9 @@ pub struct Tiling {
 impl Tiling {
     pub const THREADS: usize = 128;
 
+    /// The positions of a block whose warps have one stripe each.
+    pub const LEAST_POSITIONS: usize = Self::THREADS / 32 * 16;
+
     /// For the result, the queries' gradient, and the keys' and values', if heads of this width are fused.
     pub fn of(width: usize) -> Option<[Self; 3]> {
         let sizes = match width {
@@ -30,7 +33,7 @@ impl Tiling {
 
     /// The positions that a block owns.
     pub fn positions(self) -> usize {
-        Self::THREADS / 32 * 16 * self.stripes
+        Self::LEAST_POSITIONS * self.stripes
     }
 
     /// Defines the macros that the kernel of this name is compiled with.
