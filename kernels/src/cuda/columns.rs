@@ -2,6 +2,7 @@
 //! alone, so its bits are the same whichever kernel finds it.
 
 use super::stream::launch::{Argument, Grid, Words, form, packed};
+use super::stream::tiling::Tiling;
 use super::{Buffer, Cuda, Result};
 use crate::{DType, Store};
 
@@ -9,10 +10,11 @@ use crate::{DType, Store};
 pub const FEWEST: usize = 64;
 
 /// The threads of all parts together. An H100 has registers for about so many of a norm's gradient at once.
-const IN_FLIGHT: usize = 60 << 10;
+const IN_FLIGHT: usize = 64 << 10;
 
-/// The most rows in a part. Every block of fused attention owns a multiple of them.
-const LONGEST_RUN: usize = 64;
+/// The fewest and the most rows in a part. It is a power of two, so a block of fused attention owns whole parts.
+const SHORTEST_RUN: usize = 4;
+const LONGEST_RUN: usize = Tiling::LEAST_POSITIONS;
 
 /// A `Columns`: the sums of `[rows, width]` that a launch finds, each if it has a target.
 pub struct Columns<const COUNT: usize> {
@@ -30,12 +32,15 @@ impl<const COUNT: usize> Columns<COUNT> {
 
     /// The rows in each part but the last.
     pub fn run(&self) -> usize {
-        (self.rows * self.threads()).div_ceil(IN_FLIGHT).clamp(4, LONGEST_RUN)
+        let run = (self.rows * self.threads()).div_ceil(IN_FLIGHT);
+        run.next_power_of_two().clamp(SHORTEST_RUN, LONGEST_RUN)
     }
 
-    /// The workspace that the parts' totals take.
+    /// The workspace for the parts' totals. Fewer rows may have more parts, so it has room for theirs too.
     pub fn partials(&self) -> (DType, usize) {
-        (DType::F32, COUNT * self.rows.div_ceil(self.run()) * self.width.next_multiple_of(8))
+        let [most, fewest] = [SHORTEST_RUN, LONGEST_RUN].map(|run| self.rows.div_ceil(run));
+        let parts = IN_FLIGHT.div_ceil(self.threads()).clamp(fewest, most);
+        (DType::F32, COUNT * parts * self.width.next_multiple_of(8))
     }
 
     /// The launch's grid, with at most so many threads in a block, and its parameter.

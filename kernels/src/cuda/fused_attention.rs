@@ -46,7 +46,6 @@ pub fn can_sum(
     let (run, samples) = (columns_of(sizes, None).run(), &sizes.samples);
     takes(cuda, sizes, &[x, gradient, result, y])
         && y.len > 0
-        && Tiling::LEAST_POSITIONS.is_multiple_of(run)
         && (0..samples.count()).all(|sample| samples.start(sample).is_multiple_of(run))
 }
 

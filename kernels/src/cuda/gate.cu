@@ -15,21 +15,22 @@ __device__ inline float gated(Word gate, bool is_slope, float x) {
     return is_slope ? fmaf(x, rise, share) : x * share;
 }
 
-// The gate, or its slope, times whichever factors there are.
-KERNEL gate(Buffer x, Buffer first, Buffer second, Buffer y, Buffer of_factor, Form form, Gate kind, Word is_slope, Columns<1> sums) {
+// The gate, or its slope, times whichever factors there are. Its bound lets an H100 hold all of GPT-2's blocks at once.
+KERNEL BOUNDS(128, 6) gate(Buffer x, Buffer first, Buffer second, Buffer y, Buffer of_factor, Form form, Gate kind, Word is_slope, Columns<1> sums) {
     Octet totals[1] = {};
     if (sums.column() < sums.width) in_form(form, [&](auto io) {
-        for (Word row = sums.first_row(); row < sums.end_row(); row++) {
-            Word at = row * sums.width + sums.column(), end = (row + 1) * sums.width;
-            Octet input = io.load(x, at, end), factor = first.data ? io.load(first, at, end) : Octet{}, value = {}, slope = {};
-            as_constant<GATES>(kind, [&](auto kind) {
-                if (!is_slope || of_factor.data) UNROLLED(lane, 8) value.lanes[lane] = gated(kind.value, false, input.lanes[lane]);
-                if (is_slope) UNROLLED(lane, 8) slope.lanes[lane] = gated(kind.value, true, input.lanes[lane]);
-            });
-            Octet result = is_slope ? slope : value;
-            if (first.data) result = times(result, factor);
+        // Counting down in 32 bits spares the registers that would spill.
+        for (unsigned left = sums.end_row() - sums.first_row(); left > 0; left--) {
+            Word end = (sums.end_row() - left + 1) * sums.width, at = end - sums.width + sums.column();
+            Octet input = io.load(x, at, end), factor = first.data ? io.load(first, at, end) : Octet{}, result;
+            auto find = [&](bool is_slope) {
+                as_constant<GATES>(kind, [&](auto kind) { UNROLLED(lane, 8) result.lanes[lane] = gated(kind.value, is_slope, input.lanes[lane]); });
+                if (first.data) result = times(result, factor);
+            };
+            if (!is_slope || of_factor.data) find(false);
+            if (of_factor.data) io.store(of_factor, at, end, result);
+            if (is_slope) find(true);
             if (second.data) result = times(result, io.load(second, at, end));
-            if (of_factor.data) io.store(of_factor, at, end, times(value, factor));
             io.store(y, at, end, result);
             if (sums.targets[0].data) totals[0] = plus(totals[0], io.rounded(y, result));
         }

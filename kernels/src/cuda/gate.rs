@@ -5,6 +5,9 @@ use super::stream::launch::form;
 use super::{Buffer, Cuda, Result};
 use crate::{Gate, Store};
 
+/// The kernel's launch bound.
+const MOST_THREADS: usize = 128;
+
 /// What a launch finds beside a slope.
 #[derive(Default)]
 pub struct Beside {
@@ -28,7 +31,7 @@ pub fn run(
         [x, first, second, Some(y), of_factor].map(|given| Buffer::floats_or_null(given, y.len));
     let width = sums.map_or(y.len, |sums| sums.len);
     let sums = Columns { targets: [sums], rows: y.len / width.max(1), width, store: Store::Add };
-    let (grid, sums) = sums.arrange(cuda, 128)?;
+    let (grid, sums) = sums.arrange(cuda, MOST_THREADS)?;
     let form = form(&operands, width);
     cuda.run(c"gate", grid, &[&operands, &form, &(gate as usize), &is_slope, &sums])
 }

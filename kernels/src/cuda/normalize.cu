@@ -62,8 +62,8 @@ KERNEL BOUNDS(512, 1) normalize_gradient(Buffer x, Buffer gradient, Buffer weigh
     in_form(form, [&](auto io) {
         for (Word row = sums.first_row(), mine = sums.column(); row < sums.end_row(); row++) {
             Word start = row * sizes.width, end = start + sizes.width, at = start + mine;
-            // It is on its way while the moments are found.
-            Octet upstream = at < end ? io.load(gradient, at, end) : Octet{};
+            // They are on their way while the moments are found.
+            Octet upstream = at < end ? io.load(gradient, at, end) : Octet{}, term = at < end && addend.data ? io.load(addend, at, end) : Octet{};
             Moments own = sizes.moments(io, x, start);
             float shift = 0.0f, stretch = 0.0f;
             if (y.data) {
@@ -80,7 +80,7 @@ KERNEL BOUNDS(512, 1) normalize_gradient(Buffer x, Buffer gradient, Buffer weigh
             if (!y.data) continue;
             Octet pull = sizes.weighed(io, upstream, weight, mine);
             UNROLLED(lane, 8) pull.lanes[lane] = own.factor * (pull.lanes[lane] - shift - unit.lanes[lane] * stretch);
-            if (addend.data) pull = plus(io.rounded(y, pull), io.load(addend, at, end));
+            if (addend.data) pull = plus(io.rounded(y, pull), term);
             io.store(y, at, end, pull);
             totals[2] = plus(totals[2], io.rounded(y, pull));
         }

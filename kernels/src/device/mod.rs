@@ -183,8 +183,9 @@ impl Device {
         let done = match (&mut self.backend, fusion.body) {
             (Backend::Cuda(cuda), _) => {
                 let outputs = Operands::from_iter(launches.iter().map(|launch| launch.outputs[0]));
-                check_overlaps(&launches[0].inputs, &outputs);
-                launches.iter().for_each(|launch| check_overlaps(&launch.inputs, &launch.outputs));
+                for (at, launch) in launches.iter().enumerate() {
+                    check_overlaps(&launch.inputs, &outputs[at..]);
+                }
                 for explain in (0..launches.len()).filter(has_indices).map(explain) {
                     cuda.strays.explain.push_back(Box::new(explain));
                 }
