@@ -4,7 +4,6 @@
 // gives a wrong answer.
 
 #include <math.h>
-#include <setjmp.h>
 #include <ucontext.h>
 
 #include <cstdio>
@@ -34,26 +33,36 @@ constexpr unsigned MOST_THREADS = 1024, STACK_BYTES = 1 << 16;
     abort();
 }
 
-struct Fibre {
-    jmp_buf place;
-    char* stack;
-    bool is_running;
-};
+// What __builtin_setjmp keeps. Unlike swapcontext it makes no system call, and it saves far less than setjmp.
+typedef void* Place[5];
+
+// The two builtins must not share a function. `noipa` also makes callers keep no value in a register that a jump loses.
+[[noreturn]] __attribute__((noipa)) static void go_to(Place place) { __builtin_longjmp(place, 1); }
 
 struct Barrier {
     unsigned arrived, passed;
 };
 
+struct Fibre {
+    Place place;
+    char* stack;
+    bool is_running;
+    // Any barrier that it waits at, and how often that had been passed when it came.
+    const Barrier* barrier;
+    unsigned passed;
+
+    bool can_go_on() const { return is_running && !(barrier && barrier->passed == passed); }
+};
+
 static Fibre fibres[MOST_THREADS];
 static Barrier block_barrier, warp_barriers[MOST_THREADS / 32];
-static jmp_buf scheduler;
+static Place scheduler;
 static const std::function<void()>* body;
 static bool is_on_fibre;
 static unsigned long arrivals, exits;
 
-// longjmp, unlike swapcontext, makes no system call.
-static void yield() {
-    if (!_setjmp(fibres[threadIdx.x].place)) _longjmp(scheduler, 1);
+__attribute__((noipa)) static void yield() {
+    if (!__builtin_setjmp(fibres[threadIdx.x].place)) go_to(scheduler);
 }
 
 static void serve() {
@@ -64,10 +73,10 @@ static void serve() {
     }
 }
 
-__attribute__((noinline)) static void resume(unsigned thread) {
+__attribute__((noipa)) static void resume(unsigned thread) {
     threadIdx.x = thread;
-    if (_setjmp(scheduler)) return;
-    if (fibres[thread].stack) _longjmp(fibres[thread].place, 1);
+    if (__builtin_setjmp(scheduler)) return;
+    if (fibres[thread].stack) go_to(fibres[thread].place);
     ucontext_t start;
     getcontext(&start);
     start.uc_stack.ss_sp = fibres[thread].stack = new char[STACK_BYTES];
@@ -79,9 +88,11 @@ __attribute__((noinline)) static void resume(unsigned thread) {
 static void meet(Barrier& barrier, unsigned threads) {
     if (!is_on_fibre) fail("a thread skipped a barrier that another reached");
     arrivals++;
-    unsigned passed = barrier.passed;
-    if (++barrier.arrived == threads) barrier = {0, passed + 1};
-    while (barrier.passed == passed) yield();
+    if (++barrier.arrived == threads) return void(barrier = {0, barrier.passed + 1});
+    Fibre& own = fibres[threadIdx.x];
+    own.barrier = &barrier, own.passed = barrier.passed;
+    yield();
+    own.barrier = nullptr;
 }
 
 static void run_block() {
@@ -99,7 +110,7 @@ static void run_block() {
     for (unsigned long end = exits + blockDim.x; exits < end;) {
         unsigned long progress = arrivals + exits;
         for (unsigned turn = 0; turn < blockDim.x; turn++) {
-            if (fibres[thread(turn)].is_running) resume(thread(turn));
+            if (fibres[thread(turn)].can_go_on()) resume(thread(turn));
         }
         if (arrivals + exits == progress) fail("threads wait at a barrier that others never reach");
     }
@@ -133,14 +144,15 @@ struct Entry {
 
 static void __syncthreads() { emulator::meet(emulator::block_barrier, blockDim.x); }
 
-// Each lane of a warp offers a value, and then reads from all 32.
+// Each lane of a warp offers a value, and then reads from all 32. A lane may be one exchange ahead of the others, so
+// two sets of offers take turns.
 template <class T, class Read> static void among_lanes(const T& value, Read read) {
-    static T offered[emulator::MOST_THREADS];
+    static T sets[2][emulator::MOST_THREADS];
     emulator::Barrier& warp = emulator::warp_barriers[threadIdx.x / 32];
+    T* offered = sets[warp.passed % 2];
     offered[threadIdx.x] = value;
     emulator::meet(warp, 32);
     read(offered + threadIdx.x / 32 * 32);
-    emulator::meet(warp, 32);
 }
 
 template <class T> T __shfl_sync(unsigned, T value, int lane) {
