@@ -8,6 +8,9 @@ use bench::*;
 use std::collections::HashSet;
 use sternwheel_kernels::*;
 
+/// Freeing memory waits for the whole GPU, which would hide another test's race between streams.
+static GPU: parking_lot::Mutex<()> = parking_lot::Mutex::new(());
+
 #[test]
 #[ignore = "needs NVIDIA's NVRTC"]
 fn compiled_for_turing_ampere_and_hopper_no_kernel_warns_or_spills() {
@@ -15,7 +18,7 @@ fn compiled_for_turing_ampere_and_hopper_no_kernel_warns_or_spills() {
     let files =
         folder.read_dir().unwrap().flat_map(|file| std::fs::read_to_string(file.unwrap().path()));
     let kernels: usize = files.map(|text| text.matches("\nKERNEL ").count()).sum();
-    for architecture in [75, 80, 90] {
+    let check = |architecture| {
         let fused = [DType::F16, DType::BF16]
             .into_iter()
             .flat_map(|dtype| [64, 96, 128, 256].map(|width| Unit::FusedAttention(dtype, width)));
@@ -30,12 +33,18 @@ fn compiled_for_turing_ampere_and_hopper_no_kernel_warns_or_spills() {
             found.extend(entries.map(str::to_owned));
         }
         assert_eq!(found.len(), if architecture >= 80 { kernels } else { kernels - 3 });
-    }
+    };
+    std::thread::scope(|scope| {
+        for architecture in [75, 80, 90] {
+            scope.spawn(move || check(architecture));
+        }
+    });
 }
 
 #[test]
 #[ignore = "needs a GPU or the emulator"]
 fn on_gpus_f32_products_are_tf32_only_if_allowed() {
+    let _alone = GPU.lock();
     let (side, nudged) = (256, 1.0 + 2f32.powi(-15));
     let identity: Vec<_> = (0..side * side).map(|at| f32::from(at % (side + 1) == 0)).collect();
     let inputs = [vector(&vec![nudged; side * side]), vector(&identity)];
@@ -57,6 +66,7 @@ fn on_gpus_f32_products_are_tf32_only_if_allowed() {
 #[test]
 #[ignore = "needs a GPU or the emulator"]
 fn on_gpus_work_too_large_for_one_call_is_divided() {
+    let _alone = GPU.lock();
     let mut bench = Bench::new();
     let (image, window, stride, padding) = ([90, 91], [15, 15], [1, 1], [7, 7]);
     let conv = Conv {
@@ -105,6 +115,7 @@ fn on_gpus_work_too_large_for_one_call_is_divided() {
 #[test]
 #[ignore = "needs the emulator"]
 fn emulated_a_tensor_that_changes_stream_needs_its_event() {
+    let _alone = GPU.lock();
     let gpus = Gpu::for_devices(2).unwrap();
     let [mut first, mut second, mut far] =
         [0, 0, 1].map(|at| Device::cuda(&gpus[at], false).unwrap());
